@@ -1,0 +1,1 @@
+"""Benchmarks against the peers. Run them from a checkout: `make bench`."""

@@ -1,0 +1,84 @@
+"""Multi-head attention (section 3.2)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Float
+
+from impl_flax.masks import Mask
+from impl_flax.primitives import HIGHEST, Linear
+from shared.config import TransformerConfig
+from shared.tracing import Record, no_record
+
+Scores = Float[Array, "batch heads queries keys"]
+PerQuery = Float[Array, "batch queries heads d_head"]
+PerKey = Float[Array, "batch keys heads d_head"]
+
+
+def masked_softmax(scores: Scores, mask: Mask) -> Scores:
+    """A softmax over the visible keys. A query that sees none gets weights of zero."""
+    # Not -inf, which makes such a query NaN; not -1e9, which overflows float16.
+    scores = jnp.where(mask, jnp.finfo(scores.dtype).min, scores)
+    return jnp.where(mask, 0, jax.nn.softmax(scores, axis=-1))
+
+
+def scaled_dot_product_attention(
+    query: PerQuery, key: PerKey, value: PerKey, mask: Mask
+) -> tuple[PerQuery, Scores]:
+    """Attention(Q, K, V) = softmax(Q K^T / sqrt(d_head)) V, and the softmax itself."""
+    d_head = query.shape[-1]
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, precision=HIGHEST) / math.sqrt(d_head)
+    weights = masked_softmax(scores, mask)
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, value, precision=HIGHEST), weights
+
+
+class MultiHeadAttention(nnx.Module):
+    """MultiHead(Q, K, V) = Concat(head_1, ..., head_h) W_O.
+
+    One linear map serves all the heads: each head takes a contiguous slice of its output.
+    """
+
+    def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
+        d_model, bias = config.d_model, config.attention_bias
+        self.num_heads = config.num_heads
+        self.query = Linear(d_model, d_model, use_bias=bias, rngs=rngs)
+        self.key = Linear(d_model, d_model, use_bias=bias, rngs=rngs)
+        self.value = Linear(d_model, d_model, use_bias=bias, rngs=rngs)
+        self.output = Linear(d_model, d_model, use_bias=bias, rngs=rngs)
+
+    def __call__(
+        self,
+        x: Float[Array, "batch queries d_model"],
+        source: Float[Array, "batch keys d_model"],
+        mask: Mask,
+        record: Record = no_record,
+    ) -> Float[Array, "batch queries d_model"]:
+        """Let `x` attend to `source`: itself, or the encoder's output."""
+        key, value = self.project(source)
+        return self.attend(x, key, value, mask, record)
+
+    def project(self, source: Float[Array, "batch keys d_model"]) -> tuple[PerKey, PerKey]:
+        """The keys and values, which do not depend on who asks."""
+        return self.split_heads(self.key(source)), self.split_heads(self.value(source))
+
+    def attend(
+        self,
+        x: Float[Array, "batch queries d_model"],
+        key: PerKey,
+        value: PerKey,
+        mask: Mask,
+        record: Record = no_record,
+    ) -> Float[Array, "batch queries d_model"]:
+        query = self.split_heads(self.query(x))
+        heads, weights = scaled_dot_product_attention(query, key, value, mask)
+        heads = heads.reshape(x.shape)
+        y = self.output(heads)
+        return record(self, y, query=query, key=key, value=value, weights=weights, heads=heads)
+
+    def split_heads(
+        self, x: Float[Array, "batch len d_model"]
+    ) -> Float[Array, "batch len heads d_head"]:
+        return x.reshape(*x.shape[:2], self.num_heads, -1)

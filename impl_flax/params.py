@@ -1,0 +1,71 @@
+"""Between Flax's parameters and the flat dict of weights that all three exchange."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from shared.config import TransformerConfig
+from shared.counts import ParameterCount, part_of
+from shared.errors import InputError
+from shared.shapes import weight_shapes
+from shared.weights import Weight, Weights, checked_weights
+
+_WEIGHT_NAMES = {nnx.Linear: "kernel", nnx.Embed: "embedding", nnx.LayerNorm: "scale"}
+
+
+def load(model: nnx.Module, config: TransformerConfig, weights: Mapping[str, Weight]) -> None:
+    """Give the model a copy of each weight."""
+    for name, weight in checked_weights(config, weights):
+        check_x64(weight.dtype)
+        module, attribute = _locate(model, name)
+        # JAX may adopt a NumPy buffer, or copy it later: it gets one that nobody else holds.
+        setattr(module, attribute, nnx.Param(jnp.asarray(weight.copy())))
+    # nnx.eval_shape left dropout's random streams abstract too.
+    rngs = nnx.Rngs(dropout=0)
+    for _, module in named_modules(model):
+        if isinstance(module, nnx.Dropout):
+            module.rngs = rngs.dropout.fork()
+
+
+def export(model: nnx.Module, config: TransformerConfig) -> Weights:
+    """A copy of each weight."""
+    weights = {}
+    for name in weight_shapes(config):
+        module, attribute = _locate(model, name)
+        weights[name] = np.array(getattr(module, attribute).get_value())
+    return weights
+
+
+def count(model: nnx.Module) -> ParameterCount:
+    """The model's parameters by part. A shared one is listed once."""
+    parts: Counter[str] = Counter()
+    # jax.tree.leaves(model) would list a shared table twice.
+    for path, parameter in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        parts[part_of(".".join(map(str, path[:-1])))] += parameter.size
+    return ParameterCount(**parts)
+
+
+def named_modules(model: nnx.Module) -> Iterator[tuple[str, nnx.Module]]:
+    for path, module in nnx.iter_modules(model):
+        yield ".".join(map(str, path)), module
+
+
+def check_x64(dtype: np.dtype) -> None:
+    """JAX would round float64 to float32 without a word."""
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise InputError(
+            "float64 weights need `with jax.enable_x64():` around building and calling"
+        )
+
+
+def _locate(model: nnx.Module, name: str) -> tuple[nnx.Module, str]:
+    *path, attribute = name.split(".")
+    for step in path:
+        model = model[int(step)] if isinstance(model, nnx.List) else getattr(model, step)
+    if attribute == "weight":
+        attribute = next(flax for kind, flax in _WEIGHT_NAMES.items() if isinstance(model, kind))
+    return model, attribute

@@ -1,0 +1,12 @@
+"""The Transformer in plain NumPy. Read masks, attention, embeddings, layers, then model."""
+
+from impl_numpy.masks import create_future_mask, create_masks, create_padding_mask
+from impl_numpy.model import Transformer, count_parameters
+
+__all__ = [
+    "Transformer",
+    "count_parameters",
+    "create_future_mask",
+    "create_masks",
+    "create_padding_mask",
+]

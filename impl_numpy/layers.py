@@ -1,0 +1,121 @@
+"""The encoder's and the decoder's layer (section 3.1), and the parts besides attention."""
+
+from collections.abc import Callable
+
+from jaxtyping import Bool, Float
+from numpy import ndarray
+
+from impl_numpy.attention import MultiHeadAttention
+from impl_numpy.masks import Mask
+from impl_numpy.primitives import (
+    LayerNorm,
+    Linear,
+    Module,
+    gelu,
+    gelu_tanh,
+    relu,
+    silu,
+)
+from shared.config import TransformerConfig
+from shared.tracing import Record, no_record
+
+States = Float[ndarray, "batch len d_model"]
+Memory = Float[ndarray, "batch src_len d_model"]
+SourceMask = Bool[ndarray, "batch 1 1 src_len"]
+
+ACTIVATIONS: dict[str, Callable[[ndarray], ndarray]] = {
+    "relu": relu,
+    "gelu": gelu,
+    "gelu_tanh": gelu_tanh,
+    "silu": silu,
+}
+
+
+class FeedForward(Module):
+    """FFN(x) = activation(x W_1 + b_1) W_2 + b_2, at each position alone (section 3.3)."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        d_model, d_ff, bias = config.d_model, config.d_ff, config.feed_forward_bias
+        self.hidden = Linear(d_model, d_ff, bias)
+        self.activation = config.activation
+        self.output = Linear(d_ff, d_model, bias)
+
+    def __call__(self, x: States, record: Record = no_record) -> States:
+        hidden = self.hidden(x)
+        activation = ACTIVATIONS[self.activation](hidden)
+        return record(self, self.output(activation), hidden=hidden, activation=activation)
+
+
+class AddAndNorm(LayerNorm):
+    """The residual sum and the LayerNorm around a sublayer.
+
+    The paper has LayerNorm(x + Sublayer(x)); `norm_first` makes it x + Sublayer(LayerNorm(x)).
+    """
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__(config.d_model, config.layer_norm_eps)
+        self.norm_first = config.norm_first
+
+    def before(self, x: States, record: Record = no_record) -> States:
+        """The sublayer's input."""
+        return record(self, self(x)) if self.norm_first else x
+
+    def after(self, x: States, sublayer_output: States, record: Record = no_record) -> States:
+        """The next sublayer's `x`."""
+        x = x + sublayer_output
+        return x if self.norm_first else record(self, self(x))
+
+
+class EncoderLayer(Module):
+    """Self-attention, then feed-forward."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        self.self_attention = MultiHeadAttention(config)
+        self.self_attention_norm = AddAndNorm(config)
+        self.feed_forward = FeedForward(config)
+        self.feed_forward_norm = AddAndNorm(config)
+
+    def __call__(self, x: States, src_mask: Mask, record: Record = no_record) -> States:
+        h = self.self_attention_norm.before(x, record)
+        h = self.self_attention(h, h, src_mask, record)
+        x = self.self_attention_norm.after(x, h, record)
+
+        h = self.feed_forward_norm.before(x, record)
+        h = self.feed_forward(h, record)
+        x = self.feed_forward_norm.after(x, h, record)
+        return record(self, x)
+
+
+class DecoderLayer(Module):
+    """Masked self-attention, attention to the encoder if there is one, then feed-forward."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        self.self_attention = MultiHeadAttention(config)
+        self.self_attention_norm = AddAndNorm(config)
+        if config.has_encoder:
+            self.cross_attention = MultiHeadAttention(config)
+            self.cross_attention_norm = AddAndNorm(config)
+        self.feed_forward = FeedForward(config)
+        self.feed_forward_norm = AddAndNorm(config)
+
+    def __call__(
+        self,
+        x: States,
+        tgt_mask: Mask,
+        memory: Memory | None,
+        src_mask: SourceMask | None,
+        record: Record = no_record,
+    ) -> States:
+        h = self.self_attention_norm.before(x, record)
+        h = self.self_attention(h, h, tgt_mask, record)
+        x = self.self_attention_norm.after(x, h, record)
+
+        if memory is not None and src_mask is not None:
+            h = self.cross_attention_norm.before(x, record)
+            h = self.cross_attention(h, memory, src_mask, record)
+            x = self.cross_attention_norm.after(x, h, record)
+
+        h = self.feed_forward_norm.before(x, record)
+        h = self.feed_forward(h, record)
+        x = self.feed_forward_norm.after(x, h, record)
+        return record(self, x)

@@ -1,0 +1,42 @@
+"""Masks say which keys a query may not see. They are boolean, and True means hidden."""
+
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Bool, Integer
+from numpy import ndarray
+
+from shared.inputs import check_rank
+
+Mask = Bool[ndarray, "#batch 1 #queries keys"]
+
+
+def create_padding_mask(
+    seq: Integer[ndarray, "batch len"], pad_token_id: int | None = 0
+) -> Bool[ndarray, "batch 1 1 len"]:
+    """Hide the padding from every head and query. With None, no id means padding."""
+    seq = np.asarray(seq)
+    check_rank("seq", seq)
+    if pad_token_id is None:
+        return np.zeros_like(seq, dtype=bool)[:, None, None, :]
+    return (seq == pad_token_id)[:, None, None, :]
+
+
+def create_future_mask(
+    size: int, device: Literal["cpu"] | None = None
+) -> Bool[ndarray, "1 1 size size"]:
+    """Hide from each query the keys that come after it (section 3.2.3)."""
+    position = np.arange(size, device=device)
+    return (position[None, :] > position[:, None])[None, None]
+
+
+def create_masks(
+    src: Integer[ndarray, "batch src_len"],
+    tgt: Integer[ndarray, "batch tgt_len"],
+    src_pad_id: int | None = 0,
+    tgt_pad_id: int | None = 0,
+) -> tuple[Bool[ndarray, "batch 1 1 src_len"], Bool[ndarray, "batch 1 tgt_len tgt_len"]]:
+    """The source's mask (padding) and the target's (padding or future)."""
+    src_mask = create_padding_mask(src, src_pad_id)
+    tgt_mask = create_padding_mask(tgt, tgt_pad_id)
+    return src_mask, tgt_mask | create_future_mask(tgt_mask.shape[-1])

@@ -1,0 +1,46 @@
+"""Between the NumPy layers' arrays and the flat dict of weights that all three exchange."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from numpy import ndarray
+
+from impl_numpy.primitives import Module
+from shared.config import TransformerConfig
+from shared.counts import ParameterCount, part_of
+from shared.shapes import weight_shapes
+from shared.weights import Weight, Weights, checked_weights
+
+
+def load(model: Module, config: TransformerConfig, weights: Mapping[str, Weight]) -> None:
+    """Give the model a copy of each weight."""
+    for name, weight in checked_weights(config, weights):
+        module, attribute = _locate(model, name)
+        setattr(module, attribute, weight.copy())
+
+
+def export(model: Module, config: TransformerConfig) -> Weights:
+    """A copy of each weight."""
+    weights = {}
+    for name in weight_shapes(config):
+        module, attribute = _locate(model, name)
+        weights[name] = getattr(module, attribute).copy()
+    return weights
+
+
+def count(model: Module) -> ParameterCount:
+    """The model's parameters by part. A shared one is listed once."""
+    first_paths: dict[Module, str] = {}
+    for path, module in model.named_modules():
+        first_paths.setdefault(module, path)
+    parts: Counter[str] = Counter()
+    for module, path in first_paths.items():
+        parts[part_of(path)] += sum(x.size for x in vars(module).values() if isinstance(x, ndarray))
+    return ParameterCount(**parts)
+
+
+def _locate(model: Module, name: str) -> tuple[Module, str]:
+    *path, attribute = name.split(".")
+    for step in path:
+        model = model[int(step)] if isinstance(model, list) else getattr(model, step)
+    return model, attribute

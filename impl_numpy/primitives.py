@@ -1,0 +1,74 @@
+"""What PyTorch and Flax bring with them, and NumPy does not."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from jaxtyping import Float
+from numpy import ndarray
+from scipy.special import erf
+
+Values = Float[ndarray, "*shape"]
+
+
+def unset(*shape: int) -> Float[ndarray, "..."]:
+    """A weight that is still to be loaded: it has a shape, takes no memory and reads as NaN."""
+    return np.broadcast_to(np.float32(np.nan), shape)
+
+
+class Module:
+    """An object whose array attributes are weights, and which may hold other modules."""
+
+    def named_modules(self, path: str = "") -> Iterator[tuple[str, "Module"]]:
+        """This module and all below it. A shared one comes once under each of its paths."""
+        yield path, self
+        for attribute, value in vars(self).items():
+            inner = f"{path}.{attribute}" if path else attribute
+            if isinstance(value, Module):
+                yield from value.named_modules(inner)
+            elif isinstance(value, list):
+                for index, module in enumerate(value):
+                    yield from module.named_modules(f"{inner}.{index}")
+
+
+class Table(Module):
+    def __init__(self, rows: int, width: int) -> None:
+        self.weight = unset(rows, width)
+
+
+class Linear(Module):
+    def __init__(self, d_in: int, d_out: int, bias: bool) -> None:
+        self.weight = unset(d_in, d_out)
+        self.bias = unset(d_out) if bias else None
+
+    def __call__(self, x: Float[ndarray, "*rows d_in"]) -> Float[ndarray, "*rows d_out"]:
+        y = x @ self.weight
+        return y if self.bias is None else y + self.bias
+
+
+class LayerNorm(Module):
+    def __init__(self, width: int, eps: float) -> None:
+        self.weight = unset(width)
+        self.bias = unset(width)
+        self.eps = eps
+
+    def __call__(self, x: Values) -> Values:
+        mean = x.mean(axis=-1, keepdims=True)
+        variance = x.var(axis=-1, keepdims=True)  # divides by n, not n - 1
+        return (x - mean) / np.sqrt(variance + self.eps) * self.weight + self.bias
+
+
+def relu(x: Values) -> Values:
+    return np.maximum(x, 0)
+
+
+def gelu(x: Values) -> Values:
+    return x * (1 + erf(x / math.sqrt(2))) / 2
+
+
+def gelu_tanh(x: Values) -> Values:
+    return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+
+
+def silu(x: Values) -> Values:
+    return x * (1 + np.tanh(x / 2)) / 2  # x * sigmoid(x), in a form that cannot overflow

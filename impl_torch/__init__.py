@@ -1,0 +1,12 @@
+"""The Transformer in PyTorch. Read masks, attention, embeddings, layers, then model."""
+
+from impl_torch.masks import create_future_mask, create_masks, create_padding_mask
+from impl_torch.model import Transformer, count_parameters
+
+__all__ = [
+    "Transformer",
+    "count_parameters",
+    "create_future_mask",
+    "create_masks",
+    "create_padding_mask",
+]

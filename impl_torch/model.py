@@ -1,0 +1,186 @@
+"""The two stacks and the whole Transformer (figure 1)."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Integer, Shaped
+from torch import Tensor, nn
+
+from impl_torch import params
+from impl_torch.embeddings import Embedding, Ids, TiedOutput
+from impl_torch.layers import DecoderLayer, EncoderLayer, Memory, SourceMask, States
+from impl_torch.masks import Mask, create_future_mask, create_padding_mask
+from shared.config import TransformerConfig
+from shared.counts import ParameterCount
+from shared.inputs import check_call, check_memory, check_source, check_target
+from shared.tracing import Record, Recorder, no_record
+from shared.weights import Weight, Weights
+
+SourceIds = Integer[Tensor, "batch src_len"]
+TargetIds = Integer[Tensor, "batch tgt_len"]
+SourcePadding = Bool[Tensor, "batch src_len"]
+TargetPadding = Bool[Tensor, "batch tgt_len"]
+Logits = Float[Tensor, "batch tgt_len vocab"]
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        d_model, depth = config.d_model, config.num_encoder_layers
+        self.embedding = Embedding(config, "encoder")
+        self.layers = nn.ModuleList(EncoderLayer(config) for _ in range(depth))
+        self.norm = nn.LayerNorm(d_model, config.layer_norm_eps) if config.final_norm else None
+
+    def forward(
+        self,
+        src: Ids,
+        src_mask: Mask,
+        positions: Ids | None = None,
+        types: Ids | None = None,
+        record: Record = no_record,
+    ) -> States:
+        x = self.embedding(src, positions, types, record)
+        for layer in self.layers:
+            x = layer(x, src_mask, record)
+        return record(self, x if self.norm is None else self.norm(x))
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        d_model, depth = config.d_model, config.num_decoder_layers
+        self.embedding = Embedding(config, "decoder")
+        self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(depth))
+        self.norm = nn.LayerNorm(d_model, config.layer_norm_eps) if config.final_norm else None
+
+    def forward(
+        self,
+        tgt: Ids,
+        tgt_mask: Mask,
+        memory: Memory | None,
+        src_mask: SourceMask | None,
+        positions: Ids | None = None,
+        record: Record = no_record,
+    ) -> States:
+        x = self.embedding(tgt, positions, None, record)
+        for layer in self.layers:
+            x = layer(x, tgt_mask, memory, src_mask, record)
+        return record(self, x if self.norm is None else self.norm(x))
+
+
+class Transformer(nn.Module):
+    """The model of "Attention Is All You Need", or either half of it."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.config = config
+        if config.has_encoder:
+            self.encoder = Encoder(config)
+        if config.has_decoder:
+            self.decoder = Decoder(config)
+            if config.shares_token_table:
+                self.decoder.embedding.tokens = self.encoder.embedding.tokens
+            self.output = (
+                nn.Linear(config.d_model, config.vocab_size("decoder"), config.output_bias)
+                if config.tie_embeddings == "none"
+                else TiedOutput(self.decoder.embedding.tokens, config.output_bias)
+            )
+        params.initialize(self)
+
+    def forward(
+        self,
+        src: SourceIds | None = None,
+        tgt: TargetIds | None = None,
+        *,
+        src_padding: SourcePadding | None = None,
+        tgt_padding: TargetPadding | None = None,
+        src_types: SourceIds | None = None,
+        tgt_positions: TargetIds | None = None,
+        record: Record = no_record,
+    ) -> Logits | Memory:
+        """Logits for the token after each of `tgt`; without a decoder, the encoder's states.
+
+        `src_padding` and `tgt_padding` (True means padding) take the place of the config's pad ids.
+        """
+        source = {"src_padding": src_padding, "src_types": src_types}
+        target = {"tgt_padding": tgt_padding, "tgt_positions": tgt_positions}
+        check_call(self.config, src, tgt, **source, **target)
+        memory = src_mask = None
+        if src is not None:
+            memory = self.encode(src, **source, record=record)
+            src_mask = _padding_mask(src, self.config.src_pad_id, src_padding)
+            if tgt is None:
+                return memory
+        assert tgt is not None
+        return self.decode(tgt, memory, src_mask, **target, record=record)
+
+    def encode(
+        self,
+        src: SourceIds,
+        *,
+        src_padding: SourcePadding | None = None,
+        src_types: SourceIds | None = None,
+        record: Record = no_record,
+    ) -> Memory:
+        check_source(self.config, _peek, src, src_padding, src_types)
+        src_mask = _padding_mask(src, self.config.src_pad_id, src_padding)
+        return self.encoder(src, src_mask, None, src_types, record)
+
+    def decode(
+        self,
+        tgt: TargetIds,
+        memory: Memory | None = None,
+        src_mask: SourceMask | None = None,
+        *,
+        tgt_padding: TargetPadding | None = None,
+        tgt_positions: TargetIds | None = None,
+        record: Record = no_record,
+    ) -> Logits:
+        check_target(self.config, _peek, tgt, tgt_padding, tgt_positions)
+        check_memory(self.config, tgt, memory, src_mask)
+        tgt_mask = _padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
+        tgt_mask = tgt_mask | create_future_mask(tgt.shape[1], tgt_mask.device)
+        return self.output(self.decoder(tgt, tgt_mask, memory, src_mask, tgt_positions, record))
+
+    def trace(
+        self, src: SourceIds | None = None, tgt: TargetIds | None = None, **keywords: Any
+    ) -> dict[str, Float[Tensor, "..."]]:
+        """Every intermediate value of a call, by name, in the order computed."""
+        recorder = Recorder(self.named_modules())
+        output = self(src, tgt, **keywords, record=recorder)
+        return recorder.values | {"output": output}
+
+    @classmethod
+    def from_weights(cls, config: TransformerConfig, weights: Mapping[str, Weight]) -> Self:
+        """A model that holds a copy of the weights and computes in their dtype, dropout off."""
+        with params.unallocated():
+            model = cls(config)
+        params.load(model, config, weights)
+        return model.eval()
+
+    def to_weights(self) -> Weights:
+        """A copy of the weights, in the form that every implementation loads."""
+        return params.export(self, self.config)
+
+
+def count_parameters(config: TransformerConfig) -> ParameterCount:
+    """Count this implementation's parameters without allocating them."""
+    with params.unallocated():
+        return params.count(Transformer(config))
+
+
+def _padding_mask(
+    ids: Ids, pad_id: int | None, padding: Bool[Tensor, "batch len"] | None
+) -> Bool[Tensor, "batch 1 1 len"]:
+    if padding is None:
+        return create_padding_mask(ids, pad_id)
+    return torch.as_tensor(padding)[:, None, None, :]
+
+
+def _peek(ids: Shaped[Tensor, "..."]) -> Shaped[np.ndarray, "..."] | None:
+    """The values for the input checks, unless they are not known yet."""
+    if torch.compiler.is_compiling() or getattr(ids, "is_meta", False):
+        return None
+    return np.array(ids.tolist())  # .numpy() fails under torch.func.grad

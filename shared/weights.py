@@ -1,0 +1,82 @@
+"""Weights as the implementations exchange them: a flat dict of NumPy arrays, matrices (in, out)."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from jaxtyping import Float
+
+from shared.config import TransformerConfig
+from shared.errors import InputError, first_few, require_at_least
+from shared.shapes import Shape, weight_shapes
+
+Weight = Float[np.ndarray, "..."]
+Weights = dict[str, Weight]
+
+DTYPES = ("float32", "float64")
+
+
+def check_dtype(dtype: object) -> str:
+    """The name of a dtype that all three implementations compute in."""
+    name = getattr(dtype, "__name__", str(dtype))
+    if name not in DTYPES:
+        raise InputError(f"dtype must be float32 or float64, not {name}")
+    return name
+
+
+def init_weights(config: TransformerConfig, seed: int = 0, dtype: str = "float32") -> Weights:
+    """Seeded random weights, with the same values in either dtype.
+
+    Biases and norms are random too, because zeros and ones hide mistakes.
+    """
+    dtype = check_dtype(dtype)
+    require_at_least(0, seed=seed)
+    random = np.random.default_rng(seed)
+    weights = {}
+    for name, shape in weight_shapes(config).items():
+        mean, std = _mean_and_std(name, shape)
+        weight = random.standard_normal(shape, dtype=np.float32)
+        weight *= std
+        weight += mean
+        weights[name] = weight.astype(dtype, copy=False)
+    return weights
+
+
+def _mean_and_std(name: str, shape: Shape) -> tuple[float, float]:
+    if len(shape) == 1:
+        return (1.0 if name.endswith("norm.weight") else 0.0), 0.1
+    if ".embedding." in name:
+        return 0.0, 1 / math.sqrt(shape[1])
+    return 0.0, math.sqrt(2 / sum(shape))  # Glorot and Bengio (2010)
+
+
+def checked_weights(
+    config: TransformerConfig, weights: Mapping[str, Weight]
+) -> Iterator[tuple[str, Weight]]:
+    """Each weight, checked against the config.
+
+    Each is looked up once, when its turn comes, so `weights` may read them from disk on demand.
+    """
+    shapes = weight_shapes(config)
+    given = set(weights)
+    missing = [name for name in shapes if name not in given]
+    extra = sorted(given - set(shapes))
+    problems = [f"missing weights: {first_few(missing)}"] if missing else []
+    problems += [f"weights that the config has no place for: {first_few(extra)}"] if extra else []
+    if problems:
+        raise InputError("; ".join(problems))
+
+    dtype = None
+    for name, shape in shapes.items():
+        weight = weights[name]
+        if not isinstance(weight, np.ndarray):
+            raise InputError(f"{name} must be a NumPy array, not {type(weight).__name__}")
+        if weight.shape != shape:
+            transposed = " (matrices are (in, out): transpose it)" * (weight.shape == shape[::-1])
+            raise InputError(f"{name} has shape {weight.shape}, expected {shape}{transposed}")
+        if str(weight.dtype) not in DTYPES:
+            raise InputError(f"{name} is {weight.dtype}, but weights must be float32 or float64")
+        dtype = dtype or str(weight.dtype)
+        if weight.dtype != dtype:
+            raise InputError(f"{name} is {weight.dtype}, but the weights before it are {dtype}")
+        yield name, weight

@@ -1,0 +1,127 @@
+"""The three implementations behind one NumPy-facing interface. Each is imported on first use."""
+
+import importlib
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from jaxtyping import Shaped
+
+from shared.config import TransformerConfig
+from shared.errors import InputError, did_you_mean
+from shared.weights import Weight
+
+HostArray = Shaped[np.ndarray, "..."]
+
+
+class Backend:
+    """One implementation on one device. As it stands, this class is NumPy's."""
+
+    name = "numpy"
+    label = "NumPy"
+
+    def __init__(self, device: str = "cpu") -> None:
+        self.device = device
+        if device != "cpu":
+            self._check_device()
+
+    def module(self, name: str = "") -> ModuleType:
+        """The implementation's package, or one of its modules."""
+        return importlib.import_module(f"impl_{self.name}.{name}".rstrip("."))
+
+    def running(self, dtype: str = "float32") -> AbstractContextManager[object]:
+        """The settings under which to build and call a model, undone on exit."""
+        return nullcontext()
+
+    def build(self, config: TransformerConfig, weights: Mapping[str, Weight]) -> Any:
+        return self.module().Transformer.from_weights(config, weights)
+
+    def array(self, array: HostArray) -> Any:
+        """A NumPy array as the framework's own, on the device."""
+        return array
+
+    def arrays(self, arrays: Mapping[str, HostArray]) -> dict[str, Any]:
+        return {name: self.array(array) for name, array in arrays.items()}
+
+    def numpy(self, array: Any) -> HostArray:
+        return np.asarray(array)
+
+    def _check_device(self) -> None:
+        raise InputError(f"NumPy runs on the CPU only, not on {self.device!r}")
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    label = "PyTorch"
+
+    @contextmanager
+    def running(self, dtype: str = "float32") -> Iterator[None]:
+        import torch
+
+        precision = torch.backends.cuda.matmul.fp32_precision
+        torch.backends.cuda.matmul.fp32_precision = "ieee"  # not TF32
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            torch.backends.cuda.matmul.fp32_precision = precision
+
+    def build(self, config: TransformerConfig, weights: Mapping[str, Weight]) -> Any:
+        return super().build(config, weights).to(self.device)
+
+    def array(self, array: HostArray) -> Any:
+        import torch
+
+        return torch.tensor(array, device=self.device)
+
+    def numpy(self, array: Any) -> HostArray:
+        import torch
+
+        return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
+
+    def _check_device(self) -> None:
+        import torch
+
+        if not torch.cuda.is_available():
+            raise InputError("PyTorch sees no CUDA device: install a CUDA build of torch")
+
+
+class FlaxBackend(Backend):
+    name = "flax"
+    label = "Flax"
+
+    @contextmanager
+    def running(self, dtype: str = "float32") -> Iterator[None]:
+        import jax
+
+        with jax.enable_x64(dtype == "float64"), jax.default_device(jax.devices(self.device)[0]):
+            yield
+
+    def array(self, array: HostArray) -> Any:
+        import jax.numpy as jnp
+
+        return jnp.asarray(array)
+
+    def _check_device(self) -> None:
+        import jax
+
+        try:
+            jax.devices(self.device)
+        except RuntimeError:
+            raise InputError("JAX sees no CUDA device: install jax[cuda13]") from None
+
+
+_BACKENDS = {backend.name: backend for backend in (TorchBackend, FlaxBackend, Backend)}
+IMPLEMENTATIONS = tuple(_BACKENDS)
+LABELS = {name: backend.label for name, backend in _BACKENDS.items()}
+
+
+def get_backend(impl: str, device: str = "cpu") -> Backend:
+    if impl not in _BACKENDS:
+        hint = did_you_mean(str(impl), _BACKENDS)
+        raise InputError(f"impl must be torch, flax or numpy, not {impl!r}{hint}")
+    if device not in ("cpu", "cuda"):
+        raise InputError(f"device must be cpu or cuda, not {device!r}")
+    return _BACKENDS[impl](device)

@@ -1,0 +1,1 @@
+"""One module per command. All load at start-up, so each imports its work inside its function."""

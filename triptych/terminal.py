@@ -1,0 +1,76 @@
+"""Writing to a terminal. Users' text stays text: it is never markup or a control sequence."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+Progress = Callable[[str], None]  # told what is about to be done
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text on one line, with control characters spelled out."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def console(stderr: bool = False, **options: Any) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, **options)
+
+
+def table(*headers: str, left: int = 1) -> Table:
+    """A table whose first `left` columns are words and whose others are figures."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, header in enumerate(headers):
+        result.add_column(header, justify="left" if index < left else "right", overflow="fold")
+    return result
+
+
+def quiet(_: str) -> None:
+    """The `Progress` that shows nothing."""
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    """Progress on standard error: a spinner on a terminal, a line per stage elsewhere."""
+    from rich.text import Text
+
+    errors = console(stderr=True)
+    if not errors.is_terminal:
+        yield lambda stage: errors.print(printable(stage), soft_wrap=True)
+        return
+    with errors.status("") as status:
+        yield lambda stage: status.update(Text(printable(stage)))
+
+
+def format_bytes(count: float) -> str:
+    """In decimal units: 1 GB is 10^9 bytes."""
+    return format_scaled(count, "B")
+
+
+def format_scaled(value: float, unit: str) -> str:
+    for prefix in ("", "k", "M", "G", "T", "P", "E"):
+        if abs(value) < 999.5 or prefix == "E":
+            break
+        value /= 1000
+    return f"{value:.3g} {prefix}{unit}"
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which has no NaN or infinity: those become null."""
+    return json.dumps(_finite(value), indent=indent, allow_nan=False)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
