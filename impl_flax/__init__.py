@@ -1,5 +1,6 @@
 """The Transformer in Flax NNX. Read masks, attention, embeddings, layers, then model."""
 
+from impl_flax.fast import optimize
 from impl_flax.masks import create_future_mask, create_masks, create_padding_mask
 from impl_flax.model import Transformer, count_parameters
 
@@ -9,4 +10,5 @@ __all__ = [
     "create_future_mask",
     "create_masks",
     "create_padding_mask",
+    "optimize",
 ]

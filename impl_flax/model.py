@@ -60,7 +60,7 @@ class Decoder(nnx.Module):
         tgt: Ids,
         tgt_mask: Mask,
         memory: Memory | None,
-        src_mask: SourceMask | None,
+        src_mask: Mask | None,
         positions: Ids | None = None,
         record: Record = no_record,
     ) -> States:
@@ -113,7 +113,7 @@ class Transformer(nnx.Module):
         memory = src_mask = None
         if src is not None:
             memory = self.encode(src, **source, record=record)
-            src_mask = _padding_mask(src, self.config.src_pad_id, src_padding)
+            src_mask = padding_mask(src, self.config.src_pad_id, src_padding)
             if tgt is None:
                 return memory
         assert tgt is not None
@@ -128,8 +128,8 @@ class Transformer(nnx.Module):
         record: Record = no_record,
     ) -> Memory:
         params.check_x64(self.encoder.embedding.tokens.embedding.dtype)
-        check_source(self.config, _peek, src, src_padding, src_types)
-        src_mask = _padding_mask(src, self.config.src_pad_id, src_padding)
+        check_source(self.config, peek, src, src_padding, src_types)
+        src_mask = padding_mask(src, self.config.src_pad_id, src_padding)
         return self.encoder(src, src_mask, None, src_types, record)
 
     def decode(
@@ -143,9 +143,9 @@ class Transformer(nnx.Module):
         record: Record = no_record,
     ) -> Logits:
         params.check_x64(self.decoder.embedding.tokens.embedding.dtype)
-        check_target(self.config, _peek, tgt, tgt_padding, tgt_positions)
+        check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
         check_memory(self.config, tgt, memory, src_mask)
-        tgt_mask = _padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
+        tgt_mask = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
         tgt_mask = tgt_mask | create_future_mask(tgt.shape[1])
         return self.output(self.decoder(tgt, tgt_mask, memory, src_mask, tgt_positions, record))
 
@@ -175,7 +175,7 @@ def count_parameters(config: TransformerConfig) -> ParameterCount:
     return params.count(nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0))))
 
 
-def _padding_mask(
+def padding_mask(
     ids: Ids, pad_id: int | None, padding: Bool[Array, "batch len"] | None
 ) -> Bool[Array, "batch 1 1 len"]:
     if padding is None:
@@ -183,6 +183,6 @@ def _padding_mask(
     return padding[:, None, None, :]
 
 
-def _peek(ids: Shaped[Array, "..."]) -> Shaped[np.ndarray, "..."] | None:
+def peek(ids: Shaped[Array, "..."]) -> Shaped[np.ndarray, "..."] | None:
     """The values for the input checks, unless they are not known yet."""
     return None if isinstance(ids, jax.core.Tracer) else np.asarray(ids)

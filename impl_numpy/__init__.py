@@ -1,5 +1,6 @@
 """The Transformer in plain NumPy. Read masks, attention, embeddings, layers, then model."""
 
+from impl_numpy.fast import optimize
 from impl_numpy.masks import create_future_mask, create_masks, create_padding_mask
 from impl_numpy.model import Transformer, count_parameters
 
@@ -9,4 +10,5 @@ __all__ = [
     "create_future_mask",
     "create_masks",
     "create_padding_mask",
+    "optimize",
 ]

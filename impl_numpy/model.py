@@ -58,7 +58,7 @@ class Decoder(Module):
         tgt: Ids,
         tgt_mask: Mask,
         memory: Memory | None,
-        src_mask: SourceMask | None,
+        src_mask: Mask | None,
         positions: Ids | None = None,
         record: Record = no_record,
     ) -> States:
@@ -109,7 +109,7 @@ class Transformer(Module):
         memory = src_mask = None
         if src is not None:
             memory = self.encode(src, **source, record=record)
-            src_mask = _padding_mask(src, self.config.src_pad_id, src_padding)
+            src_mask = padding_mask(src, self.config.src_pad_id, src_padding)
             if tgt is None:
                 return memory
         assert tgt is not None
@@ -123,8 +123,8 @@ class Transformer(Module):
         src_types: SourceIds | None = None,
         record: Record = no_record,
     ) -> Memory:
-        check_source(self.config, _peek, src, src_padding, src_types)
-        src_mask = _padding_mask(src, self.config.src_pad_id, src_padding)
+        check_source(self.config, peek, src, src_padding, src_types)
+        src_mask = padding_mask(src, self.config.src_pad_id, src_padding)
         return self.encoder(src, src_mask, None, src_types, record)
 
     def decode(
@@ -137,9 +137,9 @@ class Transformer(Module):
         tgt_positions: TargetIds | None = None,
         record: Record = no_record,
     ) -> Logits:
-        check_target(self.config, _peek, tgt, tgt_padding, tgt_positions)
+        check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
         check_memory(self.config, tgt, memory, src_mask)
-        tgt_mask = _padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
+        tgt_mask = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
         tgt_mask = tgt_mask | create_future_mask(tgt.shape[1])
         return self.output(self.decoder(tgt, tgt_mask, memory, src_mask, tgt_positions, record))
 
@@ -168,7 +168,7 @@ def count_parameters(config: TransformerConfig) -> ParameterCount:
     return params.count(Transformer(config))
 
 
-def _padding_mask(
+def padding_mask(
     ids: Ids, pad_id: int | None, padding: Bool[ndarray, "batch len"] | None
 ) -> Bool[ndarray, "batch 1 1 len"]:
     if padding is None:
@@ -176,6 +176,6 @@ def _padding_mask(
     return padding[:, None, None, :]
 
 
-def _peek(ids: Shaped[ndarray, "..."]) -> Shaped[ndarray, "..."]:
+def peek(ids: Shaped[ndarray, "..."]) -> Shaped[ndarray, "..."]:
     """The values for the input checks. NumPy always knows them."""
     return np.asarray(ids)

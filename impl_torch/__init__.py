@@ -1,5 +1,6 @@
 """The Transformer in PyTorch. Read masks, attention, embeddings, layers, then model."""
 
+from impl_torch.fast import optimize
 from impl_torch.masks import create_future_mask, create_masks, create_padding_mask
 from impl_torch.model import Transformer, count_parameters
 
@@ -9,4 +10,5 @@ __all__ = [
     "create_future_mask",
     "create_masks",
     "create_padding_mask",
+    "optimize",
 ]

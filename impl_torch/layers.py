@@ -100,7 +100,7 @@ class DecoderLayer(nn.Module):
         x: States,
         tgt_mask: Mask,
         memory: Memory | None,
-        src_mask: SourceMask | None,
+        src_mask: Mask | None,
         record: Record = no_record,
     ) -> States:
         h = self.self_attention_norm.before(x, record)

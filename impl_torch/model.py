@@ -60,7 +60,7 @@ class Decoder(nn.Module):
         tgt: Ids,
         tgt_mask: Mask,
         memory: Memory | None,
-        src_mask: SourceMask | None,
+        src_mask: Mask | None,
         positions: Ids | None = None,
         record: Record = no_record,
     ) -> States:
@@ -110,7 +110,7 @@ class Transformer(nn.Module):
         memory = src_mask = None
         if src is not None:
             memory = self.encode(src, **source, record=record)
-            src_mask = _padding_mask(src, self.config.src_pad_id, src_padding)
+            src_mask = padding_mask(src, self.config.src_pad_id, src_padding)
             if tgt is None:
                 return memory
         assert tgt is not None
@@ -124,8 +124,8 @@ class Transformer(nn.Module):
         src_types: SourceIds | None = None,
         record: Record = no_record,
     ) -> Memory:
-        check_source(self.config, _peek, src, src_padding, src_types)
-        src_mask = _padding_mask(src, self.config.src_pad_id, src_padding)
+        check_source(self.config, peek, src, src_padding, src_types)
+        src_mask = padding_mask(src, self.config.src_pad_id, src_padding)
         return self.encoder(src, src_mask, None, src_types, record)
 
     def decode(
@@ -138,9 +138,9 @@ class Transformer(nn.Module):
         tgt_positions: TargetIds | None = None,
         record: Record = no_record,
     ) -> Logits:
-        check_target(self.config, _peek, tgt, tgt_padding, tgt_positions)
+        check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
         check_memory(self.config, tgt, memory, src_mask)
-        tgt_mask = _padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
+        tgt_mask = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
         tgt_mask = tgt_mask | create_future_mask(tgt.shape[1], tgt_mask.device)
         return self.output(self.decoder(tgt, tgt_mask, memory, src_mask, tgt_positions, record))
 
@@ -171,7 +171,7 @@ def count_parameters(config: TransformerConfig) -> ParameterCount:
         return params.count(Transformer(config))
 
 
-def _padding_mask(
+def padding_mask(
     ids: Ids, pad_id: int | None, padding: Bool[Tensor, "batch len"] | None
 ) -> Bool[Tensor, "batch 1 1 len"]:
     if padding is None:
@@ -179,7 +179,7 @@ def _padding_mask(
     return torch.as_tensor(padding)[:, None, None, :]
 
 
-def _peek(ids: Shaped[Tensor, "..."]) -> Shaped[np.ndarray, "..."] | None:
+def peek(ids: Shaped[Tensor, "..."]) -> Shaped[np.ndarray, "..."] | None:
     """The values for the input checks, unless they are not known yet."""
     if torch.compiler.is_compiling() or getattr(ids, "is_meta", False):
         return None

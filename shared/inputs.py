@@ -82,6 +82,12 @@ def check_room(filled: int, new: int, capacity: int) -> None:
         raise InputError(f"the cache holds {capacity} tokens: no room for {new} after {filled}")
 
 
+def check_product_dtype(dtype: str | None) -> None:
+    """Check the dtype that `optimize` is asked to multiply in."""
+    if dtype not in (None, "bfloat16"):
+        raise InputError(f"optimize takes dtype='bfloat16' or None, not {dtype!r}")
+
+
 def _check_exists(config: TransformerConfig, stack: Stack, name: str) -> None:
     if stack not in config.stacks:
         hint = ": call it as model(tgt=...)" if name == "src" else ""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from shared.config import Stack, TransformerConfig
+from shared.errors import InputError, require_at_least
 
 Shape = tuple[int, ...]
 
@@ -38,6 +39,18 @@ def sublayers(config: TransformerConfig, stack: Stack) -> tuple[str, ...]:
     if stack == "decoder" and config.has_encoder:
         return ("self_attention", "cross_attention", "feed_forward")
     return ("self_attention", "feed_forward")
+
+
+def choose_lengths(
+    config: TransformerConfig, src_len: int | None, tgt_len: int | None, *defaults: int
+) -> tuple[int, int]:
+    """The lengths that were asked for, which must fit; else the defaults, cut to fit."""
+    require_at_least(1, src_len=src_len, tgt_len=tgt_len)
+    for name, length in (("src_len", src_len), ("tgt_len", tgt_len)):
+        if length is not None and length > config.max_len:
+            raise InputError(f"{name} is {length}, but max_len is {config.max_len}")
+    src_default, tgt_default = (min(default, config.max_len) for default in defaults)
+    return src_len or src_default, tgt_len or tgt_default
 
 
 @dataclass(frozen=True)

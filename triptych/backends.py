@@ -118,6 +118,11 @@ IMPLEMENTATIONS = tuple(_BACKENDS)
 LABELS = {name: backend.label for name, backend in _BACKENDS.items()}
 
 
+def device_for(impl: str, device: str) -> str:
+    """Where an implementation runs when all three are asked to use `device`."""
+    return "cpu" if impl == "numpy" else device
+
+
 def get_backend(impl: str, device: str = "cpu") -> Backend:
     if impl not in _BACKENDS:
         hint = did_you_mean(str(impl), _BACKENDS)

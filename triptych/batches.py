@@ -37,7 +37,7 @@ def pad_rows(
 def make_batch(config: TransformerConfig, rows: dict[Stack, Sequence[Sequence[int]]]) -> Batch:
     """Pad each stack's rows. The padding is spelled out only where the ids cannot say it."""
     arguments, paddings = {}, {}
-    for stack in config.stacks:
+    for stack in rows:
         side, pad_id = "src" if stack == "encoder" else "tgt", config.pad_id(stack)
         ids, padding = pad_rows(rows[stack], pad_id)
         arguments[side], paddings[f"{side}_padding"] = ids, padding

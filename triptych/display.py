@@ -18,7 +18,7 @@ class Displayable(ABC):
     def __rich__(self) -> RenderableType:
         """Tables and text."""
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         text = io.StringIO()
         console(file=text, width=80, force_jupyter=False, color_system=None).print(self)
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

@@ -3,13 +3,15 @@
 import json
 import math
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 Progress = Callable[[str], None]  # told what is about to be done
 
@@ -33,6 +35,10 @@ def table(*headers: str, left: int = 1) -> Table:
     return result
 
 
+def heading(title: str) -> Text:
+    return Text(f"\n{title}", style="bold")
+
+
 def quiet(_: str) -> None:
     """The `Progress` that shows nothing."""
 
@@ -40,14 +46,49 @@ def quiet(_: str) -> None:
 @contextmanager
 def progress() -> Iterator[Progress]:
     """Progress on standard error: a spinner on a terminal, a line per stage elsewhere."""
-    from rich.text import Text
-
     errors = console(stderr=True)
     if not errors.is_terminal:
         yield lambda stage: errors.print(printable(stage), soft_wrap=True)
         return
     with errors.status("") as status:
         yield lambda stage: status.update(Text(printable(stage)))
+
+
+class ProgressBar:
+    """A bar on standard error, if that is a terminal, which makes way for what is printed."""
+
+    def __init__(self, total: int | None) -> None:
+        from rich import progress as bars
+
+        errors = console(stderr=True)
+        self._bar = bars.Progress(
+            bars.BarColumn(),
+            bars.MofNCompleteColumn(),
+            bars.TimeRemainingColumn(),
+            console=errors,
+            transient=True,
+            redirect_stdout=False,  # rich would send it to the bar's own stream
+            disable=not errors.is_terminal or (total is None and sys.stdin.isatty()),
+        )
+        self._task = self._bar.add_task("", total=total)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    @contextmanager
+    def advancing(self) -> Iterator[None]:
+        """Count one item, whose output is printed inside."""
+        in_the_way = sys.stdout.isatty()
+        if in_the_way:
+            self._bar.stop()
+        yield
+        self._bar.advance(self._task)
+        if in_the_way:
+            self._bar.start()
 
 
 def format_bytes(count: float) -> str:

@@ -1,0 +1,1 @@
+"""Reading checkpoints, ours and other people's, and writing our own."""

@@ -1,0 +1,69 @@
+"""A checkpoint of any family: its config, weights, tokenizer and generation settings."""
+
+from functools import cached_property
+
+from shared.config import TransformerConfig
+from shared.config_files import read_table
+from shared.errors import InputError, first_few
+from triptych.checkpoints.families import family_of
+from triptych.checkpoints.files import Files
+from triptych.checkpoints.native import Native
+from triptych.checkpoints.stored_weights import StoredWeights
+from triptych.checkpoints.tensors import Stored, open_tensors
+from triptych.checkpoints.tokenization import Tokenizer
+from triptych.generation.settings import GenerationSettings
+
+
+class Checkpoint:
+    def __init__(self, files: Files, need_weights: bool) -> None:
+        self._files = files
+        self._family = family_of(read_table(files.require("config.json")))
+        if need_weights:  # fetch the small files first, so that cached weights suffice offline
+            files.find("tokenizer.json")
+            files.find("generation_config.json")
+        self._tensors = open_tensors(files, required=need_weights)
+        self.config = self._family.refine(self._read)
+        if self.has_weights:
+            self._refuse_left_over_layers()
+
+    @property
+    def has_weights(self) -> bool:
+        return self._tensors is not None
+
+    def weights(self, config: TransformerConfig, dtype: str = "float32") -> StoredWeights:
+        """The weights for the checkpoint's config, or for one with overrides."""
+        assert self._tensors is not None
+        return StoredWeights(self._tensors, self._family, config, dtype)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._family.tokenizer(self._files)
+
+    @cached_property
+    def generation_settings(self) -> GenerationSettings:
+        return self._family.generation_settings(self._files)
+
+    def start_token(self) -> int | None:
+        """From config.json if it is there, which works even if the other settings do not."""
+        start = self._family.table.get("decoder_start_token_id")
+        return self.generation_settings.decoder_start_token_id if start is None else start
+
+    @property
+    def is_float64(self) -> bool:
+        name = f"{self.config.stacks[0]}.layers.0.feed_forward_norm.bias"
+        sample = self._read(self._family.locate(name).names[0])
+        return sample is not None and sample.dtype == "float64"
+
+    def _read(self, name: str) -> Stored | None:
+        for stored in (name, self._family.prefix + name):
+            if self._tensors is not None and stored in self._tensors.shapes:
+                return self._tensors.read(stored)
+        return None
+
+    def _refuse_left_over_layers(self) -> None:
+        """Without them, this would be another model than the one that was saved."""
+        is_ours = isinstance(self._family, Native)
+        unused = self.weights(self.config).unused()
+        left_over = [tensor.name for tensor in unused if is_ours or tensor.kind == "layer"]
+        if left_over:
+            raise InputError(f"config.json has no place for the stored {first_few(left_over)}")

@@ -1,0 +1,77 @@
+"""Our own format: config.json, model.safetensors and the tokenizer. See docs/checkpoints.md."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shared.config import TransformerConfig
+from shared.config_files import make_config
+from shared.errors import InputError
+from triptych.checkpoints.family import Family, Location
+from triptych.checkpoints.files import Files
+
+if TYPE_CHECKING:
+    from shared.weights import Weight
+    from triptych.checkpoints.tokenization import Tokenizer
+    from triptych.generation.settings import GenerationSettings
+
+FORMAT_VERSION = 1
+
+
+class Native(Family):
+    def read_config(self, table: Mapping[str, Any]) -> TransformerConfig:
+        fields = dict(table)
+        version = fields.pop("format_version")
+        if type(version) is not int or version != FORMAT_VERSION:
+            raise InputError(
+                f"format_version is {version!r}, but this Triptych reads version {FORMAT_VERSION}"
+            )
+        fields.pop("generation", None)
+        return make_config(fields)
+
+    def locate(self, name: str) -> Location:
+        return Location((name,))
+
+    def tokenizer(self, files: Files) -> "Tokenizer | None":
+        from triptych.checkpoints.sentence_pieces import MarianTokenizer
+
+        return MarianTokenizer(files) if files.find("source.spm") else super().tokenizer(files)
+
+    def generation_settings(self, files: Files) -> "GenerationSettings":
+        from triptych.generation.settings import GenerationSettings
+
+        settings = self.table.get("generation", {})
+        if not isinstance(settings, dict):
+            raise InputError(f"config.json: generation must hold keys and values, not {settings!r}")
+        return GenerationSettings(**settings)
+
+
+def write_checkpoint(
+    folder: Path,
+    config: TransformerConfig,
+    weights: "Mapping[str, Weight]",
+    tokenizer: "Tokenizer | None" = None,
+    generation: "GenerationSettings | None" = None,
+) -> None:
+    """Fill an existing folder. `triptych.atomic.atomic_folder` makes that atomic."""
+    import numpy as np
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    from shared.weights import checked_weights
+
+    table = {"format_version": FORMAT_VERSION, **config.model_dump()}
+    if generation is not None:
+        table["generation"] = generation.model_dump(exclude_defaults=True)
+    (folder / "config.json").write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
+    # safetensors writes an array's memory as it lies, which scrambles a transposed one.
+    tensors = {name: np.ascontiguousarray(x) for name, x in checked_weights(config, weights)}
+    try:
+        save_file(tensors, folder / "model.safetensors")
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    # safetensors makes its file readable by the owner alone.
+    (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)
+    if tokenizer is not None:
+        tokenizer.save(folder)

@@ -1,0 +1,114 @@
+"""A checkpoint's stored tensors: safetensors or PyTorch files, whole or in shards."""
+
+import pickle
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16, which safetensors needs)
+import numpy as np
+from jaxtyping import Shaped
+from safetensors import SafetensorError, safe_open
+
+from shared.config_files import read_table
+from shared.errors import InputError
+from shared.shapes import Shape
+from triptych.checkpoints.files import Files
+
+Stored = Shaped[np.ndarray, "..."]
+
+
+class TensorFile(ABC):
+    shapes: dict[str, Shape]
+
+    @abstractmethod
+    def read(self, name: str) -> Stored:
+        """One floating-point tensor, in its stored dtype or a wider one."""
+
+
+class SafetensorsFile(TensorFile):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._open() as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            self.shapes = {name: tuple(part.get_shape()) for name, part in slices.items()}
+            self._dtypes = {name: part.get_dtype() for name, part in slices.items()}
+
+    def read(self, name: str) -> Stored:
+        if self._dtypes[name] not in ("F16", "BF16", "F32", "F64"):
+            raise _unsupported(name, self._dtypes[name])
+        # Opened anew each time: while it is open, every page that was read stays in memory.
+        with self._open() as file:
+            return file.get_tensor(name)
+
+    def _open(self) -> Any:
+        try:
+            return safe_open(self._path, framework="numpy")
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"{self._path} is cut off or damaged: {error}") from None
+
+
+class PytorchFile(TensorFile):
+    def __init__(self, path: Path) -> None:
+        import torch
+
+        try:
+            tensors = torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise InputError(
+                f"{path} is damaged, or holds more than tensors: reading it could run code"
+            ) from None
+        except Exception as error:  # what a damaged file raises depends on where it breaks
+            raise InputError(f"{path} is cut off or damaged ({type(error).__name__})") from None
+        if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+            raise InputError(f"{path} is not a plain dictionary of tensors")
+        self._tensors = tensors
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+    def read(self, name: str) -> Stored:
+        tensor = self._tensors[name]
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise _unsupported(name, str(tensor.dtype))
+        return (tensor.float() if tensor.itemsize == 2 else tensor).numpy(force=True)
+
+
+class Shards(TensorFile):
+    def __init__(self, shards: list[TensorFile]) -> None:
+        self._homes = {name: shard for shard in shards for name in shard.shapes}
+        self.shapes = {name: shard.shapes[name] for name, shard in self._homes.items()}
+
+    def read(self, name: str) -> Stored:
+        return self._homes[name].read(name)
+
+
+def open_tensors(files: Files, required: bool) -> TensorFile | None:
+    """The stored tensors. Unless they are `required`: None if they are not all at hand."""
+    for filename, reader in (
+        ("model.safetensors", SafetensorsFile),
+        ("pytorch_model.bin", PytorchFile),
+    ):
+        if path := files.find(filename, download=required):
+            return reader(path)
+        if index := files.find(f"{filename}.index.json", download=required):
+            paths = {name: files.find(name, download=required) for name in _shard_names(index)}
+            missing = [name for name, path in paths.items() if path is None]
+            if missing and required:
+                raise InputError(f"{files.name} lacks the shard {missing[0]} that its index names")
+            return None if missing else Shards([reader(path) for path in paths.values() if path])
+    if required:
+        raise InputError(f"{files.name} has no weights: no model.safetensors or pytorch_model.bin")
+    return None
+
+
+def _shard_names(index: Path) -> list[str]:
+    weight_map = read_table(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise InputError(f"{index} has no weight_map")
+    for name in weight_map.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise InputError(f"{index} names {name!r}, which is not a file beside it")
+    return sorted(set(weight_map.values()))
+
+
+def _unsupported(name: str, dtype: str) -> InputError:
+    return InputError(f"{name} is stored as {dtype}: quantised weights are not supported")

@@ -1,0 +1,53 @@
+"""`triptych compare`."""
+
+from typing import Annotated
+
+import typer
+
+from shared.config_files import parse_overrides
+from shared.errors import InputError
+from triptych.cli.options import Device, Json, Model, Overrides, Seed, emit
+
+
+def compare(
+    model: Model = "base",
+    text: Annotated[
+        list[str] | None, typer.Option(help="Text for a checkpoint. Repeat it for a batch.")
+    ] = None,
+    pair: Annotated[
+        list[str] | None, typer.Option(help="The second sentence of each --text, for BERT.")
+    ] = None,
+    target: Annotated[
+        list[str] | None, typer.Option(help="What the decoder reads. [default: the text]")
+    ] = None,
+    dtype: Annotated[str, typer.Option(help="float32 or float64.")] = "float32",
+    batch_size: Annotated[int | None, typer.Option(help="Of random tokens. [default: 3]")] = None,
+    src_len: Annotated[int | None, typer.Option(help="Longest source. [default: 12]")] = None,
+    tgt_len: Annotated[int | None, typer.Option(help="Longest target. [default: 9]")] = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Run one model in PyTorch, Flax and NumPy, and compare every step."""
+    from triptych import comparing, terminal
+
+    if pair and len(pair) != len(text or []):
+        raise InputError("give one --pair for each --text")
+    with terminal.progress() as progress:
+        result = comparing.compare(
+            model,
+            text=list(zip(text, pair, strict=True)) if text and pair else text or None,
+            target=target or None,
+            dtype=dtype,
+            batch_size=batch_size,
+            src_len=src_len,
+            tgt_len=tgt_len,
+            seed=seed,
+            device=device,
+            overrides=parse_overrides(overrides or []),
+            progress=progress,
+        )
+    emit(result, as_json)
+    if not result.ok:
+        raise typer.Exit(1)

@@ -1,0 +1,41 @@
+"""`triptych count`."""
+
+from typing import Annotated
+
+import typer
+
+from shared.config_files import parse_overrides
+from shared.errors import InputError
+from triptych.cli.options import Json, Model, Overrides, emit
+
+
+def count(
+    model: Model,
+    batch_size: Annotated[int, typer.Option(help="For shapes, FLOPs and memory.")] = 1,
+    src_len: Annotated[int | None, typer.Option(help="Source length. [default: 128]")] = None,
+    tgt_len: Annotated[int | None, typer.Option(help="Target length. [default: 128]")] = None,
+    expect: Annotated[
+        str | None, typer.Option(metavar="N", help="Your own count: say why it differs.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Explain a model's parameters, shapes, FLOPs and memory."""
+    from triptych import counting
+
+    result = counting.count(
+        model,
+        batch_size=batch_size,
+        src_len=src_len,
+        tgt_len=tgt_len,
+        expect=None if expect is None else _whole_number(expect),
+        overrides=parse_overrides(overrides or []),
+    )
+    emit(result, as_json)
+
+
+def _whole_number(text: str) -> int:
+    try:
+        return int(text.replace(",", ""))
+    except ValueError:
+        raise InputError(f"--expect takes an exact count like 44,140,544, not {text!r}") from None

@@ -1,0 +1,157 @@
+"""`triptych generate`."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shared.config_files import parse_overrides
+from shared.errors import InputError, require_at_least
+from triptych.cli.options import Device, Json, Model, Overrides
+
+if TYPE_CHECKING:
+    from triptych.generation.lines import Generated, Lines
+
+
+def generate(
+    model: Model,
+    text: Annotated[list[str] | None, typer.Option(help="One input. Repeatable.")] = None,
+    input_file: Annotated[
+        Path | None,
+        typer.Option("--input", help="A file with an input per line. [default: standard input]"),
+    ] = None,
+    impl: Annotated[str, typer.Option(help="torch, flax, numpy, or all side by side.")] = "torch",
+    num_beams: Annotated[int | None, typer.Option(help="1 is greedy search.")] = None,
+    min_new_tokens: Annotated[int | None, typer.Option(help="Do not end before this.")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(help="End here at the latest.")] = None,
+    length_penalty: Annotated[float | None, typer.Option(help="Higher favours length.")] = None,
+    no_repeat_ngram_size: Annotated[int | None, typer.Option(help="0 allows repeats.")] = None,
+    sample: Annotated[
+        bool | None, typer.Option("--sample/--no-sample", help="The next three imply --sample.")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option(help="Divides the logits.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample from the k likeliest.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample from the likeliest share.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Seed for sampling. [default: 0]")] = None,
+    batch_size: Annotated[int, typer.Option(help="The most inputs to run together.")] = 32,
+    truncate: Annotated[bool, typer.Option("--truncate", help="Cut over-long inputs.")] = False,
+    dtype: Annotated[str, typer.Option(help="float32, float64 or bfloat16.")] = "float32",
+    device: Device = "cpu",
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Generate text, with the checkpoint's own settings unless you override them."""
+    from triptych.backends import IMPLEMENTATIONS, device_for
+    from triptych.generation.lines import Lines
+    from triptych.loading import load
+    from triptych.sources import resolve
+    from triptych.textfiles import decode_lines, read_lines
+
+    if text and input_file:
+        raise InputError("give --text or --input, not both")
+    require_at_least(1, batch_size=batch_size)
+    settings = {
+        "num_beams": num_beams,
+        "min_new_tokens": min_new_tokens,
+        "max_new_tokens": max_new_tokens,
+        "length_penalty": length_penalty,
+        "no_repeat_ngram_size": no_repeat_ngram_size,
+        "do_sample": sample,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "seed": seed,
+    }
+    changes = parse_overrides(overrides or [])
+    source = resolve(model, changes, need_weights=False)
+    if source.tokenizer is None:
+        raise InputError(f"{model} has no tokenizer: generate needs a checkpoint that has one")
+    lines = Lines(source.config, source.settings().overridden(**settings), source.tokenizer)
+
+    total = None
+    texts: Iterable[str]
+    if text:
+        texts, total = text, _check_all(lines, text, truncate)
+    elif input_file and str(input_file) != "-":
+        texts = read_lines(input_file)
+        if not input_file.exists() or input_file.is_file():  # a pipe can be read only once
+            total = _check_all(lines, read_lines(input_file), truncate)
+    else:
+        texts = decode_lines(sys.stdin.buffer, "standard input")
+        batch_size = 1 if sys.stdin.isatty() else batch_size  # answer each line as it is typed
+
+    devices = {impl: device}
+    if impl == "all":
+        devices = {name: device_for(name, device) for name in IMPLEMENTATIONS}
+    streams = [
+        load(model, name, dtype=dtype, device=where, overrides=changes).stream(
+            copy, batch_size=batch_size, truncate=truncate, **settings
+        )
+        for (name, where), copy in zip(devices.items(), _copies(texts, len(devices)), strict=True)
+    ]
+    results = (dict(zip(devices, row, strict=True)) for row in zip(*streams, strict=True))
+    if not _print_all(results, total, as_json):
+        raise typer.Exit(1)
+
+
+def _check_all(lines: "Lines", texts: Iterable[str], truncate: bool) -> int:
+    """Refuse a bad line before any work is done. Returns the number of lines."""
+    return sum(1 for _ in lines.read(texts, truncate))
+
+
+def _copies(texts: Iterable[str], count: int) -> list[Iterator[str]]:
+    """As `itertools.tee`, except that a reading error reaches every copy at the same place."""
+
+    def with_error() -> Iterator[str | InputError]:
+        try:
+            yield from texts
+        except InputError as error:
+            yield error
+
+    def raising(items: Iterator[str | InputError]) -> Iterator[str]:
+        for item in items:
+            if isinstance(item, InputError):
+                raise item
+            yield item
+
+    return [raising(copy) for copy in itertools.tee(with_error(), count)]
+
+
+def _print_all(results: Iterator[dict[str, "Generated"]], total: int | None, as_json: bool) -> bool:
+    """Print each line's results as they come. Returns whether the implementations all agreed."""
+    from triptych.terminal import ProgressBar
+
+    agreed = True
+    with ProgressBar(total) as bar:
+        for number, by_impl in enumerate(results, start=1):
+            first = next(iter(by_impl.values()))
+            same = all(result.tokens == first.tokens for result in by_impl.values())
+            agreed &= same
+            with bar.advancing():
+                if first.truncated:
+                    print(f"line {number} was too long, and has been cut", file=sys.stderr)
+                _print_line(number, by_impl, same, as_json)
+    return agreed
+
+
+def _print_line(number: int, by_impl: dict[str, "Generated"], same: bool, as_json: bool) -> None:
+    from dataclasses import asdict
+
+    from triptych.backends import LABELS
+    from triptych.terminal import console, printable, table, to_json
+
+    first = next(iter(by_impl.values()))
+    if as_json:
+        each = {name: asdict(result) for name, result in by_impl.items()}
+        extra = {"ok": same, "implementations": each} if len(by_impl) > 1 else {}
+        print(to_json(asdict(first) | extra), flush=True)
+    elif len(by_impl) == 1:
+        print(printable(first.text), flush=True)
+    else:
+        columns = table(*(LABELS[name] for name in by_impl), left=len(by_impl))
+        columns.add_row(*(printable(result.text) for result in by_impl.values()))
+        verdict = "the same tokens in all three" if same else "THE TOKENS DIFFER"
+        console().print(columns, f"line {number}: {verdict}\n", sep="")

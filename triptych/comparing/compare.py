@@ -1,0 +1,164 @@
+"""`compare`: each implementation's trace against that of NumPy in float64."""
+
+import gc
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shared.config import TransformerConfig
+from shared.counts import count_parameters
+from shared.errors import InputError, require_at_least
+from shared.shapes import choose_lengths
+from shared.weights import Weight, check_dtype
+from triptych.agreement import step_error
+from triptych.backends import IMPLEMENTATIONS, Backend, HostArray, device_for, get_backend
+from triptych.batches import Batch, random_batch
+from triptych.checkpoints.tokenization import Tokenizer
+from triptych.comparing.memory import bytes_needed, require_memory
+from triptych.comparing.result import Comparison, Outcome
+from triptych.sources import ModelName, Source, resolve
+from triptych.terminal import Progress, quiet
+from triptych.text_batches import Text, teacher_forced_batch
+
+DEFAULT_BATCH_SIZE, DEFAULT_SRC_LEN, DEFAULT_TGT_LEN = 3, 12, 9
+DEFAULT_TEXTS = ("A girl reads a book under the old oak tree.", "It is raining.")
+
+
+def compare(
+    model: ModelName = "base",
+    *,
+    text: str | Sequence[Text] | None = None,
+    target: str | Sequence[str] | None = None,
+    dtype: str = "float32",
+    batch_size: int | None = None,
+    src_len: int | None = None,
+    tgt_len: int | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    overrides: Mapping[str, Any] | None = None,
+    progress: Progress = quiet,
+) -> Comparison:
+    """Run one model in PyTorch, Flax and NumPy, and compare every intermediate value.
+
+    A checkpoint runs with its own weights, on `text`: one text, several, or pairs. Its decoder is
+    given `target`, which is the text itself by default. A bare config gets random weights, and
+    a padded batch of random tokens.
+    """
+    dtype = check_dtype(dtype)
+    require_at_least(0, seed=seed)
+    backends = [get_backend(impl, device_for(impl, device)) for impl in IMPLEMENTATIONS]
+    source = resolve(model, overrides)
+    config = source.config
+    batch, tokenizer = _choose_batch(
+        source, text, target, (batch_size, src_len, tgt_len), dtype, seed
+    )
+
+    progress("Running the reference: NumPy in float64")
+    weights = source.weights("float64", seed)
+    reference = get_backend("numpy").build(config, weights).trace(**batch.arguments)
+    if dtype != "float64":
+        del weights
+        weights = source.weights(dtype, seed)
+
+    outcomes = {}
+    for backend in backends:
+        progress(f"Running {backend.label} in {dtype}")
+        with backend.running(dtype):
+            outcomes[backend.name] = _run(backend, config, weights, batch, reference, tokenizer)
+        gc.collect()  # so that only one model is held at a time
+
+    ids = {side: batch.arguments[side] for side in ("src", "tgt") if side in batch.arguments}
+    return Comparison(
+        source.name,
+        config,
+        dtype,
+        real_weights=source.checkpoint is not None,
+        input_shapes={side: array.shape for side, array in ids.items()},
+        formula=count_parameters(config),
+        implementations=outcomes,
+        read_tokens=_pieces(_real_rows(ids.get("tgt"), batch), tokenizer),
+    )
+
+
+def _choose_batch(
+    source: Source,
+    text: str | Sequence[Text] | None,
+    target: str | Sequence[str] | None,
+    sizes: tuple[int | None, int | None, int | None],
+    dtype: str,
+    seed: int,
+) -> tuple[Batch, Tokenizer | None]:
+    """The input, once it is known to fit in memory; and the tokenizer, if it came from text."""
+    config, has_sizes = source.config, any(size is not None for size in sizes)
+    if text is not None and has_sizes:
+        raise InputError("the text decides the batch size and the lengths: give one or the other")
+    if text is None and target is not None:
+        raise InputError("a target needs a text")
+    if text is None and (has_sizes or source.tokenizer is None):
+        require_at_least(1, batch_size=sizes[0])
+        batch_size = sizes[0] or DEFAULT_BATCH_SIZE
+        lengths = choose_lengths(config, sizes[1], sizes[2], DEFAULT_SRC_LEN, DEFAULT_TGT_LEN)
+        require_memory(bytes_needed(config, batch_size, *lengths, dtype))
+        return random_batch(config, batch_size, *lengths, seed), None
+
+    texts = DEFAULT_TEXTS if text is None else [text] if isinstance(text, str) else text
+    batch = teacher_forced_batch(source, texts, [target] if isinstance(target, str) else target)
+    src_len, tgt_len = (
+        0 if x is None else x.shape[1] for x in (batch.src_padding, batch.tgt_padding)
+    )
+    require_memory(bytes_needed(config, len(texts), src_len, tgt_len, dtype))
+    return batch, source.tokenizer
+
+
+def _run(
+    backend: Backend,
+    config: TransformerConfig,
+    weights: Mapping[str, Weight],
+    batch: Batch,
+    reference: dict[str, HostArray],
+    tokenizer: Tokenizer | None,
+) -> Outcome:
+    trace = backend.build(config, weights).trace(**backend.arrays(batch.arguments))
+    errors = dict.fromkeys(reference, math.inf)
+    for step in reference.keys() & trace.keys():
+        actual = backend.numpy(trace[step])
+        errors[step] = step_error(
+            step, actual, reference[step], batch.src_padding, batch.tgt_padding
+        )
+    output = backend.numpy(trace["output"])
+    predicted = _real_rows(output.argmax(axis=-1), batch) if tokenizer else None
+    return Outcome(
+        parameters=backend.module().count_parameters(config),
+        output_shape=output.shape,
+        output_dtype=str(output.dtype),
+        masks_equal=_masks_are_right(backend, config, batch),
+        errors=errors,
+        predicted_ids=predicted,
+        predicted_tokens=_pieces(predicted, tokenizer),
+    )
+
+
+def _masks_are_right(backend: Backend, config: TransformerConfig, batch: Batch) -> bool:
+    """Whether `create_masks` gives what the definition does. One stack serves as both."""
+    first, last = config.stacks[0], config.stacks[-1]
+    src = batch.arguments["src" if first == "encoder" else "tgt"]
+    tgt = batch.arguments["src" if last == "encoder" else "tgt"]
+    pad_ids = config.pad_id(first), config.pad_id(last)
+    masks = backend.module().create_masks(backend.array(src), backend.array(tgt), *pad_ids)
+    future = ~np.tri(tgt.shape[1], dtype=bool)
+    expected = (src == pad_ids[0])[:, None, None], (tgt == pad_ids[1])[:, None, None] | future
+    return all(map(np.array_equal, map(backend.numpy, masks), expected))
+
+
+def _real_rows(ids: HostArray | None, batch: Batch) -> list[list[int]] | None:
+    if ids is None or batch.tgt_padding is None:
+        return None
+    return [row[~padding].tolist() for row, padding in zip(ids, batch.tgt_padding, strict=True)]
+
+
+def _pieces(rows: list[list[int]] | None, tokenizer: Tokenizer | None) -> list[list[str]] | None:
+    if rows is None or tokenizer is None:
+        return None
+    return [[tokenizer.piece(token, target=True) for token in row] for row in rows]

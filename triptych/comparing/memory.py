@@ -1,0 +1,42 @@
+"""Refusing a comparison that would not fit, before anything is allocated."""
+
+import math
+
+import psutil
+
+from shared.config import TransformerConfig
+from shared.costs import BYTES_PER_NUMBER
+from shared.counts import count_parameters
+from shared.errors import InputError
+from shared.shapes import walk_shapes
+from triptych.terminal import format_bytes
+
+_FRAMEWORKS = 1_000_000_000  # PyTorch and JAX themselves
+_LAYER_OBJECTS = 200_000  # a layer's Python objects, whatever its size
+
+
+def bytes_needed(
+    config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int, dtype: str
+) -> int:
+    """An upper estimate of a comparison's peak."""
+    width = BYTES_PER_NUMBER[dtype]
+    traced = largest = 0
+    for step in walk_shapes(config, batch_size, src_len, tgt_len):
+        repeats = [config.num_layers(s) for s in config.stacks if f"{s}.layers." in step.name]
+        traced += math.prod(step.output) * math.prod(repeats)
+        largest = max(largest, math.prod(step.output))
+    # The shared weights and one model's copy; for the reference, both of those are float64.
+    weights = count_parameters(config).total * 2 * 8
+    traces = traced * (8 + width)
+    temporaries = 4 * largest * 8  # a softmax or an error, in float64
+    layers = config.num_encoder_layers + config.num_decoder_layers
+    return weights + traces + temporaries + _LAYER_OBJECTS * layers + _FRAMEWORKS
+
+
+def require_memory(needed: int) -> None:
+    available = psutil.virtual_memory().available
+    if needed > available:
+        raise InputError(
+            f"this needs about {format_bytes(needed)} of memory, and {format_bytes(available)} is "
+            "available: use a smaller model, batch or length (`triptych count` needs none)"
+        )

@@ -1,0 +1,83 @@
+"""What a comparison found."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rich.console import RenderableType
+
+from shared.config import TransformerConfig
+from shared.counts import ParameterCount
+from shared.shapes import Shape
+from triptych.agreement import TOLERANCES
+from triptych.display import Displayable
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One implementation against the reference."""
+
+    parameters: ParameterCount
+    output_shape: Shape
+    output_dtype: str
+    masks_equal: bool
+    errors: dict[str, float]  # by trace name, in the order computed
+    predicted_ids: list[list[int]] | None  # the likeliest token after each real one
+    predicted_tokens: list[list[str]] | None
+
+    @property
+    def error(self) -> float:
+        return self.errors["output"]
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Displayable):
+    name: str
+    config: TransformerConfig
+    dtype: str
+    real_weights: bool
+    input_shapes: dict[str, Shape]
+    formula: ParameterCount
+    implementations: dict[str, Outcome]
+    read_tokens: list[list[str]] | None  # what the decoder was given, if that was text
+
+    @property
+    def ok(self) -> bool:
+        return not any(map(self.first_divergence, self.implementations))
+
+    def first_divergence(self, impl: str) -> str | None:
+        """The first thing that differs: "parameters", "masks", a trace name or "dtype"."""
+        outcome, tolerance = self.implementations[impl], TOLERANCES[self.dtype]
+        agrees = {
+            "parameters": outcome.parameters == self.formula,
+            "masks": outcome.masks_equal,
+            **{step: error <= tolerance.at(step) for step, error in outcome.errors.items()},
+            "dtype": outcome.output_dtype == self.dtype,
+        }
+        return next((name for name, fine in agrees.items() if not fine), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "ok": self.ok,
+            "model": self.name,
+            "config": self.config.model_dump(),
+            "dtype": self.dtype,
+            "weights": "real" if self.real_weights else "random",
+            "input_shapes": self.input_shapes,
+            "tolerance": asdict(TOLERANCES[self.dtype]),
+            "formula_parameters": self.formula.total,
+            "read_tokens": self.read_tokens,
+            "implementations": {
+                impl: {
+                    **asdict(outcome),
+                    "parameters": outcome.parameters.total,
+                    "error": outcome.error,
+                    "first_divergence": self.first_divergence(impl),
+                }
+                for impl, outcome in self.implementations.items()
+            },
+        }
+
+    def __rich__(self) -> RenderableType:
+        from triptych.comparing.tables import render
+
+        return render(self)

@@ -1,0 +1,88 @@
+"""A comparison as tables that fit 80 columns."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from triptych.agreement import TOLERANCES
+from triptych.backends import LABELS
+from triptych.comparing.result import Comparison
+from triptych.terminal import heading, printable, table
+
+_TOKENS_SHOWN = 24
+_BAD = "bold red"
+
+
+def render(comparison: Comparison) -> RenderableType:
+    sections = (_summary, _errors, _predictions, _verdict)
+    return Group(*(part for section in sections for part in section(comparison)))
+
+
+def _summary(comparison: Comparison) -> Iterator[RenderableType]:
+    weights = "real" if comparison.real_weights else "random"
+    inputs = ", ".join(f"{side} {list(shape)}" for side, shape in comparison.input_shapes.items())
+    title = f"{printable(comparison.name)}: {weights} weights, {comparison.dtype}, {inputs}\n"
+    yield Text(title, style="bold")
+    outcomes = comparison.implementations.values()
+    summary = table("", *LABELS.values(), "formula")
+    totals = [*(outcome.parameters.total for outcome in outcomes), comparison.formula.total]
+    summary.add_row("parameters", *(f"{total:,}" for total in totals))
+    shapes = (str(list(outcome.output_shape)).replace(" ", "") for outcome in outcomes)
+    summary.add_row("output shape", *shapes)
+    summary.add_row(
+        "masks", *("equal" if x.masks_equal else Text("DIFFER", _BAD) for x in outcomes)
+    )
+    yield summary
+
+
+def _errors(comparison: Comparison) -> Iterator[RenderableType]:
+    yield heading("Largest relative error against NumPy in float64")
+    tolerance, outcomes = TOLERANCES[comparison.dtype], comparison.implementations.values()
+    layers: dict[str, list[str]] = {}
+    for step in comparison.implementations["numpy"].errors:
+        layers.setdefault(re.sub(r"(\.layers\.\d+)\..*", r"\1", step), []).append(step)
+    errors = table("step", *LABELS.values(), "tolerance")
+    for name, steps in layers.items():
+        if name in comparison.config.stacks and not comparison.config.final_norm:
+            continue  # the same value as its last layer
+        limit = tolerance.at(name)
+        worst = [max(outcome.errors[step] for step in steps) for outcome in outcomes]
+        cells = (Text(_figure(error), "" if error <= limit else _BAD) for error in worst)
+        errors.add_row(name, *cells, f"{limit:.0e}")
+    yield errors
+
+
+def _predictions(comparison: Comparison) -> Iterator[RenderableType]:
+    if comparison.read_tokens is None:
+        return
+    yield heading("The likeliest next token")
+    tokens = table("after", *LABELS.values(), left=4)
+    predicted = [outcome.predicted_tokens or [] for outcome in comparison.implementations.values()]
+    for rows in zip(comparison.read_tokens, *predicted, strict=True):
+        for pieces in list(zip(*rows, strict=True))[:_TOKENS_SHOWN]:
+            tokens.add_row(*(printable(piece.strip(" ") or piece) for piece in pieces))
+        if len(rows[0]) > _TOKENS_SHOWN:
+            tokens.add_row(f"({len(rows[0]) - _TOKENS_SHOWN} more in --json)")
+        tokens.add_section()
+    yield tokens
+
+
+def _verdict(comparison: Comparison) -> Iterator[RenderableType]:
+    yield Text()
+    if comparison.ok:
+        steps = len(comparison.implementations["numpy"].errors)
+        yield Text(f"All three agree, at each of {steps} traced values.", style="bold green")
+    tolerance = TOLERANCES[comparison.dtype]
+    for impl, outcome in comparison.implementations.items():
+        if step := comparison.first_divergence(impl):
+            yield Text(f"{LABELS[impl]} disagrees, first at {step}", style=_BAD)
+            if step in outcome.errors:
+                error = _figure(outcome.errors[step])
+                yield Text(f"  error {error}, tolerance {tolerance.at(step):.0e}")
+
+
+def _figure(error: float) -> str:
+    return f"{error:.1e}" if math.isfinite(error) else "not finite"

@@ -1,0 +1,55 @@
+"""The parameter table, as a textbook would lay it out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from shared.config import TransformerConfig
+from shared.counts import Tally, depth_symbol, layer_items, outer_items, symbol_values
+from shared.formula import symbol
+
+
+@dataclass(frozen=True)
+class Row:
+    section: str
+    label: str
+    kind: Literal["item", "subtotal", "total"]
+    formula: str
+    weights: int
+    biases: int
+    norms: int
+    total: int
+
+
+def parameter_rows(config: TransformerConfig) -> Iterator[Row]:
+    values = symbol_values(config)
+
+    def row(
+        section: str,
+        label: str,
+        tally: Tally,
+        kind: Literal["item", "subtotal", "total"] = "item",
+        formula: str | None = None,
+    ) -> Row:
+        columns = (tally.weights, tally.biases, tally.norms, tally.total)
+        formula = str(tally.total) if formula is None else formula
+        return Row(section, label, kind, formula, *(x.evaluate(values) for x in columns))
+
+    whole = Tally()
+    for stack in config.stacks:
+        layer = Tally()
+        for item in layer_items(config, stack):
+            layer += item.tally
+            yield row(stack, item.label, item.tally)
+        yield row(stack, "one layer", layer, "subtotal")
+        depth = depth_symbol(stack)
+        layers = layer * symbol(depth)
+        whole += layers
+        yield row(
+            stack, f"all {values[depth]:,} layers", layers, "subtotal", f"{depth}·(one layer)"
+        )
+    for item in outer_items(config):
+        whole += item.tally
+        yield row("outside the layers", item.label, item.tally)
+    sizes = {name: value for name, value in values.items() if not name.startswith("V")}
+    yield row("model", "total", whole, "total", str(whole.total.substitute(sizes)))

@@ -1,0 +1,108 @@
+"""How to generate. The names and meanings are those of transformers. See docs/generation.md."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from shared.errors import InputError
+from shared.validated import Validated
+
+Tokens = tuple[NonNegativeInt, ...]
+
+
+class GenerationSettings(Validated):
+    num_beams: Annotated[int, Field(ge=1, le=256)] = 1
+    length_penalty: Annotated[float, Field(ge=-50, le=50)] = 1.0
+    early_stopping: bool | Literal["never"] = False
+
+    # The first two count the prompt or start token too, and give way to the other two.
+    min_length: NonNegativeInt = 0
+    max_length: PositiveInt | None = None
+    min_new_tokens: NonNegativeInt | None = None
+    max_new_tokens: PositiveInt | None = None
+
+    do_sample: bool = False
+    temperature: PositiveFloat = 1.0
+    top_k: NonNegativeInt = 0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    seed: NonNegativeInt = 0
+
+    decoder_start_token_id: NonNegativeInt | None = None
+    eos_token_ids: Tokens = ()
+    forced_bos_token_id: NonNegativeInt | None = None
+    forced_eos_token_id: NonNegativeInt | None = None
+    no_repeat_ngram_size: NonNegativeInt = 0
+    repetition_penalty: PositiveFloat = 1.0
+    bad_words_ids: tuple[Annotated[Tokens, Field(min_length=1)], ...] = ()
+    suppress_tokens: Tokens = ()
+    renormalize_logits: bool = False
+
+    @field_validator("eos_token_ids", "bad_words_ids", "suppress_tokens", mode="before")
+    @classmethod
+    def _lists_to_tuples(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(cls._lists_to_tuples, value))
+        return value
+
+    def overridden(self, **changes: Any) -> Self:
+        """These settings with a caller's on top. None leaves a setting as it is."""
+        self.replace(**{key: 0 for key in changes if key not in type(self).model_fields})
+        changes = {key: value for key, value in changes.items() if value is not None}
+        implied: dict[str, Any] = {}
+        if changes.keys() & {"temperature", "top_k", "top_p"}:
+            implied["do_sample"] = True
+        elif changes.get("num_beams", 1) != 1:
+            implied["do_sample"] = False
+        if (implied | changes).get("do_sample"):
+            implied["num_beams"] = 1
+        for bound in ("min", "max"):
+            if f"{bound}_length" in changes:
+                implied[f"{bound}_new_tokens"] = None
+        settings = self.replace(**(implied | changes))
+        if settings.do_sample and settings.num_beams > 1:
+            raise InputError(f"sampling takes one beam, but num_beams is {settings.num_beams}")
+        return settings
+
+
+# Settings of transformers that change the result and that we lack, each with its neutral value.
+_UNSUPPORTED: dict[str, Any] = {
+    "begin_suppress_tokens": [],
+    "constraints": [],
+    "diversity_penalty": 0,
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
+    "forced_decoder_ids": [],
+    "guidance_scale": 1,
+    "max_time": None,
+    "min_p": 0,
+    "num_beam_groups": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "token_healing": False,
+    "top_h": None,
+    "typical_p": 1,
+    "watermarking_config": None,
+}
+
+
+def from_transformers(table: Mapping[str, Any]) -> GenerationSettings:
+    """The settings in a generation_config.json, or in an older config.json."""
+    table = {key: value for key, value in table.items() if value is not None}
+    for key, neutral in _UNSUPPORTED.items():
+        if table.get(key, neutral) != neutral:
+            raise InputError(f"the generation setting {key} = {table[key]!r} is unsupported")
+    fields = {key: table[key] for key in GenerationSettings.model_fields if key in table}
+    fields.setdefault("decoder_start_token_id", table.get("bos_token_id"))
+    if fields.get("do_sample"):
+        fields.setdefault("top_k", 50)  # what its author saw in transformers
+    ends = table.get("eos_token_id", [])
+    fields["eos_token_ids"] = ends if isinstance(ends, list) else [ends]
+    return GenerationSettings(**fields)

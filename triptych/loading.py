@@ -1,0 +1,161 @@
+"""A model with its tokenizer and generation settings, ready to run on text."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self
+
+from shared.config import TransformerConfig
+from shared.errors import InputError
+from shared.weights import Weight, check_dtype
+from triptych.atomic import atomic_folder
+from triptych.backends import Backend, get_backend
+from triptych.checkpoints.native import write_checkpoint
+from triptych.checkpoints.tokenization import Tokenizer
+from triptych.generation.decoding import decode
+from triptych.generation.lines import Generated, Lines
+from triptych.generation.request import Request
+from triptych.generation.settings import GenerationSettings
+from triptych.sources import ModelName, resolve
+from triptych.text_batches import Text, input_batch
+
+
+class LoadedModel:
+    """What `load` returns: `config`, `model` (the implementation's own), and these methods."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        config: TransformerConfig,
+        weights: Callable[[], Mapping[str, Weight]],
+        tokenizer: Tokenizer | None,
+        settings: Callable[[], GenerationSettings],
+        dtype: str = "float32",
+        optimize: bool = True,
+    ) -> None:
+        self.config, self.tokenizer = config, tokenizer
+        self._backend, self._read_settings = backend, settings
+        self._dtype = "float32" if dtype == "bfloat16" else dtype
+        with backend.running(self._dtype):
+            self.model = backend.build(config, weights())
+            # A tuned model cannot hand its weights back, so `save` reads them again.
+            self._weights = weights if optimize else self.model.to_weights
+            if optimize:
+                products = dtype if dtype == "bfloat16" else None
+                self.model = backend.module("fast").FastTransformer(self.model, products)
+
+    @classmethod
+    def from_weights(
+        cls,
+        config: TransformerConfig,
+        weights: Mapping[str, Weight],
+        tokenizer: Tokenizer | None,
+        settings: GenerationSettings,
+        impl: str = "torch",
+        device: str = "cpu",
+    ) -> Self:
+        """From memory instead of from files."""
+        dtype = str(next(iter(weights.values())).dtype)
+        backend = get_backend(impl, device)
+        return cls(backend, config, lambda: weights, tokenizer, lambda: settings, dtype)
+
+    @cached_property
+    def settings(self) -> GenerationSettings:
+        """Read on first use: one that we cannot honour should stop nothing but generation."""
+        return self._read_settings()
+
+    def tokenize(self, texts: str | Sequence[Text]) -> dict[str, Any]:
+        """Keyword arguments for `self.model`, from texts or from pairs of texts.
+
+        An encoder-decoder's `tgt` is still to be added.
+        """
+        texts = [texts] if isinstance(texts, str) else texts
+        arguments = input_batch(self.config, self._require_tokenizer(), texts).arguments
+        with self._backend.running(self._dtype):
+            return self._backend.arrays(arguments)
+
+    def generate(self, texts: str | Iterable[str], **options: Any) -> list[str]:
+        """The new text for each input, in order. Takes the options of `stream`."""
+        return [result.text for result in self.stream(texts, **options)]
+
+    def stream(
+        self,
+        texts: str | Iterable[str],
+        *,
+        batch_size: int = 32,
+        truncate: bool = False,
+        **settings: Any,
+    ) -> Iterator[Generated]:
+        """Each input's `text` and `tokens`, in order, reading only a few batches ahead.
+
+        `settings`, such as `num_beams` or `max_new_tokens`, override the checkpoint's.
+        """
+        lines = Lines(self.config, self.settings.overridden(**settings), self._require_tokenizer())
+        texts = [texts] if isinstance(texts, str) else texts
+        return lines.generate(lines.read(texts, truncate), self._decode, batch_size)
+
+    def generate_tokens(
+        self, inputs: Iterable[Sequence[int]], *, batch_size: int = 32, **settings: Any
+    ) -> list[list[int]]:
+        """As `generate`, from token ids to new token ids. It needs no tokenizer."""
+        lines = Lines(self.config, self.settings.overridden(**settings), None)
+        results = lines.generate(lines.read_ids(inputs), self._decode, batch_size)
+        return [result.tokens for result in results]
+
+    def _decode(self, requests: list[Request], settings: GenerationSettings) -> list[list[int]]:
+        with self._backend.running(self._dtype):
+            make_cache = partial(self._backend.module("cache").Cache, self.model)
+            return decode(make_cache, requests, settings)
+
+    def _require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError("this model has no tokenizer, so it cannot read text")
+        return self.tokenizer
+
+
+def load(
+    model: ModelName,
+    impl: str = "torch",
+    *,
+    dtype: str | None = None,
+    device: str = "cpu",
+    optimize: bool = True,
+    overrides: Mapping[str, Any] | None = None,
+) -> LoadedModel:
+    """Load a checkpoint folder or a Hugging Face model. A bare config gets random weights.
+
+    With `optimize=False`, `.model` is the readable `Transformer`, which can be traced and trained.
+    `dtype` is float32 unless float64 is stored. With "bfloat16" the tuned linear maps multiply in
+    that, and all else stays float32.
+    """
+    backend = get_backend(impl, device)
+    if dtype == "bfloat16" and (impl == "numpy" or not optimize):
+        raise InputError("dtype bfloat16 is for the tuned PyTorch and Flax models only")
+    source = resolve(model, overrides)
+    if dtype is None:
+        dtype = "float64" if source.checkpoint and source.checkpoint.is_float64 else "float32"
+    dtype = dtype if dtype == "bfloat16" else check_dtype(dtype)
+    weights = partial(source.weights, "float32" if dtype == "bfloat16" else dtype)
+    return LoadedModel(
+        backend, source.config, weights, source.tokenizer, source.settings, dtype, optimize
+    )
+
+
+def save(model: Any, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Write any implementation's `Transformer`, or what `load` returned, in our own format.
+
+    `overwrite` replaces a whole folder, and only one that holds a checkpoint.
+    """
+    folder = Path(folder).expanduser()
+    is_loaded = isinstance(model, LoadedModel)
+    if not is_loaded and not hasattr(model, "to_weights"):
+        raise InputError(f"save takes a Transformer or a loaded model, not {type(model).__name__}")
+    holds_files = folder.is_dir() and any(folder.iterdir())
+    if overwrite and holds_files and not (folder / "model.safetensors").exists():
+        raise InputError(f"{folder} holds no checkpoint, so it will not be overwritten")
+    with atomic_folder(folder, overwrite) as new:
+        if is_loaded:
+            write_checkpoint(new, model.config, model._weights(), model.tokenizer, model.settings)
+        else:
+            write_checkpoint(new, model.config, model.to_weights())

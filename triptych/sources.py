@@ -1,0 +1,102 @@
+"""What MODEL may be: a preset, a config file, a checkpoint folder or a Hugging Face model id."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shared.config import TransformerConfig
+from shared.config_files import PRESETS, make_config, read_table
+from shared.errors import InputError, did_you_mean
+
+if TYPE_CHECKING:
+    from shared.weights import Weight
+    from triptych.checkpoints.checkpoint import Checkpoint
+    from triptych.checkpoints.tokenization import Tokenizer
+    from triptych.generation.settings import GenerationSettings
+
+ModelName = str | os.PathLike[str] | TransformerConfig
+
+
+@dataclass(frozen=True)
+class Source:
+    """A config, and the checkpoint that it came from if there is one."""
+
+    name: str
+    config: TransformerConfig
+    checkpoint: "Checkpoint | None" = None
+
+    def weights(self, dtype: str = "float32", seed: int = 0) -> "Mapping[str, Weight]":
+        """The checkpoint's weights, each read when it is looked up; without one, random weights."""
+        from shared.weights import check_dtype, init_weights
+
+        if self.checkpoint is None:
+            return init_weights(self.config, seed, dtype)
+        return self.checkpoint.weights(self.config, check_dtype(dtype))
+
+    @property
+    def tokenizer(self) -> "Tokenizer | None":
+        return self.checkpoint.tokenizer if self.checkpoint else None
+
+    def settings(self) -> "GenerationSettings":
+        from triptych.generation.settings import GenerationSettings
+
+        return self.checkpoint.generation_settings if self.checkpoint else GenerationSettings()
+
+    def start_token(self) -> int:
+        """The token that an encoder-decoder's target starts with."""
+        start = self.checkpoint.start_token() if self.checkpoint else None
+        if start is None:
+            raise InputError(f"{self.name} has no decoder_start_token_id")
+        return start
+
+
+def load_config(model: ModelName, /, **overrides: Any) -> TransformerConfig:
+    """The config of a preset, a config file, a checkpoint folder or a Hugging Face model id."""
+    return resolve(model, overrides, need_weights=False).config
+
+
+def resolve(
+    model: ModelName, overrides: Mapping[str, Any] | None = None, need_weights: bool = True
+) -> Source:
+    """Find a model. Without `need_weights`, nothing but config.json is downloaded."""
+    overrides = overrides or {}
+    if isinstance(model, TransformerConfig):
+        return Source("model", make_config({**dict(model), **overrides}))
+    name = os.fspath(model)
+    # A preset's name wins over a folder's, unless it was given as a path.
+    path = PRESETS[name] if model in PRESETS else Path(name).expanduser()
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an over-long name)
+        return Source(name, make_config({**_file_fields(path), **overrides}))
+
+    from triptych.checkpoints.checkpoint import Checkpoint
+    from triptych.checkpoints.files import Folder, HubRepository
+
+    if name and os.path.isdir(path):  # noqa: PTH112
+        checkpoint = Checkpoint(Folder(path), need_weights)
+    elif isinstance(model, str) and _could_be_hub_id(name):
+        try:
+            repository = HubRepository(name)
+        except InputError as error:
+            raise InputError(f"{error}{did_you_mean(name, PRESETS)}") from None
+        checkpoint = Checkpoint(repository, need_weights)
+    else:
+        raise InputError(f"no such file or folder: {name!r}")
+    return Source(name, make_config({**dict(checkpoint.config), **overrides}), checkpoint)
+
+
+def _file_fields(path: Path) -> dict[str, Any]:
+    if path.suffix in (".safetensors", ".bin"):
+        raise InputError(f"{path} holds weights: name the folder that has it and config.json")
+    table = read_table(path)
+    if "model_type" not in table and "format_version" not in table:
+        return table
+    from triptych.checkpoints.families import family_of
+
+    return dict(family_of(table).config)
+
+
+def _could_be_hub_id(name: str) -> bool:
+    is_path = name.startswith((".", "/", "~")) or name.endswith((".toml", ".json", "/"))
+    return bool(name) and not is_path and name.count("/") <= 1

@@ -1,0 +1,54 @@
+"""From texts to a model's arguments."""
+
+from collections.abc import Sequence
+
+from shared.config import Stack, TransformerConfig
+from shared.errors import InputError
+from triptych.batches import Batch, make_batch, pad_rows
+from triptych.checkpoints.tokenization import Tokenizer
+from triptych.sources import Source
+
+Text = str | tuple[str, str]
+
+
+def input_batch(config: TransformerConfig, tokenizer: Tokenizer, texts: Sequence[Text]) -> Batch:
+    """The texts as the first stack's arguments."""
+    if not texts:
+        raise InputError("there are no texts")
+    encodings = [tokenizer.encode(*((text,) if isinstance(text, str) else text)) for text in texts]
+    batch = _checked_batch(config, config.stacks[0], [encoding.ids for encoding in encodings])
+    if config.has_encoder and config.type_vocab_size:
+        batch.arguments["src_types"] = pad_rows([encoding.types for encoding in encodings])[0]
+    return batch
+
+
+def teacher_forced_batch(
+    source: Source, texts: Sequence[Text], targets: Sequence[str] | None = None
+) -> Batch:
+    """Whole arguments. An encoder-decoder is made to write `targets`: by default, the texts."""
+    config, tokenizer = source.config, source.tokenizer
+    if tokenizer is None:
+        raise InputError(f"{source.name} has no tokenizer, so it cannot read text")
+    inputs = input_batch(config, tokenizer, texts)
+    if len(config.stacks) == 1:
+        if targets:
+            raise InputError(f"{source.name} has one stack, so it takes no target text")
+        return inputs
+    targets = targets or [text if isinstance(text, str) else text[0] for text in texts]
+    if len(targets) != len(texts):
+        raise InputError(f"there are {len(texts)} texts, but {len(targets)} targets")
+    start = source.start_token()
+    rows = [[start, *tokenizer.encode_target(target)[:-1]] for target in targets]
+    outputs = _checked_batch(config, "decoder", rows)
+    return Batch(inputs.arguments | outputs.arguments, inputs.src_padding, outputs.tgt_padding)
+
+
+def _checked_batch(config: TransformerConfig, stack: Stack, rows: list[list[int]]) -> Batch:
+    for number, ids in enumerate(rows, start=1):
+        if not 0 < len(ids) <= config.max_len:
+            raise InputError(
+                f"text {number} has {len(ids)} tokens, outside 1 to {config.max_len} (max_len)"
+            )
+        if max(ids) >= (size := config.vocab_size(stack)):
+            raise InputError(f"text {number} has the token id {max(ids)}, outside 0 to {size - 1}")
+    return make_batch(config, {stack: rows})
