@@ -1,0 +1,17 @@
+import pytest
+
+from tests.training.support import Project
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """The folder of the recipe's twelve steps, taken by PyTorch in one go, dropout on."""
+    project = Project(tmp_path_factory.mktemp("unbroken"))
+    run = project.train()
+    assert run.status == 0, run.err
+    return project.path / "run"

@@ -1,0 +1,68 @@
+import gzip
+
+import pytest
+
+from shared.errors import InputError
+from triptych.training.corpus import Corpus, PairCounts, encode_corpus, read_lines
+from triptych.training.subwords import END_ID, SMALLEST_VOCABULARY, train_tokenizer
+from triptych.training.toy import toy_corpora
+
+BYTES_ONLY = train_tokenizer(["a"], SMALLEST_VOCABULARY)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("plain", "für\n\nzwei\n".encode()),
+        ("no last newline", "für\n\nzwei".encode()),
+        ("windows", "\ufefffür\r\n\r\nzwei\r\n".encode()),
+        ("packed.gz", gzip.compress("\ufefffür\r\n\nzwei".encode())),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bom_crlf_gzip_and_a_missing_last_newline_change_nothing(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    assert read_lines(tmp_path / name) == ["für", "", "zwei"]
+
+
+def test_only_a_newline_ends_a_line(tmp_path):
+    line = "a\rb\x0bc\x0cd\x1ce\x85f\u2028g\u2029h"
+    (tmp_path / "text").write_bytes(f"{line}\n".encode())
+    assert read_lines(tmp_path / "text") == [line]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("latin", b"\xef\xbb\xbfeins\nzwei\nf\xfcnf\n", "is not UTF-8 at line 3, byte 2"),
+        ("plain.gz", b"eins\n", "Not a gzipped file"),
+        ("cut.gz", gzip.compress(b"eins\n" * 99)[:-9], "ended before"),
+    ],
+    ids=["latin-1", "not gzip", "cut off"],
+)
+def test_an_unreadable_file_is_refused_with_the_place(tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read_lines(tmp_path / name)
+
+
+def test_empty_and_over_long_pairs_are_skipped_and_counted():
+    # With the prefix space and the end token, four letters are six tokens.
+    corpus = Corpus("", ["abcd", "", "a", "abcde", "a", "b"], ["A", "B", " \t", "D", "ABCDE", "F"])
+    encoded = encode_corpus(corpus, BYTES_ONLY, longest=6)
+    assert encoded.counts == PairCounts(kept=2, empty=2, too_long=2)
+    assert (encoded.text.sources, encoded.text.targets) == (["abcd", "b"], ["A", "F"])
+    assert BYTES_ONLY.decode_batch(encoded.targets) == ["A", "F"]
+
+
+def test_any_text_survives_the_tokenizer_even_the_names_of_special_tokens():
+    text = 'Zoë\'s  "猫" </s> <pad> 🙂.'
+    [ids] = encode_corpus(Corpus("", [text], [text]), BYTES_ONLY, longest=99).targets
+    assert BYTES_ONLY.decode(ids) == text
+    assert [token for token in ids if token <= END_ID] == [END_ID] == ids[-1:]
+
+
+def test_the_toy_task_validates_on_pairs_that_it_does_not_train_on():
+    training, validation = toy_corpora()
+    assert len(validation.sources) == 200
+    assert not set(training.sources) & set(validation.sources)

@@ -1,0 +1,79 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from triptych.cli.options import MODEL_HELP, Json, emit
+
+
+def train(
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help=f"{MODEL_HELP} Its architecture alone is used."),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The run's folder.")] = Path("runs/translator"),
+    impl: Annotated[str, typer.Option(help="torch or flax.")] = "torch",
+    src: Annotated[Path | None, typer.Option(help="Sentences, one a line: UTF-8, or .gz.")] = None,
+    tgt: Annotated[Path | None, typer.Option(help="Their translations, line by line.")] = None,
+    val_src: Annotated[Path | None, typer.Option(help="Sentences to validate on.")] = None,
+    val_tgt: Annotated[Path | None, typer.Option(help="Their translations.")] = None,
+    recipe: Annotated[
+        str | None, typer.Option(help="toy, multi30k (the default with files) or a TOML file.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Override a key of the recipe or the model. Repeatable.",
+        ),
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="The step to train up to.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Seed for everything random.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the last checkpoint.")
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an existing run.")
+    ] = False,
+    device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
+    coordinator: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Flax: where process 0 listens.")
+    ] = None,
+    processes: Annotated[int, typer.Option(help="Flax: how many processes share the run.")] = 1,
+    process_id: Annotated[int, typer.Option(help="Flax: which of them this is, from 0.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Train a translation model in PyTorch or Flax. With no files, it learns a toy task."""
+    from shared.config_files import parse_overrides
+    from triptych import training
+    from triptych.terminal import progress
+
+    given = {
+        key: value for key, value in {"steps": steps, "seed": seed}.items() if value is not None
+    }
+    try:
+        with progress() as report:
+            result = training.train(
+                out,
+                src=src,
+                tgt=tgt,
+                val_src=val_src,
+                val_tgt=val_tgt,
+                impl=impl,
+                recipe=recipe,
+                model=model,
+                overrides=parse_overrides(overrides or []) | given,
+                resume=resume,
+                overwrite=overwrite,
+                device=device,
+                coordinator=coordinator,
+                processes=processes,
+                process_id=process_id,
+                progress=report,
+            )
+    except KeyboardInterrupt:
+        typer.echo("interrupted: --resume goes on from the last checkpoint", err=True)
+        raise typer.Exit(130) from None
+    if result is not None:
+        emit(result, as_json)

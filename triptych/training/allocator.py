@@ -1,0 +1,33 @@
+"""Keeping a step's memory for the next step."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # from malloc.h
+_MEBIBYTE = 2**20
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Stop glibc from handing large blocks back to the kernel. Elsewhere this does nothing.
+
+    XLA allocates all of a step's scratch space anew each time, and the kernel then clears every
+    page again. Enter this before the framework starts its threads: each would get an arena of its
+    own, and those cannot hold a large block. The limit of one arena is the part that stays.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_ARENA_MAX, 1)
+    mallopt(_MMAP_MAX, 0)
+    mallopt(_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # glibc's default, and the two thresholds that it settles on by itself in such a process.
+        mallopt(_MMAP_MAX, 65536)
+        mallopt(_MMAP_THRESHOLD, 32 * _MEBIBYTE)
+        mallopt(_TRIM_THRESHOLD, 64 * _MEBIBYTE)

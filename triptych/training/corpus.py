@@ -1,0 +1,100 @@
+"""Sentence pairs: from two line-aligned files to the token ids that are trained on."""
+
+import gzip
+import hashlib
+import json
+import zlib
+from dataclasses import dataclass
+from itertools import compress
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from shared.errors import InputError
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Line n of `targets` translates line n of `sources`."""
+
+    name: str
+    sources: list[str]
+    targets: list[str]
+
+    def digest(self) -> str:
+        """A fingerprint of the text, whatever files it came from."""
+        return hashlib.sha256(json.dumps([self.sources, self.targets]).encode()).hexdigest()
+
+    def where(self, keep: list[bool]) -> "Corpus":
+        return Corpus(self.name, [*compress(self.sources, keep)], [*compress(self.targets, keep)])
+
+    def without_empty_pairs(self) -> "Corpus":
+        pairs = zip(self.sources, self.targets, strict=True)
+        return self.where([bool(source.strip() and target.strip()) for source, target in pairs])
+
+
+@dataclass(frozen=True)
+class PairCounts:
+    kept: int
+    empty: int
+    too_long: int
+
+    def __str__(self) -> str:
+        return f"{self.kept:,} pairs (skipped: {self.empty:,} empty, {self.too_long:,} too long)"
+
+
+@dataclass(frozen=True)
+class EncodedCorpus:
+    """The pairs that were kept, as text and as ids that end in the end token."""
+
+    text: Corpus
+    sources: list[list[int]]
+    targets: list[list[int]]
+    counts: PairCounts
+
+
+def read_corpus(source: Path, target: Path) -> Corpus:
+    sources, targets = read_lines(source), read_lines(target)
+    if len(sources) != len(targets):
+        raise InputError(
+            f"{source} has {len(sources)} lines but {target} has {len(targets)}: "
+            "line n of one must translate line n of the other"
+        )
+    return Corpus(f"{source} and {target}", sources, targets)
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines of a UTF-8 file, which is gzipped if its name ends in .gz."""
+    try:
+        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        byte = error.start - error.object.rfind(b"\n", 0, error.start)
+        raise InputError(f"{path} is not UTF-8 at line {line}, byte {byte}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', '') or error}") from None
+    # Not splitlines(), which also breaks at U+2028 and the like, and so shifts every later pair.
+    lines = text.removesuffix("\n").split("\n") if text else []
+    return [line.removesuffix("\r") for line in lines]
+
+
+def encode_corpus(corpus: Corpus, tokenizer: Tokenizer, longest: int) -> EncodedCorpus:
+    """Tokenize, skipping the pairs that have an empty side or one of over `longest` tokens."""
+    text = corpus.without_empty_pairs()
+    plain = Tokenizer.from_str(tokenizer.to_str())
+    plain.encode_special_tokens = True  # a "</s>" in the corpus is text, and ends nothing
+    sources, targets = (
+        [encoding.ids for encoding in plain.encode_batch_fast(side)]
+        for side in (text.sources, text.targets)
+    )
+    fits = [max(map(len, pair)) <= longest for pair in zip(sources, targets, strict=True)]
+    counts = PairCounts(sum(fits), len(corpus.sources) - len(fits), fits.count(False))
+    if not counts.kept:
+        raise InputError(
+            f"{corpus.name} hold no usable pair: {counts.empty} are empty, and {counts.too_long} "
+            f"have more than {longest} tokens"
+        )
+    return EncodedCorpus(
+        text.where(fits), [*compress(sources, fits)], [*compress(targets, fits)], counts
+    )

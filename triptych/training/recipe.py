@@ -1,0 +1,118 @@
+"""A recipe: the model's sizes and every setting that decides what a run learns."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from shared.config import TransformerConfig
+from shared.config_files import make_config, read_table
+from shared.errors import InputError, did_you_mean
+from shared.training import StepSettings
+from shared.validated import Validated
+from triptych.generation.settings import GenerationSettings
+from triptych.sources import ModelName, load_config
+from triptych.training.subwords import PAD_ID, SMALLEST_VOCABULARY
+
+RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+_FROM_THE_TOKENIZER = ("src_vocab_size", "tgt_vocab_size", "src_pad_id", "tgt_pad_id")
+_MAY_CHANGE_ON_RESUMING = (
+    "steps",
+    "learning_rate",
+    "validate_every",
+    "checkpoint_every",
+    "num_beams",
+    "length_penalty",
+)
+
+
+class Recipe(Validated):
+    """The defaults are the paper's, where it gives one. docs/training.md explains each key."""
+
+    model: dict[str, Any] = Field(default_factory=dict)  # fields of TransformerConfig
+
+    vocab_size: Annotated[int, Field(ge=SMALLEST_VOCABULARY, le=1_000_000)] = 37_000
+    longest_sentence: Annotated[int, Field(ge=2)] = 128
+    batch_tokens: PositiveInt = 25_000
+
+    steps: PositiveInt = 100_000
+    learning_rate: PositiveFloat = 7e-4
+    warmup_steps: PositiveInt = 4000
+    schedule: Literal["inverse_sqrt", "linear"] = "inverse_sqrt"
+    label_smoothing: Fraction = StepSettings.label_smoothing
+    beta1: Fraction = StepSettings.beta1
+    beta2: Fraction = StepSettings.beta2
+    epsilon: PositiveFloat = StepSettings.epsilon
+    weight_decay: NonNegativeFloat = StepSettings.weight_decay
+    init_scale: PositiveFloat = 1.0
+    seed: NonNegativeInt = 0
+    dtype: Literal["float32", "float64"] = "float32"
+
+    validate_every: PositiveInt = 1000
+    checkpoint_every: PositiveInt = 1000
+    num_beams: PositiveInt = 4
+    length_penalty: float = 1.0
+
+    def rate(self, step: int) -> float:
+        """The learning rate of update number `step`, from 1. It peaks when the warm-up ends."""
+        if step <= self.warmup_steps:
+            return self.learning_rate * step / self.warmup_steps
+        if self.schedule == "inverse_sqrt":  # equation 3
+            return self.learning_rate * math.sqrt(self.warmup_steps / step)
+        return self.learning_rate * (self.steps + 1 - step) / (self.steps + 1 - self.warmup_steps)
+
+    def step_settings(self) -> StepSettings:
+        return StepSettings(
+            self.label_smoothing, self.beta1, self.beta2, self.epsilon, self.weight_decay, self.seed
+        )
+
+    def config(self, vocab_size: int | None = None) -> TransformerConfig:
+        """The model, for the vocabulary that the tokenizer really reached."""
+        size = vocab_size or self.vocab_size
+        vocabulary = zip(_FROM_THE_TOKENIZER, (size, size, PAD_ID, PAD_ID), strict=True)
+        return make_config(self.model | dict(vocabulary))
+
+
+def make_recipe(
+    base: str | os.PathLike[str] | Recipe, model: ModelName | None, overrides: Mapping[str, Any]
+) -> Recipe:
+    """A shipped recipe or a file, with another model if given, and keys of either overridden."""
+    fields = dict(base if isinstance(base, Recipe) else _read(base))
+    if model is not None:
+        fields["model"] = load_config(model).model_dump(exclude=set(_FROM_THE_TOKENIZER))
+    of_model = {key: overrides[key] for key in overrides if key in TransformerConfig.model_fields}
+    for key in overrides.keys() - of_model.keys() - (Recipe.model_fields.keys() - {"model"}):
+        hint = did_you_mean(key, [*Recipe.model_fields, *TransformerConfig.model_fields])
+        raise InputError(f"unknown key {key!r}{hint}")
+    fields |= {key: overrides[key] for key in overrides if key not in of_model}
+    recipe = Recipe(**fields | {"model": fields["model"] | of_model})
+
+    for key in recipe.model.keys() & _FROM_THE_TOKENIZER:
+        raise InputError(f"{key} comes from the tokenizer that the run learns: set vocab_size")
+    if len(recipe.config().stacks) < 2:
+        raise InputError("translation needs a model with both an encoder and a decoder")
+    GenerationSettings(num_beams=recipe.num_beams, length_penalty=recipe.length_penalty)
+    return recipe
+
+
+def check_resumable(started_with: Recipe, asked_for: Recipe) -> None:
+    """Refuse a recipe under which the run would be another run."""
+    before, after = (dict(recipe) | dict(recipe.config()) for recipe in (started_with, asked_for))
+    for key, value in before.items():
+        if key not in ("model", *_MAY_CHANGE_ON_RESUMING) and after[key] != value:
+            raise InputError(
+                f"the run was started with {key} = {value!r}, and cannot resume with {after[key]!r}"
+            )
+
+
+def _read(name: str | os.PathLike[str]) -> Recipe:
+    path = RECIPES[name] if isinstance(name, str) and name in RECIPES else Path(name).expanduser()
+    if not path.suffix and not path.exists():
+        raise InputError(f"recipe must be {', '.join(RECIPES)} or a TOML file, not {str(name)!r}")
+    return Recipe(**read_table(path))

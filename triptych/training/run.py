@@ -1,0 +1,189 @@
+"""From arguments to a finished run. Bad input is refused before anything is written."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from shared.counts import count_parameters
+from shared.errors import InputError
+from shared.training import TrainingState
+from triptych.generation.settings import GenerationSettings
+from triptych.sources import ModelName
+from triptych.terminal import Progress, quiet
+from triptych.training.allocator import reusing_memory
+from triptych.training.corpus import Corpus, encode_corpus, read_corpus
+from triptych.training.folder import RunFolder, Snapshot
+from triptych.training.initial import initial_weights
+from triptych.training.loop import Loop
+from triptych.training.packing import Packer, Position
+from triptych.training.processes import find_processes
+from triptych.training.recipe import Recipe, check_resumable, make_recipe
+from triptych.training.result import TrainingResult
+from triptych.training.steps import check_trainable, trainer_class
+from triptych.training.subwords import END_ID, PAD_ID, START_ID, train_tokenizer
+from triptych.training.toy import toy_corpora
+from triptych.training.validation import Validator
+
+File = str | os.PathLike[str]
+
+
+@reusing_memory()
+def train(
+    out: File,
+    *,
+    src: File | None = None,
+    tgt: File | None = None,
+    val_src: File | None = None,
+    val_tgt: File | None = None,
+    impl: str = "torch",
+    recipe: File | None = None,
+    model: ModelName | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    device: str = "cpu",
+    coordinator: str | None = None,
+    processes: int = 1,
+    process_id: int = 0,
+    progress: Progress = quiet,
+) -> TrainingResult | None:
+    """Train a translation model in the folder `out`; with no files, on the built-in toy task.
+
+    `recipe` is "toy", "multi30k" (the default with files) or a TOML file. `model` replaces its
+    architecture, and `overrides` replaces keys of either. To `resume`, `out` is enough. Of the
+    processes of a data-parallel run, all but the first return None. See docs/training.md.
+    """
+    check_trainable(impl)
+    if resume and overwrite:
+        raise InputError("--resume keeps the run and --overwrite removes it: choose one")
+    group = find_processes(impl, coordinator, processes, process_id)
+    progress = progress if group.is_first else quiet
+    folder = RunFolder(Path(out).expanduser())
+    files = _all_or_none(src=src, tgt=tgt, val_src=val_src, val_tgt=val_tgt)
+
+    if resume:
+        snapshot = _to_resume(folder, files, recipe, model, overrides or {})
+        training, validation = _read_corpora(snapshot.files)
+        if training.digest() != snapshot.digest:
+            raise InputError(f"{training.name} are not the text that the run was started on")
+    else:
+        folder.check_free(overwrite)
+        chosen = make_recipe(recipe or ("multi30k" if files else "toy"), model, overrides or {})
+        training, validation = _read_corpora(files)
+        progress("learning subwords")
+        snapshot = _to_start(chosen, files, training)
+
+    config, chosen = snapshot.config, snapshot.recipe
+    pairs = encode_corpus(
+        training, snapshot.tokenizer, min(chosen.longest_sentence, config.max_len)
+    )
+    held_out = encode_corpus(validation, snapshot.tokenizer, config.max_len)
+    progress(f"training on {pairs.counts}")
+    progress(f"validating on {held_out.counts}")
+    generation = _generation(chosen, config.max_len, max(map(len, pairs.targets)))
+
+    with ExitStack() as stack:
+        stack.enter_context(group.joined(device))
+        make_trainer = stack.enter_context(trainer_class(impl, chosen.dtype, device))
+        trainer = make_trainer(config, snapshot.state, chosen.step_settings())
+        if group.is_first:
+            stack.enter_context(folder.writing())
+            _open(folder, snapshot, generation, resume, overwrite)
+        loop = Loop(
+            snapshot,
+            trainer,
+            Packer(pairs.sources, pairs.targets, chosen.batch_tokens, START_ID),
+            Validator(held_out, chosen.batch_tokens),
+            generation,
+            (impl, device),
+            folder if group.is_first else None,
+            progress,
+        )
+        validated = loop.run()
+    if validated is None:
+        return None
+    return TrainingResult(
+        folder=folder.path,
+        impl=impl,
+        parameters=count_parameters(config).total,
+        vocab_size=config.vocab_size("decoder"),
+        training_pairs=pairs.counts,
+        validation_pairs=held_out.counts,
+        steps=chosen.steps,
+        tokens=loop.snapshot.tokens,
+        seconds=loop.snapshot.seconds,
+        compilations=trainer.compilations,
+        validation=validated,
+    )
+
+
+def _all_or_none(**files: File | None) -> list[str] | None:
+    missing = [f"--{name.replace('_', '-')}" for name, file in files.items() if file is None]
+    if len(missing) == len(files):
+        return None
+    if missing:
+        raise InputError(f"training on files needs all four of them: give {', '.join(missing)} too")
+    return [str(Path(file).expanduser().absolute()) for file in files.values() if file is not None]
+
+
+def _read_corpora(files: list[str] | None) -> tuple[Corpus, Corpus]:
+    if files is None:
+        return toy_corpora()
+    src, tgt, val_src, val_tgt = map(Path, files)
+    return read_corpus(src, tgt), read_corpus(val_src, val_tgt)
+
+
+def _to_start(recipe: Recipe, files: list[str] | None, training: Corpus) -> Snapshot:
+    text = training.without_empty_pairs()
+    tokenizer = train_tokenizer(text.sources + text.targets, recipe.vocab_size)
+    config = recipe.config(tokenizer.get_vocab_size())
+    state = TrainingState.start(
+        initial_weights(config, recipe.seed, recipe.dtype, recipe.init_scale)
+    )
+    return Snapshot(recipe, files, training.digest(), tokenizer, state, Position())
+
+
+def _to_resume(
+    folder: RunFolder,
+    files: list[str] | None,
+    recipe: File | None,
+    model: ModelName | None,
+    overrides: Mapping[str, Any],
+) -> Snapshot:
+    """The last checkpoint. What is not given again is as it was."""
+    last = folder.read()
+    asked_for = make_recipe(recipe or last.recipe, model, overrides)
+    check_resumable(last.recipe, asked_for)
+    if asked_for.steps < last.state.step:
+        raise InputError(f"steps is {asked_for.steps}, but the run is at step {last.state.step}")
+    return replace(last, recipe=asked_for, files=files or last.files)
+
+
+def _open(
+    folder: RunFolder,
+    first: Snapshot,
+    generation: GenerationSettings,
+    resume: bool,
+    overwrite: bool,
+) -> None:
+    """Make the folder hold the run up to `first`. Look again: it was not locked the first time."""
+    if not resume:
+        folder.check_free(overwrite)
+        folder.clear()
+        folder.save(first, generation)
+    folder.rewind(first.state.step)
+
+
+def _generation(recipe: Recipe, max_len: int, longest_target: int) -> GenerationSettings:
+    """What `triptych generate` will do with the run, unless it is told otherwise."""
+    return GenerationSettings(
+        num_beams=recipe.num_beams,
+        length_penalty=recipe.length_penalty,
+        max_new_tokens=min(2 * longest_target, max_len - 1),
+        decoder_start_token_id=START_ID,
+        eos_token_ids=(END_ID,),
+        suppress_tokens=(PAD_ID, START_ID),
+    )

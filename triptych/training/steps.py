@@ -1,0 +1,39 @@
+"""The two frameworks' training steps, behind one interface. Each is imported on first use."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Protocol
+
+from shared.errors import InputError, did_you_mean
+from shared.training import PackedBatch, TrainingState
+from shared.weights import Weights
+from triptych.backends import get_backend
+
+TRAINABLE = ("torch", "flax")
+
+
+class Trainer(Protocol):
+    """What impl_torch/training.py and impl_flax/training.py each define."""
+
+    compilations: int
+
+    def step(self, batch: PackedBatch, learning_rate: float) -> float: ...
+    def loss(self, batch: PackedBatch) -> float: ...
+    def gradients(self, batch: PackedBatch) -> tuple[float, Weights]: ...
+    def state(self) -> TrainingState: ...
+
+
+def check_trainable(impl: str) -> None:
+    if impl not in TRAINABLE:
+        hint = ": NumPy has no gradients" if impl == "numpy" else did_you_mean(impl, TRAINABLE)
+        raise InputError(f"impl must be torch or flax, not {impl!r}{hint}")
+
+
+@contextmanager
+def trainer_class(impl: str, dtype: str, device: str = "cpu") -> Iterator[Callable[..., Trainer]]:
+    """A framework's `Trainer(config, state, settings)`, to be made and used inside this block."""
+    check_trainable(impl)
+    backend = get_backend(impl, device)
+    with backend.running(dtype):
+        yield partial(backend.module("training").Trainer, device=device)

@@ -1,0 +1,48 @@
+"""How good the model is on pairs that it does not train on."""
+
+from dataclasses import dataclass
+
+from sacrebleu.metrics import BLEU
+
+from triptych.checkpoints.tokenization import JsonTokenizer
+from triptych.generation.settings import GenerationSettings
+from triptych.loading import LoadedModel
+from triptych.training.corpus import EncodedCorpus
+from triptych.training.folder import Snapshot
+from triptych.training.packing import Packer
+from triptych.training.steps import Trainer
+from triptych.training.subwords import START_ID
+
+
+@dataclass(frozen=True)
+class Bleu:
+    score: float
+    signature: str  # sacrebleu's record of how it was computed
+
+
+def corpus_bleu(translations: list[str], references: list[str]) -> Bleu:
+    """sacrebleu's default, on detokenised text."""
+    metric = BLEU()
+    return Bleu(metric.corpus_score(translations, [references]).score, str(metric.get_signature()))
+
+
+class Validator:
+    def __init__(self, pairs: EncodedCorpus, batch_tokens: int) -> None:
+        self.text = pairs.text
+        self.batches = [*Packer(pairs.sources, pairs.targets, batch_tokens, START_ID).in_order()]
+
+    def loss(self, trainer: Trainer) -> float:
+        """Per target token, label-smoothed like the training loss. All processes must call this."""
+        total = sum(trainer.loss(batch) * batch.num_labels for batch in self.batches)
+        return total / sum(batch.num_labels for batch in self.batches)
+
+    def translate(
+        self, snapshot: Snapshot, generation: GenerationSettings, impl: str, device: str
+    ) -> list[str]:
+        """On the CPU, NumPy does this: it judges both frameworks alike and compiles nothing."""
+        tokenizer, weights = JsonTokenizer(snapshot.tokenizer), snapshot.state.weights
+        impl = "numpy" if device == "cpu" else impl
+        model = LoadedModel.from_weights(
+            snapshot.config, weights, tokenizer, generation, impl, device
+        )
+        return model.generate(self.text.sources)
