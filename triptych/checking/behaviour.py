@@ -1,0 +1,188 @@
+"""Faults that show in how a port behaves, with no reference to compare it with."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+
+from shared.errors import InputError, first_few
+from triptych.agreement import relative_error
+from triptych.checking.knobs import Variant
+from triptych.checking.lab import Lab, Output, Softmax
+from triptych.checking.port import Port
+from triptych.checking.probes import TOLERANCE, Probe, plain_ids
+from triptych.checking.result import Cause, figure
+from triptych.checking.variant import Run
+from triptych.terminal import Progress
+
+NUDGE = 1e-4  # of each weight: far below half precision's resolution, far above float32's
+ROUGH = 5e-5
+
+
+def change(one: Output, other: Output, where: np.ndarray) -> float:
+    """The relative difference at the chosen positions, where both outputs are finite."""
+    where = where & np.isfinite(one).all(axis=2) & np.isfinite(other).all(axis=2)
+    return relative_error(one[where], other[where])
+
+
+def unsteadiness(port: Port, probe: Probe) -> float:
+    return change(port(probe)["output"], port(probe)["output"], probe.real)
+
+
+def steadied(port: Port, probe: Probe) -> tuple[Port, Cause | None]:
+    """The port with its dropout switched off if that can be done, and the cause if it had any."""
+    output, moved = port(probe)["output"], unsteadiness(port, probe)
+    remedies = (
+        {"dropout=0 in the config": replace(port, no_dropout=True)} if port.follows_config else {}
+    )
+    if "torch" in sys.modules:
+        from triptych.checking.torch_modes import WithoutDropout
+
+        remedies["PyTorch's dropout disabled"] = replace(port, torch_mode=WithoutDropout)
+    fix = "call model.eval(), and pass training= or deterministic= on to every dropout"
+    twice = f"two calls with the same arguments differ by {figure(moved)}"
+    for remedy, calm in remedies.items():
+        try:
+            size = change(output, calm(probe)["output"], probe.real)
+        except InputError:
+            continue
+        if size > 100 * TOLERANCE and unsteadiness(calm, probe) <= TOLERANCE:
+            evidence = f"{twice}, and agree with {remedy}"
+            if moved <= TOLERANCE:
+                evidence = (
+                    f"its seed is fixed, but with {remedy} its output moves by {figure(size)}"
+                )
+            return calm, Cause("nondeterministic", "left dropout on", evidence, fix, size)
+    if moved <= TOLERANCE:
+        return port, None
+    fix += "; load every weight, and keep no state between calls"
+    does = "gives a different answer each time"
+    return replace(port, repeatable=True), Cause("nondeterministic", does, twice, fix, moved)
+
+
+def find_softmax(output: Output, probe: Probe) -> tuple[Softmax, str] | None:
+    """Whether the output sums to 1 along an axis, itself or once exponentiated."""
+    output = output.astype(np.float64)
+    for axis in (2, 1, 0):
+        for log in (False, True):
+            if output.shape[axis] < 2 or (output > 0 if log else output < 0).any():
+                continue
+            sums = (np.exp(output) if log else output).sum(axis)
+            sums = sums[probe.real] if axis == 2 else sums
+            miss = np.abs(sums[np.isfinite(sums)] - 1)
+            if miss.size and miss.max() < 0.03:
+                what = "the exponentials of its output sum" if log else "its output sums"
+                return Softmax(
+                    log, axis
+                ), f"{what} to 1 along axis {axis}, within {figure(miss.max())}"
+    return None
+
+
+def rounding(
+    port: Port, probe: Probe, output: Output, softmax: Softmax | None
+) -> tuple[float, str]:
+    """The error to expect from a port that rounds coarsely, and the evidence. Else 0."""
+    values = output[probe.real]
+    values = values[np.isfinite(values)]
+    for dtype, noise in ((ml_dtypes.bfloat16, 6e-2), (np.float16, 8e-3)):
+        with np.errstate(all="ignore"):
+            if np.unique(values).size > 16 and (values.astype(dtype) == values).all():
+                return noise, f"every value that it returns is exactly a {dtype.__name__}"
+
+    def nudged(sign: int) -> Output:
+        random, weights = np.random.default_rng(0), {}
+        for name, weight in probe.weights.items():
+            # Gentle attention, so that no other fault can amplify float32's own rounding.
+            gentle = 0.05 if name.endswith(("query.weight", "key.weight")) else 1
+            steps = random.integers(-1, 2, weight.shape, dtype=np.int8) * np.float32(sign * NUDGE)
+            weights[name] = weight * (1 + steps) * gentle
+        return port(replace(probe, weights=port.constrain(weights)))["output"]
+
+    middle, mean = nudged(0), (nudged(1) + nudged(-1)) / 2
+    rough = 2 * change(mean, middle, probe.real)
+    if not ROUGH < rough < 0.1:
+        return 0.0, ""
+    evidence = (
+        f"when the weights move by {figure(NUDGE)} of their size, its output jumps by "
+        f"{figure(rough)} where float32 would move smoothly"
+    )
+    return float(np.clip(8 * rough, 3e-3, 6e-2)), evidence
+
+
+def mixing(port: Port, probe: Probe, output: Output) -> float:
+    """How far a row moves when the other rows' tokens and padding change."""
+    moved, rows = 0.0, np.arange(len(output))
+    for row in {0, len(output) // 2, len(output) - 1}:
+        order = np.where(rows == row, row, (rows + 2) % len(rows))
+        others = replace(probe, ids={stack: ids[order] for stack, ids in probe.ids.items()})
+        kept = probe.real & (rows == row)[:, None]
+        moved = max(moved, change(port(others)["output"], output, kept))
+    return moved
+
+
+def leaks(lab: Lab, variant: Variant) -> Iterator[Cause]:
+    """What the port lets through that the variant does not."""
+    probe, config = lab.ladder.ordinary, lab.config
+    if config.has_decoder:
+        ids, tokens = probe.ids["decoder"].copy(), plain_ids(config, "decoder")
+        ids[0, -1] = tokens[0] if ids[0, -1] != tokens[0] else tokens[-1]
+        earlier = np.zeros_like(probe.real)
+        earlier[0, :-1] = True
+        later = replace(probe, ids=probe.ids | {"decoder": ids})
+        if moved := _moves_only_port(lab, variant, later, earlier):
+            evidence = f"changing the last target token moves earlier positions by {figure(moved)}"
+            fix = "hide later keys, and mix positions nowhere but in attention"
+            yield Cause("future-mask", "lets a later token affect an earlier one", evidence, fix)
+    for stack in config.stacks:
+        name, pad_id = f"{stack}.embedding.tokens.weight", config.pad_id(stack)
+        if pad_id is None or (config.tie_embeddings != "none" and config.has_decoder):
+            continue
+        table = probe.weights[name].copy()
+        table[pad_id] *= -1
+        other = replace(probe, weights=probe.weights | {name: table})
+        if moved := _moves_only_port(lab, variant, other, probe.real):
+            evidence = f"changing the pad token's embedding moves real positions by {figure(moved)}"
+            does = f"lets the {stack}'s padding affect real positions"
+            fix = "hide padded keys, and mix positions nowhere but in attention"
+            yield Cause("padding-mask", does, evidence, fix, where=(stack,))
+
+
+def _moves_only_port(lab: Lab, variant: Variant, other: Probe, where: np.ndarray) -> float:
+    theirs, ours = _movements(lab, variant, other, where)
+    return theirs if theirs > 3 * max(TOLERANCE, lab.noise) and ours < TOLERANCE else 0.0
+
+
+def _movements(lab: Lab, variant: Variant, other: Probe, where: np.ndarray) -> tuple[float, float]:
+    """How far the port and the variant move when the ordinary probe becomes `other`."""
+    before = lab.output(lab.ladder.ordinary)
+    assert before is not None
+    ours = (Run(lab.config, variant, probe).output() for probe in (other, lab.ladder.ordinary))
+    return change(lab.port(other)["output"], before, where), change(next(ours), next(ours), where)
+
+
+def unused(lab: Lab, variant: Variant, names: Sequence[str], progress: Progress) -> Iterator[Cause]:
+    """The tensors that matter to the variant and not at all to the port."""
+    probe, before = lab.ladder.ordinary, lab.output(lab.ladder.ordinary)
+    assert before is not None
+    ignored, random = [], np.random.default_rng(0)
+    for count, name in enumerate(names):
+        if count % 40 == 0:
+            progress(f"Changing one tensor at a time ({count} of {len(names)})")
+        noise = random.standard_normal(probe.weights[name].shape, dtype=np.float32)
+        weights = lab.port.constrain(probe.weights | {name: probe.weights[name] + noise})
+        other = replace(probe, weights=weights)
+        if np.array_equal(lab.port(other)["output"], before, equal_nan=True) and (
+            _movements(lab, variant, other, probe.real)[1] > 100 * TOLERANCE
+        ):
+            ignored.append(name)
+    if ignored:
+        only_biases = all(name.endswith(".bias") for name in ignored)
+        yield Cause(
+            "missing-bias" if only_biases else "unused-weight",
+            f"never reads {first_few(ignored, 6)}",
+            "with other values in any one of them, its output is the same bit for bit",
+            "load each into the model, and check that the forward pass uses it",
+            where=tuple(ignored),
+        )

@@ -1,0 +1,240 @@
+"""A check from start to finish: does the port agree, where does it first differ, and why."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+import impl_numpy
+from shared.config import TransformerConfig
+from shared.errors import InputError, did_you_mean, first_few
+from triptych.agreement import TOLERANCES, relative_error, step_error
+from triptych.checking import behaviour
+from triptych.checking.causes import explain
+from triptych.checking.knobs import Variant
+from triptych.checking.lab import Lab
+from triptych.checking.moves import sites_of
+from triptych.checking.port import Port, Trace, check_shape
+from triptych.checking.preparation import Preparation, first_call, prepare
+from triptych.checking.probes import TOLERANCE, Probe
+from triptych.checking.result import Cause, Diagnosis, Unexplained, figure
+from triptych.checking.search import Search
+from triptych.checking.variant import Impossible, Run
+from triptych.terminal import Progress
+
+MOST_SCANNED = 130  # tensors, each of which costs a call of the port
+
+
+def diagnose(
+    port: Port, config: TransformerConfig, seed: int, progress: Progress, known: Variant
+) -> tuple[Diagnosis, Variant]:
+    """The diagnosis and the variant behind it. `known` holds differences that are plain to see."""
+    progress("Comparing the port with the reference")
+    ladder, trace, failure = first_call(port, config, seed)
+    lab, reference = Lab(port, ladder), _reference(ladder.ordinary)
+    step, step_miss = _first_divergence(ladder.ordinary, trace, reference)
+    real = ladder.ordinary.real
+    error = relative_error(trace["output"][real], reference["output"][real])
+    result = Diagnosis(True, config, error, TOLERANCE, step, step_miss)
+
+    variant: Variant = {}
+    if error <= TOLERANCE and not _nan_probes(lab) and Search(lab, progress).explains({}):
+        result = replace(result, ok=step is None, notes=tuple(_notes(lab, variant)))
+    else:
+        progress("Probing the port's behaviour")
+        prepared = prepare(port, ladder)
+        result, variant = _investigate(result, lab, prepared, progress, known)
+        if step is None:
+            step, step_miss = _magnified_divergence(lab) if len(trace) > 1 else (None, None)
+            result = replace(result, first_divergence=step or "output", divergence_error=step_miss)
+    if failure is not None:
+        if not any(cause.kind == "mistake" for cause in result.causes):
+            raise failure
+        equal = "lengths" if ladder.sizes.rows != ladder.sizes.src_len else "lengths and batch size"
+        note = f"It runs only with equal {equal}, and was checked so. Otherwise {failure}"
+        result = replace(result, notes=(note, *result.notes))
+    return result, variant
+
+
+def _reference(probe: Probe) -> Trace:
+    weights = {name: weight.astype(np.float64) for name, weight in probe.weights.items()}
+    model = impl_numpy.Transformer.from_weights(probe.config, weights)
+    return model.trace(probe.ids.get("encoder"), probe.ids.get("decoder"))
+
+
+def _first_divergence(
+    probe: Probe, trace: Trace, reference: Trace
+) -> tuple[str | None, float | None]:
+    for name, value in trace.items():
+        if name not in reference:
+            raise InputError(f"{name!r} is not a trace name{did_you_mean(name, reference)}")
+        check_shape(name, value.shape, reference[name].shape)
+    src, tgt = (probe.padding(s) if s in probe.ids else None for s in ("encoder", "decoder"))
+    for name in (name for name in reference if name in trace):
+        error = step_error(name, trace[name], reference[name], src, tgt)
+        if error > max(TOLERANCES["float32"].at(name), probe.tolerance):
+            return name, error
+    return None, None
+
+
+def _magnified_divergence(lab: Lab) -> tuple[str | None, float | None]:
+    """For a fault that ordinary weights do not show."""
+    for probe in Search(lab, print).whole({}):
+        if not lab.confirms({}, probe) and probe is not lab.ladder.leading:
+            return _first_divergence(probe, lab.port(probe), _reference(probe))
+    return None, None
+
+
+def _investigate(
+    result: Diagnosis, raw: Lab, prepared: Preparation, progress: Progress, variant: Variant
+) -> tuple[Diagnosis, Variant]:
+    lab, causes = prepared.lab, list(prepared.causes)
+    if not prepared.comparable:
+        rest = Unexplained(result.error, ("ordinary weights",), tuple(prepared.ruled_out))
+        note = "Its output is NaN or random on every input, so nothing more could be compared."
+        return replace(result, ok=False, causes=tuple(causes), unexplained=rest, notes=(note,)), {}
+
+    search = Search(lab, progress)
+    complete = search.explains(variant)
+    if not complete:
+        variant = search.run(variant)
+        complete = search.explains(variant)
+    probes = search.whole(variant) if complete and not variant else search.probes(variant)
+    matched = [probe for probe in probes if lab.confirms(variant, probe)]
+    progress("Measuring each cause")
+    causes += explain(lab, variant, matched, complete) if matched else []
+    nan_cause, stray_nan = _nan_cause(raw, lab, variant)
+    causes += [nan_cause] if nan_cause else []
+
+    rest = None
+    left = lab.error(variant, lab.ladder.ordinary)
+    if not complete:
+        failed = [probe for probe in probes if probe not in matched]
+        found = [*behaviour.leaks(lab, variant)]
+        found += behaviour.unused(lab, variant, _suspects(lab, failed), progress)
+        ids = {cause.id for cause in found}
+        ruled_out = prepared.ruled_out + _ruled_out(lab, matched, failed, ids)
+        rest = Unexplained(left, _summary(failed), tuple(ruled_out))
+        causes += found
+    elif stray_nan or not causes:
+        where = tuple(f"{probe.label} (NaN or infinity)" for probe in stray_nan)
+        rest = Unexplained(result.error, where or ("ordinary weights",), (*prepared.ruled_out,))
+    causes = [replace(cause, size=_size(cause, lab, left, complete)) for cause in causes]
+    notes = tuple(_notes(lab, variant)) if complete else ()
+    return replace(result, ok=False, causes=tuple(causes), unexplained=rest, notes=notes), variant
+
+
+def _size(cause: Cause, lab: Lab, left: float, complete: bool) -> float | None:
+    """The size of a cause that was found from behaviour."""
+    if cause.id == "low-precision" and complete:
+        return left
+    if cause.id != "softmax-output" or lab.softmax is None:
+        return cause.size
+    probe = lab.ladder.ordinary
+    logits = Run(lab.config, {}, probe, np.float64).output()
+    log = logits - np.logaddexp.reduce(logits, axis=lab.softmax.axis, keepdims=True)
+    return relative_error((log if lab.softmax.log else np.exp(log))[probe.real], logits[probe.real])
+
+
+def _nan_probes(lab: Lab) -> dict[Probe, np.ndarray]:
+    """The real positions at which the port is not finite."""
+    found = {}
+    for probe in lab.ladder.whole({}, lab.port.follows_config):
+        output = lab.output(probe)
+        if output is not None and probe.tolerance == TOLERANCE:
+            found[probe] = probe.real & ~np.isfinite(output).all(axis=2)
+    return {probe: where for probe, where in found.items() if where.any()}
+
+
+def _nan_cause(raw: Lab, lab: Lab, variant: Variant) -> tuple[Cause | None, list[Probe]]:
+    """NaN is put down to a query with no key only where such a query would spread it."""
+    variant = _in_every_layer(variant, lab.config, raw.config)
+    spreading = {**variant, **{("empty", site): "nan" for site in sites_of(raw.config, "empty")}}
+    explained, stray = {}, []
+    for probe, where in _nan_probes(raw).items():
+        try:
+            expected = np.isnan(Run(raw.config, spreading, probe).output()).any(axis=2)
+        except Impossible:
+            continue
+        if (where & ~expected).any() and not lab.port.row_by_row:
+            stray.append(probe)
+        elif (where & expected).any():
+            explained[probe] = int(where.sum())
+    if not explained:
+        return None, stray
+    probe, count = next(iter(explained.items()))
+    evidence = (
+        f"on {probe.label}, {count} real positions are NaN, all of them where the reference is "
+        "if it takes the softmax of a row of -inf"
+    )
+    fix = "fill with the dtype's lowest value, not -inf, or zero such a query's weights"
+    does = "lets NaN from a query with no visible key reach real positions"
+    size = np.inf if raw.ladder.ordinary in explained else 0.0
+    return Cause("masked-row-nan", does, evidence, fix, size), stray
+
+
+def _in_every_layer(
+    variant: Variant, shallow: TransformerConfig, full: TransformerConfig
+) -> Variant:
+    """A variant that was found with one decoder layer, for the whole model."""
+    if shallow == full:
+        return variant
+    return {
+        (knob, site.replace("decoder.layers.0", f"decoder.layers.{index}")): value
+        for (knob, site), value in variant.items()
+        for index in range(full.num_decoder_layers)
+    }
+
+
+def _suspects(lab: Lab, failed: list[Probe]) -> list[str]:
+    """The tensors that the failing probes test, outer layers first."""
+    focus = tuple(place for probe in failed if not probe.whole for place in probe.focus)
+    names = [name for name in lab.ladder.weights if name.startswith(focus or "")]
+    return sorted(names, key=lambda name: ".layers." in name and ".0." not in name)[:MOST_SCANNED]
+
+
+def _summary(failed: list[Probe]) -> tuple[str, ...]:
+    labels = list(dict.fromkeys(probe.label for probe in failed))
+    return (*labels[:3], *([f"{len(labels) - 3} more probes"] if len(labels) > 3 else []))
+
+
+def _ruled_out(lab: Lab, matched: list[Probe], failed: list[Probe], ids: set[str]) -> list[str]:
+    ruled_out = []
+    for kind in ("feed_forward", "self_attention", "cross_attention"):
+        good, bad = (
+            {p.focus[0] for p in ps if p.focus[0].endswith(kind)} for ps in (matched, failed)
+        )
+        if good - bad:
+            which = first_few(sorted(good - bad)) if bad else f"every {kind} sublayer"
+            ruled_out.append(f"{which}: it matches when switched on alone")
+    if any(probe.label.startswith("the embedding") for probe in matched):
+        ruled_out.append("the last stack's embedding and the output layer: they match alone")
+    if lab.config.has_decoder and "future-mask" not in ids:
+        ruled_out.append("any other way for a later token to reach an earlier one")
+    return ruled_out
+
+
+def _notes(lab: Lab, variant: Variant) -> Iterator[str]:
+    """Differences that are no fault."""
+    config, ordinary, leading = lab.config, lab.ladder.ordinary, lab.ladder.leading
+    if lab.noise:
+        yield f"Its rounding would hide any fault smaller than {figure(lab.noise)}."
+    if config != lab.ladder.ordinary.config or lab.softmax or lab.noise or variant:
+        return
+    places = {
+        "Its values at padded positions differ from ours. Nothing should read them.": (
+            ordinary,
+            ~ordinary.real,
+        ),
+        "For a source that is all padding its answer is finite, but not ours (no attention).": (
+            leading,
+            leading.real & ~leading.defined,
+        ),
+    }
+    for note, (probe, where) in places.items():
+        output = lab.output(probe) if where.any() else None
+        if output is not None:
+            expected = Run(config, variant, probe).output()
+            finite = probe is ordinary or np.isfinite(output[where]).all()
+            if finite and relative_error(output[where], expected[where]) > 100 * TOLERANCE:
+                yield note

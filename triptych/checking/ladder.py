@@ -1,0 +1,182 @@
+"""Probes that isolate one part of the model, or magnify one fault.
+
+A sublayer whose tensors are all zero adds nothing to the residual stream. So the weights alone can
+switch off all of a port but one part, and the output then shows that part, whatever is wrong with
+the others. The ladder starts with nothing switched on, and ends with everything.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from shared.config import Stack, TransformerConfig
+from shared.weights import Weights, init_weights
+from triptych.checking.knobs import Variant, sublayer_sites
+from triptych.checking.probes import (
+    Probe,
+    Sizes,
+    Tokens,
+    is_blank,
+    make_tokens,
+    neutral,
+    plain_ids,
+)
+from triptych.checking.variant import Run
+
+# The size of the activations and the tolerance, which allows for cancelling the positions in
+# float32. At the first size epsilon rivals the variance; at the second, the standard deviation.
+FAINT = (5e-3, 2e-3)
+FAINTEST = (5e-5, 5e-3)
+LONG = Sizes(1, 33, 29)
+
+
+class Ladder:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        sizes: Sizes,
+        constrain: Callable[[Weights], Weights],
+        layout: str = "mixed",
+        seed: int = 0,
+    ) -> None:
+        self.config, self.sizes, self.constrain, self.seed = config, sizes, constrain, seed
+        self.weights = init_weights(config, seed)
+        ids = self.tokens(layout)
+        self.ordinary = Probe("ordinary weights", config, constrain(self.weights), ids)
+        self.leading = replace(self.ordinary, label="leading padding", ids=self.tokens("leading"))
+        self._neutral = {name: neutral(name, weight) for name, weight in self.weights.items()}
+        self._made: dict[Hashable, Probe] = {}
+
+    def tokens(self, layout: str, sizes: Sizes | None = None) -> Tokens:
+        return make_tokens(self.config, sizes or self.sizes, layout, self.seed)
+
+    def whole(self, variant: Variant, other_pad_ids: bool) -> list[Probe]:
+        """The probes of the whole model. A port that matches them all agrees."""
+        probes = [self.ordinary, self._faint(variant, self.ordinary, *FAINT)]
+        if any(self.config.pad_id(stack) is not None for stack in self.config.stacks):
+            probes.append(self.leading)
+            if other_pad_ids:
+                probes.append(self._once("pad ids", self._other_pad_ids))
+        return [*probes, self._once("long", self._long)]
+
+    def rungs(self, variant: Variant) -> Iterator[Probe]:
+        """The isolating probes, each of which needs little more than those before it."""
+        config, last = self.config, self.config.stacks[-1]
+        ends = (f"{last}.embedding", f"{last}.norm", "output")
+        wiring = (last, "output")
+        bare = self._only("the embedding and the output layer alone", (), wiring)
+        yield self._once("positions", lambda: self._without_tokens(bare))
+        yield bare
+        norms = self._only(f"the {last}'s norms alone", self._norms(last), wiring)
+        yield norms
+        yield self._faint(variant, norms, *FAINT)
+        yield self._faint(variant, norms, *FAINTEST)
+
+        # From the output backwards, because a sublayer with no residual sum must stay on for
+        # anything before it to be seen.
+        support: tuple[str, ...] = ()
+        window = f"decoder.layers.{config.num_decoder_layers - 1}.cross_attention"
+        for stack in reversed(config.stacks):
+            if stack != last:
+                support += (f"{window}.",)
+                yield self._only(
+                    "the encoder's norms alone", support + self._norms(stack), (stack,)
+                )
+            for site in reversed([s for s in sublayer_sites(config) if s.startswith(stack)]):
+                focus: tuple[str, ...] = (site,)
+                if site == window:
+                    focus += ("encoder.embedding", "encoder.norm")
+                if support and stack == last:
+                    focus += ends + support
+                if site.endswith("attention"):
+                    on = (f"{site}.value", f"{site}.output", f"{site}_norm")
+                    yield self._only(f"the values of {site} alone", support + on, focus)
+                yield self._only(f"{site} alone", (*support, site), focus)
+                if variant.get(("residual", site)) == "none":
+                    support += (site,)
+        yield self._faint(variant, self.ordinary, *FAINTEST)
+
+    def _once(self, key: Hashable, make: Callable[[], Probe]) -> Probe:
+        """Results are remembered by probe, so an equal probe must be the same object."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def _norms(self, stack: Stack) -> tuple[str, ...]:
+        return tuple(name for name in self.weights if name.startswith(stack) and "norm." in name)
+
+    def _only(self, label: str, on: tuple[str, ...], focus: tuple[str, ...]) -> Probe:
+        """The tables, the output layer and the tensors whose names begin with one of `on`."""
+
+        def make() -> Probe:
+            kept = {
+                name: weight
+                for name, weight in self.weights.items()
+                if name.startswith((*on, "output")) or (".embedding." in name and weight.ndim == 2)
+            }
+            weights = self.constrain(self._neutral | kept)
+            return Probe(label, self.config, weights, self.ordinary.ids, focus, whole=False)
+
+        return self._once((label, on), make)
+
+    def _table(self, stack: Stack) -> str:
+        return f"{'encoder' if self.config.shares_token_table else stack}.embedding.tokens.weight"
+
+    def _without_tokens(self, probe: Probe) -> Probe:
+        stack = self.config.stacks[-1]
+        table = probe.weights[self._table(stack)].copy()
+        if self.config.tie_embeddings == "none" or len(table) > 32:
+            table[probe.ids[stack]] = 0
+        weights = probe.weights | {self._table(stack): table}
+        return replace(probe, label="the positions alone", weights=weights)
+
+    def _faint(self, variant: Variant, probe: Probe, size: float, tolerance: float) -> Probe:
+        """Every norm gets a faint input: vectors are small, and tokens cancel their positions."""
+        embedding = {key: value for key, value in variant.items() if key[1].endswith("embedding")}
+
+        def make() -> Probe:
+            weights = {
+                name: weight * size if weight.ndim == 1 and not is_blank(weight) else weight
+                for name, weight in probe.weights.items()
+            }
+            for name in {"output.weight", "output.bias"} & set(weights):
+                weights[name] = weights[name] / size
+            # Only the first position's sinusoids are exact enough for the faintest probe.
+            sizes = self.sizes._replace(src_len=1, tgt_len=1) if size < FAINT[0] else self.sizes
+            ids = self.tokens("none", sizes)
+            for stack, rows in ids.items():
+                rows[:] = np.resize(plain_ids(self.config, stack), rows.shape[1])
+            faint = replace(probe, weights=weights, ids=ids, tolerance=tolerance)
+            run = Run(self.config, embedding, faint, np.float64)
+            for stack, rows in ids.items():
+                name, scale = self._table(stack), run.knob("token_scale", f"{stack}.embedding")
+                table = probe.weights[name].copy() if name not in cancelled else weights[name]
+                noise = probe.weights[name][rows[0]] * size * self.config.d_model**0.5
+                table[rows[0]] = (noise - run.positions(stack)[0]) / scale
+                weights[name] = table
+                cancelled.add(name)
+            label = f"activations of size {size:g}"
+            return replace(faint, label=label, optional=sizes != self.sizes)
+
+        cancelled: set[str] = set()
+        return self._once((probe, size, frozenset(embedding.items())), make)
+
+    def _other_pad_ids(self) -> Probe:
+        """A port that ignores the config's pad ids is right by luck until they change."""
+        changes = {}
+        for index, stack in enumerate(self.config.stacks):
+            if self.config.pad_id(stack) is not None:
+                ids = plain_ids(self.config, stack)
+                changes["src_pad_id" if stack == "encoder" else "tgt_pad_id"] = ids[
+                    index % len(ids)
+                ]
+        config = self.config.replace(**changes)
+        label = " and ".join(f"{field}={value}" for field, value in changes.items())
+        ids_there = make_tokens(config, self.sizes, "mixed", self.seed)
+        return replace(self.ordinary, label=label, config=config, ids=ids_there, optional=True)
+
+    def _long(self) -> Probe:
+        sizes = LONG if self.sizes.src_len != self.sizes.tgt_len else self.sizes
+        ids = self.tokens("none", sizes)
+        return replace(self.ordinary, label="one long row", ids=ids, optional=True)
