@@ -175,7 +175,9 @@ class Trainer:
             self.compilations += 1  # Python runs this once for each new shape
             return function(*arguments)
 
-        return jax.jit(counted, out_shardings=self._whole, **options)
+        # Untuned code is run once or twice, so it is better quickly made than quick.
+        effort = {} if self._tuned else {"xla_backend_optimization_level": 0}
+        return jax.jit(counted, out_shardings=self._whole, compiler_options=effort, **options)
 
     def _make_noise(self, size: int) -> Float[Array, "noise"]:
         noise = spec.dropout_noise(self._config.dropout, self._settings.seed, size)

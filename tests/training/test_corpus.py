@@ -3,11 +3,15 @@ import gzip
 import pytest
 
 from shared.errors import InputError
-from triptych.training.corpus import Corpus, PairCounts, encode_corpus, read_lines
+from triptych.training.corpus import Corpus, PairCounts, encode_corpus, read_corpus
 from triptych.training.subwords import END_ID, SMALLEST_VOCABULARY, train_tokenizer
 from triptych.training.toy import toy_corpora
 
 BYTES_ONLY = train_tokenizer(["a"], SMALLEST_VOCABULARY)
+
+
+def read_lines(path):
+    return read_corpus(path, path).sources
 
 
 @pytest.mark.parametrize(

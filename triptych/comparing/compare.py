@@ -16,7 +16,7 @@ from triptych.agreement import step_error
 from triptych.backends import IMPLEMENTATIONS, Backend, HostArray, device_for, get_backend
 from triptych.batches import Batch, random_batch
 from triptych.checkpoints.tokenization import Tokenizer
-from triptych.comparing.memory import bytes_needed, require_memory
+from triptych.comparing.memory import bytes_needed, bytes_to_train, require_memory
 from triptych.comparing.result import Comparison, Outcome
 from triptych.sources import ModelName, Source, resolve
 from triptych.terminal import Progress, quiet
@@ -35,6 +35,9 @@ def compare(
     batch_size: int | None = None,
     src_len: int | None = None,
     tgt_len: int | None = None,
+    gradients: bool = False,
+    steps: int | None = None,
+    learning_rate: float = 1e-3,
     seed: int = 0,
     device: str = "cpu",
     overrides: Mapping[str, Any] | None = None,
@@ -45,15 +48,23 @@ def compare(
     A checkpoint runs with its own weights, on `text`: one text, several, or pairs. Its decoder is
     given `target`, which is the text itself by default. A bare config gets random weights, and
     a padded batch of random tokens.
+
+    `gradients` adds the loss and every weight's gradient, PyTorch against Flax. `steps` trains both
+    for that many steps, at a rate that peaks at `learning_rate`, and compares the losses.
     """
     dtype = check_dtype(dtype)
     require_at_least(0, seed=seed)
+    require_at_least(1, steps=steps)
+    if not 0 < learning_rate < math.inf:
+        raise InputError(f"learning_rate must be a positive number, not {learning_rate}")
     backends = [get_backend(impl, device_for(impl, device)) for impl in IMPLEMENTATIONS]
     source = resolve(model, overrides)
     config = source.config
     batch, tokenizer = _choose_batch(
         source, text, target, (batch_size, src_len, tgt_len), dtype, seed
     )
+    if gradients or steps:
+        require_memory(bytes_to_train(config, *_sizes(batch)))
 
     progress("Running the reference: NumPy in float64")
     weights = source.weights("float64", seed)
@@ -69,6 +80,19 @@ def compare(
             outcomes[backend.name] = _run(backend, config, weights, batch, reference, tokenizer)
         gc.collect()  # so that only one model is held at a time
 
+    del weights, reference
+    differentiated = trained = None
+    if gradients or steps:
+        # Imported here, because training brings a tokenizer library and sacrebleu with it.
+        from triptych.comparing.gradients import compare_gradients
+        from triptych.comparing.lockstep import run_in_lockstep
+
+        problem = config, dict(source.weights("float64", seed)), batch
+        if gradients:
+            differentiated = compare_gradients(*problem, dtype, seed, device, progress)
+        if steps:
+            trained = run_in_lockstep(*problem, steps, learning_rate, seed, device, progress)
+
     ids = {side: batch.arguments[side] for side in ("src", "tgt") if side in batch.arguments}
     return Comparison(
         source.name,
@@ -79,6 +103,8 @@ def compare(
         formula=count_parameters(config),
         implementations=outcomes,
         read_tokens=_pieces(_real_rows(ids.get("tgt"), batch), tokenizer),
+        gradients=differentiated,
+        steps=trained,
     )
 
 
@@ -105,11 +131,14 @@ def _choose_batch(
 
     texts = DEFAULT_TEXTS if text is None else [text] if isinstance(text, str) else text
     batch = teacher_forced_batch(source, texts, [target] if isinstance(target, str) else target)
-    src_len, tgt_len = (
-        0 if x is None else x.shape[1] for x in (batch.src_padding, batch.tgt_padding)
-    )
-    require_memory(bytes_needed(config, len(texts), src_len, tgt_len, dtype))
+    require_memory(bytes_needed(config, *_sizes(batch), dtype))
     return batch, source.tokenizer
+
+
+def _sizes(batch: Batch) -> tuple[int, int, int]:
+    """The batch size and the two lengths."""
+    src, tgt = ((0, 0) if x is None else x.shape for x in (batch.src_padding, batch.tgt_padding))
+    return src[0] or tgt[0], src[1], tgt[1]
 
 
 def _run(

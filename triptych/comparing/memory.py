@@ -4,6 +4,7 @@ import math
 
 import psutil
 
+from shared.activations import saved_activations
 from shared.config import TransformerConfig
 from shared.costs import BYTES_PER_NUMBER
 from shared.counts import count_parameters
@@ -13,6 +14,7 @@ from triptych.terminal import format_bytes
 
 _FRAMEWORKS = 1_000_000_000  # PyTorch and JAX themselves
 _LAYER_OBJECTS = 200_000  # a layer's Python objects, whatever its size
+_TRAINING_COPIES = 10  # of the weights: ours, a model's, gradients, moments and their temporaries
 
 
 def bytes_needed(
@@ -31,6 +33,12 @@ def bytes_needed(
     temporaries = 4 * largest * 8  # a softmax or an error, in float64
     layers = config.num_encoder_layers + config.num_decoder_layers
     return weights + traces + temporaries + _LAYER_OBJECTS * layers + _FRAMEWORKS
+
+
+def bytes_to_train(config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int) -> int:
+    """The same for `--gradients` and `--steps`, which may both work in float64."""
+    saved = saved_activations(config, batch_size, src_len, tgt_len, "float64").total
+    return _TRAINING_COPIES * 8 * count_parameters(config).total + 2 * saved + _FRAMEWORKS
 
 
 def require_memory(needed: int) -> None:

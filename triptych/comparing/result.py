@@ -9,6 +9,7 @@ from shared.config import TransformerConfig
 from shared.counts import ParameterCount
 from shared.shapes import Shape
 from triptych.agreement import TOLERANCES
+from triptych.comparing.training_result import GradientComparison, Lockstep
 from triptych.display import Displayable
 
 
@@ -39,9 +40,20 @@ class Comparison(Displayable):
     formula: ParameterCount
     implementations: dict[str, Outcome]
     read_tokens: list[list[str]] | None  # what the decoder was given, if that was text
+    gradients: GradientComparison | None = None
+    steps: Lockstep | None = None
+
+    @property
+    def training(self) -> list[GradientComparison | Lockstep]:
+        """Those of the two comparisons of training that were asked for."""
+        return [part for part in (self.gradients, self.steps) if part is not None]
 
     @property
     def ok(self) -> bool:
+        return self.forward_ok and all(part.ok for part in self.training)
+
+    @property
+    def forward_ok(self) -> bool:
         return not any(map(self.first_divergence, self.implementations))
 
     def first_divergence(self, impl: str) -> str | None:
@@ -75,6 +87,8 @@ class Comparison(Displayable):
                 }
                 for impl, outcome in self.implementations.items()
             },
+            "gradients": self.gradients and self.gradients.to_dict(),
+            "steps": self.steps and self.steps.to_dict(),
         }
 
     def __rich__(self) -> RenderableType:

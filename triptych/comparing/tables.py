@@ -1,6 +1,5 @@
 """A comparison as tables that fit 80 columns."""
 
-import math
 import re
 from collections.abc import Iterator
 
@@ -9,15 +8,15 @@ from rich.text import Text
 
 from triptych.agreement import TOLERANCES
 from triptych.backends import LABELS
+from triptych.comparing.cells import BAD, error_cell, figure, verdict
 from triptych.comparing.result import Comparison
 from triptych.terminal import heading, printable, table
 
 _TOKENS_SHOWN = 24
-_BAD = "bold red"
 
 
 def render(comparison: Comparison) -> RenderableType:
-    sections = (_summary, _errors, _predictions, _verdict)
+    sections = (_summary, _errors, _predictions, _training, _verdict)
     return Group(*(part for section in sections for part in section(comparison)))
 
 
@@ -32,9 +31,7 @@ def _summary(comparison: Comparison) -> Iterator[RenderableType]:
     summary.add_row("parameters", *(f"{total:,}" for total in totals))
     shapes = (str(list(outcome.output_shape)).replace(" ", "") for outcome in outcomes)
     summary.add_row("output shape", *shapes)
-    summary.add_row(
-        "masks", *("equal" if x.masks_equal else Text("DIFFER", _BAD) for x in outcomes)
-    )
+    summary.add_row("masks", *("equal" if x.masks_equal else Text("DIFFER", BAD) for x in outcomes))
     yield summary
 
 
@@ -50,7 +47,7 @@ def _errors(comparison: Comparison) -> Iterator[RenderableType]:
             continue  # the same value as its last layer
         limit = tolerance.at(name)
         worst = [max(outcome.errors[step] for step in steps) for outcome in outcomes]
-        cells = (Text(_figure(error), "" if error <= limit else _BAD) for error in worst)
+        cells = (error_cell(error, limit) for error in worst)
         errors.add_row(name, *cells, f"{limit:.0e}")
     yield errors
 
@@ -70,19 +67,21 @@ def _predictions(comparison: Comparison) -> Iterator[RenderableType]:
     yield tokens
 
 
+def _training(comparison: Comparison) -> Iterator[RenderableType]:
+    for part in comparison.training:
+        yield from part.sections()
+
+
 def _verdict(comparison: Comparison) -> Iterator[RenderableType]:
     yield Text()
-    if comparison.ok:
+    if comparison.forward_ok:
         steps = len(comparison.implementations["numpy"].errors)
-        yield Text(f"All three agree, at each of {steps} traced values.", style="bold green")
+        yield verdict(f"All three agree, at each of {steps} traced values.", ok=True)
     tolerance = TOLERANCES[comparison.dtype]
     for impl, outcome in comparison.implementations.items():
         if step := comparison.first_divergence(impl):
-            yield Text(f"{LABELS[impl]} disagrees, first at {step}", style=_BAD)
+            yield Text(f"{LABELS[impl]} disagrees, first at {step}", style=BAD)
             if step in outcome.errors:
-                error = _figure(outcome.errors[step])
+                error = figure(outcome.errors[step])
                 yield Text(f"  error {error}, tolerance {tolerance.at(step):.0e}")
-
-
-def _figure(error: float) -> str:
-    return f"{error:.1e}" if math.isfinite(error) else "not finite"
+    yield from (part.verdict() for part in comparison.training)

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 from rich.console import RenderableType
 
 from shared import costs
+from shared.activations import Activations, saved_activations
 from shared.config import TransformerConfig
 from shared.counts import ParameterCount, count_parameters, symbol_values
 from shared.errors import require_at_least
 from shared.shapes import Step, choose_lengths, walk_shapes
 from triptych.counting.conventions import Convention, explain
+from triptych.counting.fitting import largest_batches, parse_bytes
 from triptych.counting.rows import Row, parameter_rows
 from triptych.display import Displayable
 from triptych.sources import ModelName, Source, resolve
@@ -48,6 +50,9 @@ class Count(Displayable):
     shapes: list[Step]
     flops: dict[str, int]
     memory: dict[str, dict[str, int]]  # dtype, then use
+    activations: Activations  # in float32
+    budget: int | None  # bytes
+    largest_batch: dict[str, dict[str, int]] | None  # dtype, then inference or training
     stored: StoredTensors | None
     expected: int | None
     explanations: list[tuple[Convention, ...]]
@@ -67,12 +72,15 @@ class Count(Displayable):
             "shapes": [asdict(step) for step in self.shapes],
             "flops": self.flops,
             "memory": self.memory,
+            "activations": {"total": self.activations.total, **asdict(self.activations)},
             "stored": self.stored and asdict(self.stored),
             "notes": self.notes,
         }
         if self.expected is not None:
             found = [[asdict(convention) for convention in each] for each in self.explanations]
             result["expect"] = {"total": self.expected, "explanations": found}
+        if self.budget is not None:
+            result["fits"] = {"bytes": self.budget, "largest_batch": self.largest_batch}
         return result
 
     def __rich__(self) -> RenderableType:
@@ -88,20 +96,28 @@ def count(
     src_len: int | None = None,
     tgt_len: int | None = None,
     expect: int | None = None,
+    memory: int | str | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Count:
     """Explain a model's parameters, shapes, FLOPs and memory. It needs only the config.
 
     The lengths default to 128, or to `max_len` if that is less. With `expect`, it also looks for
-    the fewest conventions under which the total would be that number.
+    the fewest conventions under which the total would be that number. With `memory`, in
+    bytes or like "16GB", it finds the largest batch that fits, for inference and for training.
     """
     require_at_least(1, batch_size=batch_size)
     require_at_least(0, expect=expect)
+    budget = None if memory is None else parse_bytes(memory)
     source = resolve(model, overrides, need_weights=False)
     config = source.config
     src_len, tgt_len = choose_lengths(config, src_len, tgt_len, DEFAULT_LENGTH, DEFAULT_LENGTH)
     sizes = (config, batch_size, src_len, tgt_len)
     forward = costs.forward_flops(*sizes)
+    dtypes = costs.BYTES_PER_NUMBER
+    saved = {dtype: saved_activations(*sizes, dtype) for dtype in dtypes}
+    largest = None
+    if budget is not None:
+        largest = {d: largest_batches(config, src_len, tgt_len, d, budget) for d in dtypes}
     notes = []
     if source.name in _PAPER_TOTALS and not overrides:
         notes.append(
@@ -120,7 +136,10 @@ def count(
             "decoding_step": costs.decoding_flops(*sizes),
             **{f"forward_{part}": flops for part, flops in asdict(forward).items()},
         },
-        memory={dtype: costs.memory_bytes(*sizes, dtype) for dtype in costs.BYTES_PER_NUMBER},
+        memory={d: costs.memory_bytes(*sizes, d) | {"activations": saved[d].total} for d in dtypes},
+        activations=saved["float32"],
+        budget=budget,
+        largest_batch=largest,
         stored=None if overrides else _account_for_tensors(source),
         expected=expect,
         explanations=[] if expect is None else explain(config, expect),

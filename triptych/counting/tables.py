@@ -20,12 +20,16 @@ _FLOPS = {
     "training_step": "training step",
     "decoding_step": "one cached decoding step, the last",
 }
-_USES = {"adam_state": "Adam state", "kv_cache": "KV cache"}
+_USES = {
+    "adam_state": "Adam state",
+    "kv_cache": "KV cache",
+    "activations": "activations kept for backward",
+}
 _LISTED_BY_NAME = 8
 
 
 def render(count: Count) -> RenderableType:
-    sections = (_parameters, _stored, _shapes, _flops, _memory, _expectation)
+    sections = (_parameters, _stored, _shapes, _flops, _memory, _largest_batch, _expectation)
     return Group(*(part for section in sections for part in section(count)))
 
 
@@ -123,6 +127,18 @@ def _memory(count: Count) -> Iterator[RenderableType]:
             sizes = (format_bytes(by_use[use]) for by_use in count.memory.values())
             memory.add_row(_USES.get(use, use), *sizes)
     yield memory
+
+
+def _largest_batch(count: Count) -> Iterator[RenderableType]:
+    if count.budget is None or count.largest_batch is None:
+        return
+    yield heading(f"The largest batch that fits in {format_bytes(count.budget)}, at these lengths")
+    batches = table("", *count.largest_batch)
+    for use in ("inference", "training"):
+        rows = (by_use[use] for by_use in count.largest_batch.values())
+        batches.add_row(use, *(f"{n:,}" if n else "none" for n in rows))
+    yield batches
+    yield Text("For the PyTorch model as written. The framework itself needs some more.")
 
 
 def _expectation(count: Count) -> Iterator[RenderableType]:

@@ -1,9 +1,7 @@
 """Sentence pairs: from two line-aligned files to the token ids that are trained on."""
 
-import gzip
 import hashlib
 import json
-import zlib
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
@@ -11,6 +9,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from shared.errors import InputError
+from triptych.textfiles import read_lines
 
 
 @dataclass(frozen=True)
@@ -54,29 +53,13 @@ class EncodedCorpus:
 
 
 def read_corpus(source: Path, target: Path) -> Corpus:
-    sources, targets = read_lines(source), read_lines(target)
+    sources, targets = list(read_lines(source)), list(read_lines(target))
     if len(sources) != len(targets):
         raise InputError(
             f"{source} has {len(sources)} lines but {target} has {len(targets)}: "
             "line n of one must translate line n of the other"
         )
     return Corpus(f"{source} and {target}", sources, targets)
-
-
-def read_lines(path: Path) -> list[str]:
-    """The lines of a UTF-8 file, which is gzipped if its name ends in .gz."""
-    try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        byte = error.start - error.object.rfind(b"\n", 0, error.start)
-        raise InputError(f"{path} is not UTF-8 at line {line}, byte {byte}") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', '') or error}") from None
-    # Not splitlines(), which also breaks at U+2028 and the like, and so shifts every later pair.
-    lines = text.removesuffix("\n").split("\n") if text else []
-    return [line.removesuffix("\r") for line in lines]
 
 
 def encode_corpus(corpus: Corpus, tokenizer: Tokenizer, longest: int) -> EncodedCorpus:

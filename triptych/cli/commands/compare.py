@@ -24,6 +24,13 @@ def compare(
     batch_size: Annotated[int | None, typer.Option(help="Of random tokens. [default: 3]")] = None,
     src_len: Annotated[int | None, typer.Option(help="Longest source. [default: 12]")] = None,
     tgt_len: Annotated[int | None, typer.Option(help="Longest target. [default: 9]")] = None,
+    gradients: Annotated[
+        bool, typer.Option("--gradients", help="Also compare the loss and every gradient.")
+    ] = False,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", help="Also compare N steps of Adam, in float64.")
+    ] = None,
+    learning_rate: Annotated[float, typer.Option(help="The peak rate of --steps.")] = 1e-3,
     seed: Seed = 0,
     device: Device = "cpu",
     overrides: Overrides = None,
@@ -43,6 +50,9 @@ def compare(
             batch_size=batch_size,
             src_len=src_len,
             tgt_len=tgt_len,
+            gradients=gradients,
+            steps=steps,
+            learning_rate=learning_rate,
             seed=seed,
             device=device,
             overrides=parse_overrides(overrides or []),

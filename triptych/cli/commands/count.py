@@ -17,6 +17,10 @@ def count(
     expect: Annotated[
         str | None, typer.Option(metavar="N", help="Your own count: say why it differs.")
     ] = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Like 16GB: find the largest batch that fits."),
+    ] = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
@@ -29,6 +33,7 @@ def count(
         src_len=src_len,
         tgt_len=tgt_len,
         expect=None if expect is None else _whole_number(expect),
+        memory=memory,
         overrides=parse_overrides(overrides or []),
     )
     emit(result, as_json)
