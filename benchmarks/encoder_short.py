@@ -1,0 +1,26 @@
+"""Many short rows through the encoder, where the linear maps are nearly all of the work."""
+
+from benchmarks import lineups, targets
+from benchmarks.suite import Options, main
+from triptych.benchmarking.arena import Arena
+from triptych.benchmarking.contest import Contestant
+from triptych.benchmarking.forward import build_forward
+from triptych.benchmarking.models import ours
+from triptych.benchmarking.results import Race
+
+CONTESTANTS = [*lineups.FORWARD, *lineups.time_boxed(ours(build_forward, "bfloat16"))]
+
+
+def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
+    race = arena.race(lineups.encoder_workload("encoder_short", arena, 32, 10), contestants)
+    peers, others = lineups.STOCK_PEERS, ["flax-tuned", "numpy-tuned"]
+    race.targets = [
+        targets.speedup(race, "our best is 2× the fastest stock peer", 2, peers),
+        targets.share_of_products(race, arena.machine, 0.7),
+        targets.speedup(race, "tuned Flax and NumPy are ahead of every peer", 1, peers, others),
+    ]
+    return race
+
+
+if __name__ == "__main__":
+    main("encoder_short")

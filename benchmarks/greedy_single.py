@@ -1,0 +1,21 @@
+"""Greedy generation for one sentence, which reads every weight for every token."""
+
+from benchmarks import lineups, targets
+from benchmarks.suite import Options, main
+from triptych.benchmarking.arena import Arena
+from triptych.benchmarking.contest import Contestant
+from triptych.benchmarking.generating import build_generation
+from triptych.benchmarking.models import ours
+from triptych.benchmarking.results import Race
+
+CONTESTANTS = [*lineups.GENERATING, *lineups.time_boxed(ours(build_generation, "bfloat16"))]
+
+
+def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
+    race = arena.race(lineups.bart_workload("greedy_single", options, 1), contestants)
+    race.targets = [targets.speedup(race, "our best is level with CTranslate2", 1, ["ctranslate2"])]
+    return race
+
+
+if __name__ == "__main__":
+    main("greedy_single")

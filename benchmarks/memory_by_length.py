@@ -1,0 +1,37 @@
+"""The memory that one call of the encoder adds, as its input grows longer."""
+
+from benchmarks import targets
+from benchmarks.suite import Options, main
+from triptych.batches import random_batch
+from triptych.benchmarking.arena import Arena
+from triptych.benchmarking.contest import Contestant
+from triptych.benchmarking.forward import build_forward, forward_workload
+from triptych.benchmarking.models import Stored, ours
+from triptych.benchmarking.results import Race
+from triptych.sources import resolve
+
+# PyTorch as written holds all of attention's scores, and shows what the target would catch.
+CONTESTANTS = [*ours(build_forward, "tuned"), ours(build_forward, "written")[0]]
+
+LENGTHS, QUICK_LENGTHS = (512, 2048, 5120), (256, 512)
+
+
+def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
+    lengths = QUICK_LENGTHS if options.quick else LENGTHS
+    title = f"encoder, one row of length {lengths[0]:,} to {lengths[-1]:,}"
+    model = Stored.of(resolve("encoder", {"max_len": lengths[-1]}), arena.scratch)
+    entries = []
+    for length in lengths:
+        batch = random_batch(model.config, 1, length, 0)
+        # The readable model would need 5 GB for the longest row in float64.
+        workload = forward_workload("memory_by_length", title, model, batch, reference="tuned")
+        race = arena.race(workload, contestants, rounds=0)
+        entries += [entry.model_copy(update={"length": length}) for entry in race.entries]
+    race.measure, race.useful_flops = "memory by length", None
+    race.entries = sorted(entries, key=lambda entry: entry.name)
+    race.targets = [targets.linear_memory(race)]
+    return race
+
+
+if __name__ == "__main__":
+    main("memory_by_length")

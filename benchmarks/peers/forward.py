@@ -1,0 +1,104 @@
+"""The peers for a forward pass of the paper's model, holding our weights."""
+
+from functools import partial
+from typing import Any
+
+from benchmarks.peers.positions import position_table
+from shared.config import TransformerConfig
+from triptych.benchmarking.contest import Contestant, Runner, Seat
+from triptych.benchmarking.forward import Forward
+from triptych.checkpoints.families import family_of
+
+
+def build_stock(task: Forward, seat: Seat, fused: bool = True, compiled: bool = False) -> Runner:
+    """`fused` is PyTorch's default for inference: one kernel per encoder layer, and no padding."""
+    import torch
+
+    from benchmarks.peers.stock_torch import StockTransformer
+
+    torch.backends.mha.set_fastpath_enabled(fused)
+    weights = task.model.source().weights()
+    model: Any = StockTransformer(task.model.config, weights).to(seat.device).eval()
+    if compiled:
+        # Freezing lets the compiler prepack the weights.
+        torch._inductor.config.freezing = True
+        model = torch.compile(model, dynamic=False)
+    arguments = dict(task.batch.arguments)
+    if task.batch.src_padding is not None and task.batch.src_padding.any():
+        arguments["src_padding"] = task.batch.src_padding
+    return _runner(model, arguments, task, seat)
+
+
+def build_marian(task: Forward, seat: Seat) -> Runner:
+    """Marian is the paper's model in transformers, but for the order of its sinusoids."""
+    import torch
+    from transformers import MarianMTModel
+
+    config, weights = task.model.config, task.model.source().weights()
+    model = MarianMTModel(_marian_config(config)).eval().requires_grad_(False)
+    family, state = family_of(model.config.to_dict()), model.model.state_dict()
+    for name, weight in weights.items():
+        location = family.locate(name)
+        state[location.names[0]].copy_(torch.tensor(weight.T if location.transposed else weight))
+    for stack in config.stacks:
+        state[f"{stack}.embed_positions.weight"].copy_(torch.tensor(position_table(config)))
+    model.to(seat.device)
+
+    arguments = {"input_ids": task.batch.arguments["src"]}
+    if task.batch.src_padding is not None and task.batch.src_padding.any():
+        arguments["attention_mask"] = ~task.batch.src_padding
+    if not config.has_decoder:
+        return _runner(lambda **inputs: model.model.encoder(**inputs)[0], arguments, task, seat)
+    arguments["decoder_input_ids"] = task.batch.arguments["tgt"]
+    return _runner(lambda **inputs: model(**inputs, use_cache=False)[0], arguments, task, seat)
+
+
+def _marian_config(config: TransformerConfig) -> Any:
+    from transformers import MarianConfig
+
+    return MarianConfig(
+        vocab_size=config.src_vocab_size,
+        d_model=config.d_model,
+        encoder_layers=config.num_encoder_layers,
+        decoder_layers=config.num_decoder_layers,
+        encoder_attention_heads=config.num_heads,
+        decoder_attention_heads=config.num_heads,
+        encoder_ffn_dim=config.d_ff,
+        decoder_ffn_dim=config.d_ff,
+        max_position_embeddings=config.max_len,
+        activation_function=config.activation,
+        scale_embedding=config.scale_embeddings,
+        pad_token_id=config.src_pad_id,
+        decoder_start_token_id=config.src_pad_id,
+        attn_implementation="sdpa",
+    )
+
+
+def _runner(model: Any, arguments: dict[str, Any], task: Forward, seat: Seat) -> Runner:
+    import torch
+
+    backend = seat.backend("torch")
+    inputs = backend.arrays(arguments)
+    call = torch.inference_mode()(lambda: seat.finished(model(**inputs)))
+    return Runner(call, lambda output: task.real(backend.numpy(output)))
+
+
+PEERS = [
+    Contestant("nn", "nn.Transformer", "peer", build_stock, ("torch",)),
+    Contestant(
+        "nn-unfused",
+        "nn.Transformer, unfused",
+        "peer",
+        partial(build_stock, fused=False),
+        ("torch",),
+    ),
+    Contestant(
+        "nn-compiled",
+        "nn.Transformer, compiled",
+        "peer",
+        # The fused kernel is opaque to the compiler, which could then improve nothing.
+        partial(build_stock, fused=False, compiled=True),
+        ("torch", "torch._inductor.config"),
+    ),
+    Contestant("transformers", "transformers", "peer", build_marian, ("torch", "transformers")),
+]

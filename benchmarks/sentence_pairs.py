@@ -1,0 +1,36 @@
+"""Sentence pairs of unequal length through the base model, where much of the batch is padding."""
+
+import numpy as np
+
+from benchmarks import lineups, targets
+from benchmarks.suite import Options, main
+from triptych.batches import make_batch
+from triptych.benchmarking.arena import Arena
+from triptych.benchmarking.contest import Contestant
+from triptych.benchmarking.forward import forward_workload
+from triptych.benchmarking.models import Stored
+from triptych.benchmarking.results import Race
+from triptych.sources import resolve
+
+CONTESTANTS = lineups.FORWARD
+
+
+def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
+    count = 4 if options.quick else 32
+    sources, translations = options.sentences.word_ids()
+    model = Stored.of(resolve("base"), arena.scratch)
+    batch = make_batch(model.config, {"encoder": sources[:count], "decoder": translations[:count]})
+    padding = np.mean(np.hstack(list(batch.arguments.values())) == model.config.src_pad_id)
+    title = f"base, {count} sentence pairs ({options.sentences.origin}), {padding:.0%} padding"
+
+    race = arena.race(forward_workload("sentence_pairs", title, model, batch), contestants)
+    peers = lineups.STOCK_PEERS
+    race.targets = [
+        targets.speedup(race, "our best is 2.5× the fastest stock peer", 2.5, peers),
+        targets.speedup(race, "all three are ahead of it", 1, peers, targets.ALL_THREE),
+    ]
+    return race
+
+
+if __name__ == "__main__":
+    main("sentence_pairs")

@@ -1,0 +1,147 @@
+"""Running contestants against each other under the same conditions."""
+
+import math
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from shared.errors import InputError, require_at_least
+from triptych.backends import get_backend
+from triptych.benchmarking.contest import Contestant, Seat, Workload
+from triptych.benchmarking.process import Process, Withdrawn
+from triptych.benchmarking.results import Entry, Machine, Race
+from triptych.terminal import Progress, quiet
+
+
+@dataclass
+class Arena:
+    """The conditions of a run. Inside `with`, `scratch` is a folder that lasts until its end."""
+
+    threads: int | None = None  # None: every core that this process may use
+    device: str = "cpu"
+    rounds: int = 5
+    turn_seconds: float = 0.2  # a turn is one call, or as many as fill this
+    time_limit: float = 600  # seconds for one contestant's calls in one race
+    progress: Progress = quiet
+    cores: list[int] = field(init=False)
+    scratch: Path = field(init=False)
+    machine: Machine | None = None  # once its rate of matrix products is known
+
+    def __post_init__(self) -> None:
+        require_at_least(1, threads=self.threads, rounds=self.rounds)
+        if not 0 < self.time_limit <= 1e6:
+            raise InputError(f"time_limit must be above 0 and at most 1e6, not {self.time_limit}")
+        get_backend("torch", self.device)
+        cores = _usable_cores()
+        if self.threads is not None and self.threads > len(cores):
+            raise InputError(f"threads is {self.threads}, but there are {len(cores)} cores to use")
+        self.cores = cores[: self.threads]
+
+    def __enter__(self) -> Self:
+        self._folder = tempfile.TemporaryDirectory(prefix="triptych-bench-")
+        self.scratch = Path(self._folder.name)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._folder.cleanup()
+
+    def race(
+        self, workload: Workload, contestants: Sequence[Contestant], rounds: int | None = None
+    ) -> Race:
+        """Check each contestant's first output, then time those that are right, in turns.
+
+        With 0 rounds there is only the first call, which is enough to measure memory.
+        """
+        rounds = self.rounds if rounds is None else rounds
+        with ExitStack() as stack:
+            self.progress(f"{workload.name}: starting the contestants")
+            lanes = [
+                stack.enter_context(closing(_Lane(contestant, self))) for contestant in contestants
+            ]
+            # Building is not timed, so all build at once. No clock starts until all have finished.
+            for lane in lanes:
+                lane.process.send((lane.contestant, workload.task, self._seat()))
+            for lane in lanes:
+                lane.await_build()
+            for lane in filter(_Lane.is_running, lanes):
+                self.progress(f"{workload.name}: checking {lane.contestant.label}")
+                lane.first_call(workload)
+            for number in range(rounds):
+                self.progress(f"{workload.name}: round {number + 1} of {rounds}")
+                # Every other round runs backwards, so that a drifting machine favours nobody.
+                for lane in filter(_Lane.is_running, lanes[:: -1 if number % 2 else 1]):
+                    lane.take_turn(self.turn_seconds)
+        return Race(
+            name=workload.name,
+            title=workload.title,
+            error_measure=workload.error_measure,
+            tolerance=workload.tolerance,
+            useful_flops=workload.useful_flops,
+            entries=[lane.entry for lane in lanes],
+        )
+
+    def _seat(self) -> Seat:
+        return Seat(self.device, len(self.cores), self.scratch)
+
+
+class _Lane:
+    """One contestant's way through a race, and what has been measured of it so far."""
+
+    def __init__(self, contestant: Contestant, arena: Arena) -> None:
+        self.contestant = contestant
+        self.entry = Entry(name=contestant.name, label=contestant.label, kind=contestant.kind)
+        self.process = Process(arena.cores, contestant.environment)
+        self._build_limit = max(arena.time_limit, Arena.time_limit)
+        self._limit = min(arena.time_limit, contestant.time_limit or math.inf)
+
+    def is_running(self) -> bool:
+        return self.entry.status == "ok"
+
+    def await_build(self) -> None:
+        with self._may_withdraw():
+            self.process.receive(self._build_limit)
+
+    def first_call(self, workload: Workload) -> None:
+        with self._may_withdraw():
+            measures, output = self._ask(None)
+            error = workload.error(output)
+            if not math.isfinite(error):
+                raise Withdrawn("wrong", "its output has NaN, infinity or another shape")
+            self.entry.error = error
+            # bfloat16 promises no tolerance: its error is reported beside its time instead.
+            if error > workload.tolerance and self.contestant.kind != "bfloat16":
+                raise Withdrawn("wrong", f"error {error:.2g} is above {workload.tolerance:g}")
+            self.entry = self.entry.model_copy(update=measures)
+
+    def take_turn(self, seconds: float) -> None:
+        times = self.entry.seconds
+        if times and (self.entry.first_call_seconds or 0) + sum(times) + times[-1] > self._limit:
+            return
+        with self._may_withdraw():
+            times += self._ask(seconds)
+
+    def close(self) -> None:
+        self.process.close()
+
+    def _ask(self, message: Any) -> Any:
+        self.process.send(message)
+        return self.process.receive(self._limit)
+
+    @contextmanager
+    def _may_withdraw(self) -> Iterator[None]:
+        try:
+            yield
+        except Withdrawn as reason:
+            self.entry.status, self.entry.detail = reason.status, reason.detail
+            self.entry.seconds = []
+            self.close()
+
+
+def _usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))

@@ -1,0 +1,127 @@
+"""`bench`: the three implementations on the user's own model and machine."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from shared.config import TransformerConfig
+from shared.counts import count_parameters
+from shared.errors import InputError, require_at_least
+from shared.shapes import choose_lengths, walk_shapes
+from triptych.batches import Batch, random_batch
+from triptych.benchmarking.arena import Arena
+from triptych.benchmarking.contest import Kind, choose, parse_only
+from triptych.benchmarking.forward import build_forward, forward_workload
+from triptych.benchmarking.generating import Generation, Rows, build_generation, generation_workload
+from triptych.benchmarking.machine import start_results
+from triptych.benchmarking.models import Stored, ours
+from triptych.benchmarking.results import Results
+from triptych.comparing.memory import require_memory
+from triptych.generation.settings import GenerationSettings
+from triptych.sources import ModelName, resolve
+from triptych.terminal import Progress, quiet
+
+_DEFAULT_LENGTH = 32
+_BYTES_PER_PROCESS = 300_000_000
+
+
+def bench(
+    model: ModelName = "base",
+    *,
+    batch_size: int = 8,
+    src_len: int | None = None,
+    tgt_len: int | None = None,
+    padded: bool = False,
+    new_tokens: int | None = None,
+    num_beams: int = 1,
+    only: str | Iterable[str] | None = None,
+    bfloat16: bool = False,
+    threads: int | None = None,
+    device: str = "cpu",
+    rounds: int = 5,
+    time_limit: float = 600,
+    seed: int = 0,
+    overrides: Mapping[str, Any] | None = None,
+    progress: Progress = quiet,
+) -> Results:
+    """Time PyTorch, Flax and NumPy, as written and as tuned, on a batch of random tokens.
+
+    The work is a forward pass or, with `new_tokens`, generating that many. `padded` makes the rows
+    shrink to half of the length. `only` chooses contestants, such as "tuned" or "torch,flax-tuned".
+    One whose output differs from that of NumPy in float64 gets no time.
+    """
+    require_at_least(1, batch_size=batch_size, new_tokens=new_tokens, num_beams=num_beams)
+    require_at_least(0, seed=seed)
+    build: Any = build_forward if new_tokens is None else build_generation
+    kinds: list[Kind] = ["written", "tuned", "bfloat16"]
+    words = parse_only(only, ours(build, *kinds))
+    if not bfloat16 and not any("bfloat16" in word for word in words):
+        kinds.remove("bfloat16")
+    contestants = choose(ours(build, *kinds), words)
+    arena = Arena(threads, device, rounds, time_limit=time_limit, progress=progress)
+
+    source = resolve(model, overrides)
+    config = source.config
+    lengths = choose_lengths(config, src_len, tgt_len, _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+    _check_generation(config, new_tokens, num_beams, tgt_len, lengths[1])
+    require_memory(_bytes_needed(config, batch_size * num_beams, *lengths, len(contestants)))
+    batch = random_batch(config, batch_size, *lengths, seed, padded)
+
+    with arena:
+        progress("Running the reference: NumPy in float64")
+        stored = Stored.of(source, arena.scratch, seed)
+        if new_tokens is None:
+            size = " + ".join(str(batch.arguments[x].shape[1]) for x in _sides(batch))
+            title = f"{source.name}, forward, batch {batch_size} × length {size}"
+            workload = forward_workload("forward", title + ", padded" * padded, stored, batch)
+        else:
+            search = "greedy" if num_beams == 1 else f"{num_beams} beams"
+            title = f"{source.name}, {search}, batch {batch_size} × {new_tokens} new tokens"
+            task = Generation(stored, _inputs(batch), new_tokens, num_beams)
+            workload = generation_workload("generate", title, task)
+        results = start_results(arena, contestants)
+        results.workloads.append(arena.race(workload, contestants))
+    return results
+
+
+def _sides(batch: Batch) -> list[str]:
+    return [side for side in ("src", "tgt") if side in batch.arguments]
+
+
+def _inputs(batch: Batch) -> Rows:
+    """The first stack's rows, without their padding."""
+    side = _sides(batch)[0]
+    rows = zip(batch.arguments[side], getattr(batch, f"{side}_padding"), strict=True)
+    return [ids[~padding].tolist() for ids, padding in rows]
+
+
+def _check_generation(
+    config: TransformerConfig,
+    new_tokens: int | None,
+    num_beams: int,
+    given_tgt_len: int | None,
+    tgt_len: int,
+) -> None:
+    if new_tokens is None:
+        if num_beams != 1:
+            raise InputError("num_beams is for generating: give new_tokens too")
+        return
+    GenerationSettings(num_beams=num_beams)
+    if not config.has_decoder:
+        raise InputError("new_tokens was given, but this model has no decoder")
+    if config.has_encoder and given_tgt_len is not None:
+        raise InputError("new_tokens decides the target's length: leave tgt_len out")
+    prompt_len = 1 if config.has_encoder else tgt_len
+    if prompt_len + new_tokens > config.max_len:
+        raise InputError(
+            f"{new_tokens} new tokens after {prompt_len} do not fit in max_len {config.max_len}"
+        )
+
+
+def _bytes_needed(
+    config: TransformerConfig, rows: int, src_len: int, tgt_len: int, processes: int
+) -> int:
+    """An estimate. All the contestants stay in memory, but only one computes at a time."""
+    weights = count_parameters(config).total
+    largest = max(math.prod(step.output) for step in walk_shapes(config, rows, src_len, tgt_len))
+    return 4 * largest * 8 + max(8 * weights, processes * (4 * weights + _BYTES_PER_PROCESS))

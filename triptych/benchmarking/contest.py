@@ -1,0 +1,95 @@
+"""What a benchmark is made of: a workload, and contestants that each do it their own way."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from shared.errors import InputError, did_you_mean
+from triptych.backends import Backend, device_for, get_backend
+
+Kind = Literal["written", "tuned", "bfloat16", "peer"]
+
+IMPORTS = {"torch": ("torch",), "flax": ("jax", "flax.nnx"), "numpy": ("numpy",)}
+
+
+@dataclass(frozen=True)
+class Runner:
+    """`call` is timed, and returns only once its work is done. `read` is not timed.
+
+    It turns what the first call returned into what the workload's `error` takes.
+    """
+
+    call: Callable[[], Any]
+    read: Callable[[Any], Any] = lambda output: output
+
+
+@dataclass
+class Seat:
+    """What a contestant is given inside its own process."""
+
+    device: str
+    threads: int
+    scratch: Path  # a folder that all share until the run ends
+    _for_life: ExitStack = field(default_factory=ExitStack)
+
+    def backend(self, impl: str) -> Backend:
+        """An implementation on the device, with no gradients and no TF32 from now on."""
+        backend = get_backend(impl, device_for(impl, self.device))
+        self._for_life.enter_context(backend.running())
+        return backend
+
+    def finished(self, array: Any) -> Any:
+        """The array, once it is computed: JAX and CUDA both return before that."""
+        if getattr(array, "is_cuda", False):
+            import torch
+
+            torch.cuda.synchronize()
+        return array.block_until_ready() if hasattr(array, "block_until_ready") else array
+
+
+@dataclass(frozen=True)
+class Contestant:
+    """`build(task, seat)` runs in another process, so it must be picklable."""
+
+    name: str
+    label: str
+    kind: Kind
+    build: Callable[[Any, Seat], Runner]
+    imports: tuple[str, ...]  # if one is absent, the contestant is "not installed"
+    environment: Mapping[str, str] = field(default_factory=dict)
+    time_limit: float | None = None  # seconds for all its calls, where less than the arena's
+
+    @property
+    def aliases(self) -> set[str]:
+        """The words that choose it: `torch-tuned` answers to `torch` and `tuned` too."""
+        return {self.name, self.name.partition("-")[0], self.kind}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    title: str
+    task: Any  # pickled, and given to every contestant
+    error: Callable[[Any], float]  # of an output against the reference
+    tolerance: float
+    error_measure: str = "max|a - b| / max|b| against NumPy in float64"
+    useful_flops: int | None = None  # of one call, padding excluded
+
+
+def choose(contestants: Iterable[Contestant], only: Sequence[str]) -> list[Contestant]:
+    """Those that answer to one of the words; all of them if there are no words."""
+    return [one for one in contestants if not only or one.aliases.intersection(only)]
+
+
+def parse_only(only: str | Iterable[str] | None, among: Iterable[Contestant]) -> list[str]:
+    """Words, which may be joined by commas, each of which chooses some contestant."""
+    parts = [only] if isinstance(only, str) else only or []
+    words = [word.strip() for part in parts for word in part.split(",")]
+    known = sorted({alias for contestant in among for alias in contestant.aliases})
+    for word in words:
+        if word not in known:
+            hint = did_you_mean(word, known) or f": choose from {', '.join(known)}"
+            raise InputError(f"no contestant is called {word!r}{hint}")
+    return words

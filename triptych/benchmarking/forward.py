@@ -1,0 +1,70 @@
+"""The workload of one forward pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from shared.config import TransformerConfig
+from shared.costs import forward_flops
+from triptych.agreement import TOLERANCES, relative_error
+from triptych.backends import HostArray
+from triptych.batches import Batch
+from triptych.benchmarking.contest import Kind, Runner, Seat, Workload
+from triptych.benchmarking.models import Stored
+
+
+@dataclass(frozen=True)
+class Forward:
+    model: Stored
+    batch: Batch
+
+    def real(self, output: HostArray) -> HostArray:
+        """The output at the positions that are not padding."""
+        padding = self.batch.tgt_padding
+        padding = self.batch.src_padding if padding is None else padding
+        assert padding is not None
+        return output[~padding]
+
+
+def forward_workload(
+    name: str, title: str, model: Stored, batch: Batch, reference: Kind = "written"
+) -> Workload:
+    task = Forward(model, batch)
+    exact = model.load("numpy", reference, dtype="float64").model
+    error = partial(relative_error, reference=task.real(exact(**batch.arguments)))
+    flops = useful_flops(model.config, batch)
+    measure = f"max|a - b| / max|b| against {'tuned ' * (reference == 'tuned')}NumPy in float64"
+    return Workload(name, title, task, error, TOLERANCES["float32"].output, measure, flops)
+
+
+def useful_flops(config: TransformerConfig, batch: Batch) -> int:
+    """What the rows would cost if each ran alone, without padding."""
+    src_lens, tgt_lens = np.broadcast_arrays(
+        *(0 if x is None else (~x).sum(axis=1) for x in (batch.src_padding, batch.tgt_padding))
+    )
+    lengths = zip(src_lens.tolist(), tgt_lens.tolist(), strict=True)
+    return sum(forward_flops(config, 1, src_len, tgt_len).total for src_len, tgt_len in lengths)
+
+
+def build_forward(impl: str, kind: Kind, task: Forward, seat: Seat) -> Runner:
+    backend = seat.backend(impl)
+    model = task.model.load(impl, kind, seat.device).model
+    if (impl, kind) == ("flax", "written"):
+        model = _jitted(model)
+    arguments = backend.arrays(task.batch.arguments)
+    return Runner(
+        lambda: seat.finished(model(**arguments)), lambda output: task.real(backend.numpy(output))
+    )
+
+
+def _jitted(model: Any) -> Callable[..., Any]:
+    """The weights and inputs are arguments: XLA would fold a product of captured arrays away."""
+    import jax
+    from flax import nnx
+
+    graph, state = nnx.split(model)
+    call = jax.jit(lambda state, **arguments: nnx.merge(graph, state)(**arguments))
+    return partial(call, state)

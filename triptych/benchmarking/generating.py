@@ -1,0 +1,76 @@
+"""The workload of generating a fixed number of tokens, from ids to ids."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from shared.config import TransformerConfig
+from shared.costs import decoding_flops, forward_flops
+from triptych.benchmarking.contest import Kind, Runner, Seat, Workload
+from triptych.benchmarking.models import Stored
+from triptych.generation.settings import GenerationSettings
+from triptych.loading import LoadedModel
+
+Rows = list[list[int]]
+
+
+@dataclass(frozen=True)
+class Generation:
+    model: Stored
+    inputs: Rows
+    new_tokens: int
+    num_beams: int = 1
+
+    def settings(self) -> GenerationSettings:
+        """The checkpoint's special tokens and none of its rules, so that all do the same work."""
+        source = self.model.source()
+        own = source.settings()
+        return GenerationSettings(
+            num_beams=self.num_beams,
+            min_new_tokens=self.new_tokens,
+            max_new_tokens=self.new_tokens,
+            eos_token_ids=own.eos_token_ids,
+            forced_bos_token_id=own.forced_bos_token_id,
+            decoder_start_token_id=_start_token(own, source.config),
+        )
+
+    def runner(self, model: LoadedModel) -> Runner:
+        model.settings = self.settings()
+        return Runner(lambda: model.generate_tokens(self.inputs, batch_size=len(self.inputs)))
+
+
+def generation_workload(name: str, title: str, task: Generation) -> Workload:
+    reference = task.runner(task.model.load("numpy", "tuned", dtype="float64")).call()
+
+    def error(rows: Any) -> float:
+        if list(map(len, rows)) != list(map(len, reference)):
+            return math.inf
+        return sum(row != right for row, right in zip(rows, reference, strict=True)) / len(rows)
+
+    measure = "the share of sequences with a token unlike tuned NumPy's in float64"
+    return Workload(name, title, task, error, 0, measure, useful_flops(task))
+
+
+def useful_flops(task: Generation) -> int:
+    """Reading each input once, then one cached step per beam for each further token."""
+    config, total = task.model.config, 0
+    for length in map(len, task.inputs):
+        src_len, prompt_len = (length, 1) if config.has_encoder else (0, length)
+        reading = forward_flops(config, 1, src_len, prompt_len)
+        total += reading.total - reading.output + reading.output // prompt_len  # the last logits
+        total += sum(
+            decoding_flops(config, task.num_beams, src_len, prompt_len + step)
+            for step in range(1, task.new_tokens)
+        )
+    return total
+
+
+def build_generation(impl: str, kind: Kind, task: Generation, seat: Seat) -> Runner:
+    return task.runner(task.model.load(impl, kind, seat.device))
+
+
+def _start_token(settings: GenerationSettings, config: TransformerConfig) -> int:
+    """Random weights come with none, and any token but padding will do for them."""
+    if settings.decoder_start_token_id is not None:
+        return settings.decoder_start_token_id
+    return int(config.tgt_pad_id == 0)

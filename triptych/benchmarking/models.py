@@ -1,0 +1,65 @@
+"""Our three implementations as contestants, and getting the same weights to each of them."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from shared.config import TransformerConfig
+from triptych.backends import IMPLEMENTATIONS, LABELS, device_for
+from triptych.benchmarking.contest import IMPORTS, Contestant, Kind, Runner, Seat
+from triptych.checkpoints.native import write_checkpoint
+from triptych.loading import LoadedModel, load
+from triptych.sources import Source, resolve
+
+_ADJECTIVES: dict[Kind, str] = {"written": "as written", "tuned": "tuned", "bfloat16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A model that any process can read from disk, a tensor at a time."""
+
+    location: str
+    config: TransformerConfig
+
+    @classmethod
+    def of(cls, source: Source, scratch: Path, seed: int = 0) -> Self:
+        """A bare config's random weights are written under `scratch`."""
+        if source.checkpoint is not None:
+            return cls(source.name, source.config)
+        folder = tempfile.mkdtemp(dir=scratch)
+        write_checkpoint(Path(folder), source.config, source.weights("float32", seed))
+        return cls(folder, source.config)
+
+    def source(self) -> Source:
+        return resolve(self.location, dict(self.config))
+
+    def load(
+        self, impl: str, kind: Kind, device: str = "cpu", dtype: str = "float32"
+    ) -> LoadedModel:
+        return load(
+            self.location,
+            impl,
+            dtype="bfloat16" if kind == "bfloat16" else dtype,
+            device=device_for(impl, device),
+            optimize=kind != "written",
+            overrides=dict(self.config),
+        )
+
+
+def ours(build: Callable[[str, Kind, Any, Seat], Runner], *kinds: Kind) -> list[Contestant]:
+    """A contestant of each kind for each implementation, from `build(impl, kind, task, seat)`."""
+    return [
+        Contestant(
+            f"{impl}-{kind}",
+            f"{LABELS[impl]}, {_ADJECTIVES[kind]}",
+            kind,
+            partial(build, impl, kind),
+            IMPORTS[impl],
+        )
+        for kind in kinds
+        for impl in IMPLEMENTATIONS
+        if (impl, kind) != ("numpy", "bfloat16")
+    ]

@@ -1,0 +1,144 @@
+"""Results as tables: the same cells for a terminal and for Markdown."""
+
+import re
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from triptych.benchmarking.results import Entry, Machine, Race, Results, Target
+from triptych.terminal import format_bytes, heading, printable, table
+
+_VERDICTS = {True: ("met", "green"), False: ("MISSED", "red"), None: ("not judged", "yellow")}
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
+
+
+def describe_machine(machine: Machine) -> list[str]:
+    processor = machine.cpu + (f" and {machine.gpu}" if machine.gpu else "")
+    rates = [f"{name} {rate / 1e9:.0f}" for name, rate in machine.matmul_flops_per_second.items()]
+    return [
+        f"{processor}, {machine.threads} of {machine.cores} cores, "
+        f"{format_bytes(machine.memory_bytes)}, {machine.system}, device {machine.device}",
+        ", ".join(f"{name} {version}" for name, version in machine.versions.items()),
+        f"NumPy's BLAS: {machine.blas}",
+        f"Matrix products in float32, GFLOP/s: {', '.join(rates) or 'not measured'}",
+    ]
+
+
+def terminal(results: Results) -> RenderableType:
+    machine = [Text(printable(line)) for line in describe_machine(results.machine)]
+    return Group(*machine, *(terminal_race(race, results.machine) for race in results.workloads))
+
+
+def terminal_race(race: Race, machine: Machine) -> RenderableType:
+    parts: list[RenderableType] = [heading(printable(race.title))]
+    if rows := _rows(race, machine):
+        figures = table(*rows[0])
+        figures.columns[0].no_wrap = True
+        for row in rows:
+            figures.add_row(*map(printable, row.values()))
+        parts.append(figures)
+    parts += [Text(printable(line), style="yellow") for line in _absences(race)]
+    parts.append(Text(printable(_error_note(race)), style="dim"))
+    for target in race.targets:
+        verdict, colour = _VERDICTS[target.met]
+        parts.append(Text.assemble((verdict, colour), ": ", printable(_claim(target))))
+    return Group(*parts)
+
+
+def markdown(results: Results) -> str:
+    run = f"Run on {results.date[:10]}" + (f" with {results.command}" if results.command else "")
+    blocks = [_bullets([run, *describe_machine(results.machine)])]
+    targets = [
+        {
+            "workload": race.name,
+            "target": target.goal,
+            "measured": target.measured,
+            "verdict": _VERDICTS[target.met][0],
+        }
+        for race in results.workloads
+        for target in race.targets
+    ]
+    if targets:
+        blocks += ["### Targets", _markdown_table(targets, left=4)]
+    for race in results.workloads:
+        blocks.append(f"### {_escape(race.name)}: {_escape(race.title)}")
+        if rows := _rows(race, results.machine):
+            blocks.append(_markdown_table(rows, left=1))
+        blocks += [_bullets(_absences(race)), _escape(_error_note(race))]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _rows(race: Race, machine: Machine) -> list[dict[str, str]]:
+    entries = [entry for entry in race.entries if entry.status == "ok"]
+    return [
+        {"contestant": entry.label, **_cells(race, entry, machine), "error": _error(entry)}
+        for entry in entries
+    ]
+
+
+def _cells(race: Race, entry: Entry, machine: Machine) -> dict[str, str]:
+    first = _time(entry.first_call_seconds)
+    peak = _size(entry.peak_bytes)
+    if race.measure == "peak memory":
+        return {"peak memory": peak, "imports": _size(entry.import_bytes), "first call": first}
+    if race.measure == "memory by length":
+        added = _size(entry.call_bytes)
+        return {"length": str(entry.length), "call adds": added, "peak": peak, "first call": first}
+    rate, quartiles, median = race.rate(entry), entry.quartile_seconds, entry.median_seconds
+    share = machine.share(rate)
+    return {
+        "median": _time(median),
+        "IQR": f"{(quartiles[1] - quartiles[0]) / median:.0%}" if quartiles and median else "",
+        "first call": first,
+        "peak memory": peak,
+        "GFLOP/s": "" if rate is None else f"{rate / 1e9:.{0 if rate >= 1e10 else 2}f}",
+        "share": "" if share is None else f"{share:.0%}",
+    }
+
+
+def _time(seconds: float | None) -> str:
+    return "" if seconds is None else format_seconds(seconds)
+
+
+def _size(count: int | None) -> str:
+    return "" if count is None else format_bytes(count)
+
+
+def _error(entry: Entry) -> str:
+    return "" if entry.error is None else f"{entry.error:.0e}" if entry.error else "0"
+
+
+def _absences(race: Race) -> list[str]:
+    return [
+        f"{entry.label}{f' at {entry.length}' * bool(entry.length)}: "
+        f"{entry.status} ({entry.detail})"
+        for entry in race.entries
+        if entry.status != "ok"
+    ]
+
+
+def _error_note(race: Race) -> str:
+    exempt = any(entry.kind == "bfloat16" for entry in race.entries)
+    limit = f"at most {race.tolerance:g}" + ", except in bfloat16" * exempt
+    return f"Error: {race.error_measure}; {limit}."
+
+
+def _claim(target: Target) -> str:
+    return f"{target.goal} ({target.measured})"
+
+
+def _markdown_table(rows: list[dict[str, str]], left: int) -> str:
+    rules = ["---" if column < left else "--:" for column in range(len(rows[0]))]
+    lines = [list(rows[0]), rules, *([_escape(cell) for cell in row.values()] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _bullets(lines: list[str]) -> str:
+    return "\n".join(f"- {_escape(line)}" for line in lines)
+
+
+def _escape(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", printable(text))

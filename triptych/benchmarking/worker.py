@@ -1,0 +1,100 @@
+"""A contestant's process. Run as a script, so that it is pinned before any library counts cores."""
+
+import importlib
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+_GLANCE = 0.02  # seconds
+_GLANCES = 100
+
+
+def serve(parent: Connection) -> None:
+    """Build, make the first call, then take turns. Each step waits to be asked for."""
+    contestant, task, seat = parent.recv()
+    try:
+        for module in contestant.imports:
+            importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        parent.send(("not installed", f"no module named {error.name}"))
+        return
+    imported = _peak_memory()
+    runner = contestant.build(task, seat)
+    _reply(parent, None)
+
+    parent.recv()
+    built = _peak_memory()
+    resident = _restart_peak()
+    seconds, output = _timed(runner.call)
+    peak = _peak_memory()
+    first = {
+        "first_call_seconds": seconds,
+        "import_bytes": imported,
+        "peak_bytes": max(built, peak),
+        "call_bytes": None if resident is None else max(peak - resident, 0),
+    }
+    _reply(parent, (first, runner.read(output)))
+    del output
+
+    while True:
+        at_least = parent.recv()
+        times = [_timed(runner.call)[0]]
+        while sum(times) < at_least and len(times) < 100:
+            times.append(_timed(runner.call)[0])
+        _reply(parent, times)
+
+
+def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    output = call()
+    return time.perf_counter() - start, output
+
+
+def _reply(parent: Connection, answer: Any) -> None:
+    """Thread pools spin for a while after their work, which would slow the next contestant."""
+    for _ in range(_GLANCES):
+        used = time.process_time()
+        time.sleep(_GLANCE)
+        if time.process_time() - used < _GLANCE / 10:
+            parent.send(("ok", answer))
+            return
+    raise RuntimeError("its threads go on computing after its call has returned")
+
+
+def _peak_memory() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage would start from the parent's peak.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+def _restart_peak() -> int | None:
+    """Forget the peak so far, where the system allows it, and say what is resident."""
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return None
+    return _peak_memory()
+
+
+def main() -> None:
+    parent = Connection(int(sys.argv[1]))
+    sys.path[:], cores = parent.recv()
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
+    try:
+        serve(parent)
+    except (EOFError, BrokenPipeError):  # the parent has gone
+        pass
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        parent.send(("failed", f"{type(error).__name__}: {cause}"))
+
+
+if __name__ == "__main__":
+    main()
