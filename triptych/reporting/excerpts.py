@@ -1,0 +1,89 @@
+"""Definitions, cut by name from the installed source. No implementation is imported."""
+
+import ast
+import importlib.util
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+from pygments.lexers.python import PythonLexer
+from pygments.token import Token
+
+_KINDS = {
+    Token.Comment: "comment",
+    Token.String.Doc: "comment",
+    Token.String: "string",
+    Token.Number: "number",
+    Token.Keyword: "keyword",
+    Token.Operator.Word: "keyword",
+    Token.Name.Decorator: "keyword",
+    Token.Name.Function: "name",
+    Token.Name.Class: "name",
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    runs: list[tuple[str, str]]  # a kind to highlight it as ("" for none), and the text
+
+    @property
+    def text(self) -> str:
+        return "".join(text for _, text in self.runs)
+
+    @property
+    def indent(self) -> int:
+        return len(self.text) - len(self.text.lstrip())
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    file: str
+    first_line: int
+    source: str
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.first_line}"
+
+    def lines(self) -> list[Line]:
+        lines = [Line([])]
+        for token, text in PythonLexer(ensurenl=False).get_tokens(self.source):
+            kind = next((kind for parent, kind in _KINDS.items() if token in parent), "")
+            for index, piece in enumerate(text.split("\n")):
+                if index:
+                    lines.append(Line([]))
+                if piece:
+                    lines[-1].runs.append((kind, piece))
+        return lines
+
+
+def package_folder(impl: str) -> Path:
+    spec = importlib.util.find_spec(f"impl_{impl}")
+    assert spec and spec.origin
+    return Path(spec.origin).parent
+
+
+def find_excerpt(impl: str, definition: str) -> Excerpt:
+    """`definition` is "module.name" or "module.Class.method"."""
+    module, *names = definition.split(".")
+    file = f"impl_{impl}/{module}.py"
+    source = (package_folder(impl) / f"{module}.py").read_text(encoding="utf-8")
+    body = ast.parse(source).body
+    for name in names:
+        wanted = (name, "__call__") if name == "forward" else (name,)
+        node = next((node for node in body if _name(node) in wanted), None)
+        if node is None:
+            raise LookupError(f"{file} does not define {'.'.join(names)}")
+        body = getattr(node, "body", [])
+    assert node is not None
+    first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+    lines = source.split("\n")[first - 1 : node.end_lineno]
+    return Excerpt(file, first, textwrap.dedent("\n".join(lines)))
+
+
+def _name(node: ast.stmt) -> str | None:
+    if isinstance(node, ast.AnnAssign):
+        return ast.unparse(node.target)
+    if isinstance(node, ast.Assign):
+        return ast.unparse(node.targets[0])
+    return getattr(node, "name", None)

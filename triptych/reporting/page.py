@@ -1,0 +1,104 @@
+"""The HTML of a report. Every value is escaped, unless this package made it as markup."""
+
+import re
+from dataclasses import dataclass, replace
+from datetime import date
+from importlib.metadata import version
+from typing import Any
+
+import jinja2
+from markupsafe import Markup, escape
+
+from shared.counts import symbol_values
+from shared.shapes import walk_shapes
+from triptych.agreement import TOLERANCES
+from triptych.backends import LABELS
+from triptych.batches import Batch
+from triptych.comparing import Comparison
+from triptych.counting.rows import parameter_rows
+from triptych.display import to_html
+from triptych.reporting import budget, grids
+from triptych.reporting.alignment import align
+from triptych.reporting.charts import depth_chart
+from triptych.reporting.concepts import CONCEPTS
+from triptych.reporting.diagram import Column
+from triptych.reporting.equations import typeset
+from triptych.reporting.evidence import Evidence, format_error, format_limit
+from triptych.reporting.measuring import Measurements
+from triptych.sources import Source
+from triptych.terminal import printable
+
+
+@dataclass(frozen=True)
+class Findings:
+    """All that one run of `report` has to tell."""
+
+    source: Source
+    texts: list[str]  # empty for random tokens
+    batch: Batch
+    device: str
+    comparison: Comparison
+    measured: Measurements
+    evidence: dict[str, Evidence]  # by concept
+
+    @property
+    def ok(self) -> bool:
+        return self.comparison.ok and all(evidence.ok for evidence in self.evidence.values())
+
+    def first_divergence(self, impl: str) -> str | None:
+        cached = self.evidence["cache"].findings.get(impl)
+        in_cache = "cache" if cached and not cached.ok else None
+        return self.comparison.first_divergence(impl) or in_cache
+
+
+def render(findings: Findings, speed: Any, training: Any) -> str:
+    comparison, config = findings.comparison, findings.source.config
+    labels = grids.label_tokens(findings.batch, findings.source.tokenizer)
+    shapes = list(comparison.input_shapes.values())
+    steps = walk_shapes(config, shapes[0][0], shapes[0][1], shapes[-1][1])
+    template = _environment().get_template("page.html")
+    return template.render(
+        findings=findings,
+        comparison=comparison,
+        config=config,
+        tolerance=TOLERANCES[comparison.dtype],
+        columns=[Column(config, stack, steps) for stack in config.stacks],
+        parameter_rows=list(parameter_rows(config)),
+        symbols=symbol_values(config),
+        parameter_split=budget.parameter_split(config),
+        flop_splits=budget.flop_splits(config),
+        masks=grids.mask_grids(labels[config.stacks[-1]]),
+        attention=grids.attention_maps(findings.measured.attention, labels),
+        depth_chart=depth_chart(comparison),
+        comparison_tables=Markup(to_html(replace(comparison, read_tokens=None))),
+        speed=speed,
+        training=training,
+        today=date.today(),
+        versions={name: version(name) for name in ("triptych", "torch", "jax", "flax", "numpy")},
+    )
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("triptych.reporting"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(LABELS=LABELS, CONCEPTS=CONCEPTS, PARTS=budget.PARTS)
+    environment.filters.update(
+        align=align,
+        typeset=typeset,
+        error=format_error,
+        limit=format_limit,
+        thousands="{:,}".format,
+        prose=lambda text: _marked_up(text, r"`(.+?)`", r"<code>\1</code>"),
+        formula=lambda text: _marked_up(text, r"_(\w+)", r"<sub>\1</sub>"),
+    )
+    return environment
+
+
+def _marked_up(text: str, pattern: str, replacement: str) -> Markup:
+    return Markup(re.sub(pattern, replacement, str(escape(text))))

@@ -1,0 +1,138 @@
+"""`report`: run a model in all three implementations, and write the page."""
+
+import os
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from shared.errors import InputError
+from triptych.backends import LABELS
+from triptych.batches import random_batch
+from triptych.comparing import Comparison, compare
+from triptych.comparing.compare import DEFAULT_TEXTS
+from triptych.display import Displayable
+from triptych.reporting.concepts import CONCEPTS
+from triptych.reporting.evidence import Evidence, gather
+from triptych.reporting.measuring import measure
+from triptych.reporting.page import Findings, render
+from triptych.sources import ModelName, resolve
+from triptych.terminal import Progress, format_bytes, printable, quiet, table
+from triptych.text_batches import teacher_forced_batch
+
+File = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Displayable):
+    path: Path
+    size: int  # in bytes
+    ok: bool
+    comparison: Comparison
+    evidence: dict[str, Evidence]  # by concept
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "ok": self.ok,
+            "path": str(self.path),
+            "bytes": self.size,
+            "model": self.comparison.name,
+            "concepts": {name: asdict(evidence) for name, evidence in self.evidence.items()},
+        }
+
+    def __rich__(self) -> RenderableType:
+        concepts = table("", *LABELS.values())
+        for name, evidence in self.evidence.items():
+            figures = (
+                Text(x.figure, "" if x.ok else "bold red") for x in evidence.findings.values()
+            )
+            if evidence.findings:
+                concepts.add_row(name, *figures)
+        verdict = ("All three agree.", "bold green") if self.ok else ("They disagree.", "bold red")
+        written = f" Wrote {printable(str(self.path))} ({format_bytes(self.size)})."
+        return Group(concepts, Text.assemble("\n", verdict, written))
+
+
+def report(
+    model: ModelName = "base",
+    output: File = "report.html",
+    *,
+    text: str | Sequence[str] | None = None,
+    target: str | Sequence[str] | None = None,
+    benchmarks: File | Sequence[File] = (),
+    training: File | Sequence[File] = (),
+    dtype: str = "float32",
+    seed: int = 0,
+    device: str = "cpu",
+    overrides: Mapping[str, Any] | None = None,
+    progress: Progress = quiet,
+) -> Report:
+    """Write one self-contained page: the three sources side by side, and how well they agree.
+
+    The model runs as in `compare`, and the attention maps are those of the first `text`.
+    `benchmarks` (JSON files) and `training` (run folders) each add a section. The page is written
+    even if the implementations disagree, and then says so. See docs/report.md.
+    """
+    path = Path(output).expanduser()
+    _check_output(path)
+    speed, runs = _paths(benchmarks), _paths(training)
+
+    comparison = compare(
+        model,
+        text=text,
+        target=target,
+        dtype=dtype,
+        seed=seed,
+        device=device,
+        overrides=overrides,
+        progress=progress,
+    )
+    source = resolve(model, overrides)
+    if source.tokenizer is None:
+        texts, shapes = [], list(comparison.input_shapes.values())
+        batch = random_batch(source.config, *shapes[0], shapes[-1][1], seed)
+    else:
+        texts = _listed(DEFAULT_TEXTS if text is None else text)
+        batch = teacher_forced_batch(source, texts, _listed(target or ()))
+    measured = measure(source, batch, comparison.dtype, seed, device, progress)
+    evidence = {name: gather(x, comparison, measured, batch) for name, x in CONCEPTS.items()}
+    findings = Findings(source, texts, batch, device, comparison, measured, evidence)
+
+    progress("Writing the page")
+    page = render(findings, speed, runs).encode()
+    _write(path, page)
+    return Report(path, len(page), findings.ok, comparison, evidence)
+
+
+def _listed(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | os.PathLike) else list(values)
+
+
+def _paths(files: File | Sequence[File]) -> list[Path]:
+    return [Path(file).expanduser() for file in _listed(files)]
+
+
+def _check_output(path: Path) -> None:
+    """Refuse now what would otherwise fail after the models have run, or destroy an input."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"the output must be named .html, not {str(path)!r}")
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an over-long name)
+        raise InputError(f"cannot write {path}: it is a folder")
+    if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: {path.parent} is not a folder that can be written")
+
+
+def _write(path: Path, page: bytes) -> None:
+    """An earlier page is replaced only by a whole one."""
+    partial = path.with_name(f".report-{uuid.uuid4().hex[:8]}")
+    try:
+        partial.write_bytes(page)
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        partial.unlink(missing_ok=True)
