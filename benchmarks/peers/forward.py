@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
-from benchmarks.peers.positions import position_table
 from shared.config import TransformerConfig
 from triptych.benchmarking.contest import Contestant, Runner, Seat
 from triptych.benchmarking.forward import Forward
+from triptych.benchmarking.positions import position_table
 from triptych.checkpoints.families import family_of
 
 
@@ -14,7 +14,7 @@ def build_stock(task: Forward, seat: Seat, fused: bool = True, compiled: bool = 
     """`fused` is PyTorch's default for inference: one kernel per encoder layer, and no padding."""
     import torch
 
-    from benchmarks.peers.stock_torch import StockTransformer
+    from triptych.benchmarking.stock_torch import StockTransformer
 
     torch.backends.mha.set_fastpath_enabled(fused)
     weights = task.model.source().weights()

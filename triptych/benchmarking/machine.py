@@ -33,7 +33,7 @@ def start_results(arena: Arena, contestants: Iterable[Contestant], command: str 
     products = [product for product in _PRODUCTS if imported.issuperset(product.imports)]
     rates, facts = _time_products(arena, products)
     arena.machine = Machine(
-        cpu=_cpu_name(),
+        cpu=cpu_name(),
         cores=os.cpu_count() or 1,
         threads=len(arena.cores),
         memory_bytes=psutil.virtual_memory().total,
@@ -41,7 +41,7 @@ def start_results(arena: Arena, contestants: Iterable[Contestant], command: str 
         device=arena.device,
         gpu=facts.get("gpu"),
         blas=facts.get("blas", "unknown"),
-        versions=_versions(),
+        versions=versions(),
         matmul_flops_per_second=rates,
     )
     date = datetime.now(UTC).isoformat(timespec="seconds")
@@ -109,7 +109,7 @@ def _blas() -> str:
     return str(np.show_config(mode="dicts")["Build Dependencies"]["blas"]["name"])
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     with contextlib.suppress(OSError):
         lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
         facts = {key.strip(): value.strip() for key, _, value in lines}
@@ -120,12 +120,12 @@ def _cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return versions
+            found[package] = importlib.metadata.version(package)
+    return found
 
 
 _PRODUCTS = [

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.peers.positions import position_table
 from shared.config import Stack, TransformerConfig
 from shared.weights import Weight
+from triptych.benchmarking.positions import position_table
 
 
 class StockTransformer(nn.Module):
