@@ -16,14 +16,13 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Bool, Float, Shaped
 
-from impl_flax import params
 from impl_flax.attention import MultiHeadAttention, PerKey, PerQuery
 from impl_flax.buckets import grow, round_up
 from impl_flax.embeddings import TiedOutput
 from impl_flax.layers import ACTIVATIONS, FeedForward, States
 from impl_flax.masks import Mask
 from impl_flax.model import Transformer, padding_mask, peek
-from impl_flax.primitives import HIGHEST
+from impl_flax.primitives import HIGHEST, check_x64
 from shared.inputs import check_memory, check_product_dtype, check_source, check_target
 
 Rows = Shaped[Array, "batch len ..."]
@@ -33,18 +32,10 @@ _SCORES_PER_BLOCK = 1 << 20
 _FEW_ROWS = 64
 
 
-@jax.tree_util.register_dataclass
-@dataclass
-class Packing:
+class Packing(nnx.Pytree):
     """Moves a batch's real tokens between its rows and one long row without padding."""
 
-    visible: Bool[Array, "batch width"]
-    real: Array
-    aligned: Array
-    spread: Array
-
-    @classmethod
-    def of(cls, padding: Bool[np.ndarray, "batch len"]) -> "Packing":
+    def __init__(self, padding: Bool[np.ndarray, "batch len"]) -> None:
         lengths = (~padding).sum(axis=1, keepdims=True)
         columns = np.arange(round_up(int(lengths.max()), bits=3, step=2))
         # For attention, each row's tokens move to its start: then padding is always in the future.
@@ -52,11 +43,17 @@ class Packing:
         real, aligned = _indices(~padding), _indices(visible)
         starts = lengths.cumsum(axis=0) - lengths
         spread = (starts + columns).clip(max=len(real) - 1)
-        return cls(*map(jnp.asarray, (visible, real, aligned, spread)))
+        arrays = jax.device_put((visible, real, aligned, spread))
+        self.visible, self.real, self.aligned, self.spread = arrays
 
     @jax.jit
     def pack(self, x: Rows) -> Packed:
         return x.reshape(-1, *x.shape[2:])[self.real][None]
+
+    def unpack(self, x: Packed, padding: Bool[np.ndarray, "batch len"]) -> Rows:
+        """With zeros at the padding. Kept in `self`, its exact shape would recompile the layers."""
+        tokens = np.cumsum(~padding).reshape(padding.shape) - 1
+        return _gather(x, np.where(padding, len(self.real), tokens))
 
     def to_aligned(self, x: Packed) -> Rows:
         return x[0][self.spread]
@@ -146,7 +143,7 @@ class FastTransformer:
         model.set_attributes(rngs=None)
         for stack in self.config.stacks:
             self._dtype = getattr(model, stack).embedding.tokens.embedding.dtype
-            params.check_x64(self._dtype)
+            check_x64(self._dtype)
             for layer in getattr(model, stack).layers:
                 for name, part in list(vars(layer).items()):
                     if isinstance(part, MultiHeadAttention):
@@ -166,13 +163,13 @@ class FastTransformer:
     def encode(
         self, src: Rows, *, src_padding: Any = None, src_types: Any = None, record: object = None
     ) -> States:
-        params.check_x64(self._dtype)
+        check_x64(self._dtype)
         check_source(self.config, peek, src, src_padding, src_types)
         padding = np.asarray(padding_mask(src, self.config.src_pad_id, src_padding))[:, 0, 0]
-        source = Packing.of(padding)
+        source = Packing(padding)
         x = _embed(self.encoder, source, src, None, src_types)
         x = _run_layers(self.encoder, x, Layout(source, source))
-        return _unpack(x, padding)
+        return source.unpack(x, padding)
 
     def decode(
         self,
@@ -184,17 +181,17 @@ class FastTransformer:
         tgt_positions: Any = None,
         record: object = None,
     ) -> Float[Array, "batch tgt_len vocab"]:
-        params.check_x64(self._dtype)
+        check_x64(self._dtype)
         check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
         check_memory(self.config, tgt, memory, src_mask)
         padding = np.asarray(padding_mask(tgt, self.config.tgt_pad_id, tgt_padding))[:, 0, 0]
-        target, cross = Packing.of(padding), None
+        target, cross = Packing(padding), None
         if memory is not None:
-            source = Packing.of(np.asarray(src_mask)[:, 0, 0])
+            source = Packing(np.asarray(src_mask)[:, 0, 0])
             memory, cross = source.pack(memory), Layout(target, source)
         x = _embed(self.decoder, target, tgt, tgt_positions, None)
         x = _run_layers(self.decoder, x, Layout(target, target, causal=True), memory, cross)
-        return _unpack(_call(self.output, x), padding)
+        return target.unpack(_call(self.output, x), padding)
 
 
 def optimize(model: Transformer, dtype: str | None = None) -> FastTransformer:
@@ -266,12 +263,6 @@ def _run_layers(stack: Any, x: Packed, *arguments: Any) -> Packed:
     for layer in stack.layers:
         x = _call(layer, x, *arguments)
     return x if stack.norm is None else _call(stack.norm, x)
-
-
-def _unpack(x: Packed, padding: Bool[np.ndarray, "batch len"]) -> Rows:
-    """With zeros where the padding was."""
-    tokens = np.cumsum(~padding).reshape(padding.shape) - 1
-    return _gather(x, np.where(padding, x.shape[1], tokens))
 
 
 @jax.jit

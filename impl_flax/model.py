@@ -13,7 +13,7 @@ from impl_flax import params
 from impl_flax.embeddings import Embedding, Ids, TiedOutput
 from impl_flax.layers import DecoderLayer, EncoderLayer, Memory, SourceMask, States
 from impl_flax.masks import Mask, create_future_mask, create_padding_mask
-from impl_flax.primitives import LayerNorm, Linear
+from impl_flax.primitives import LayerNorm, Linear, check_x64, named_modules
 from shared.config import TransformerConfig
 from shared.counts import ParameterCount
 from shared.inputs import check_call, check_memory, check_source, check_target
@@ -127,7 +127,7 @@ class Transformer(nnx.Module):
         src_types: SourceIds | None = None,
         record: Record = no_record,
     ) -> Memory:
-        params.check_x64(self.encoder.embedding.tokens.embedding.dtype)
+        check_x64(self.encoder.embedding.tokens.embedding.dtype)
         check_source(self.config, peek, src, src_padding, src_types)
         src_mask = padding_mask(src, self.config.src_pad_id, src_padding)
         return self.encoder(src, src_mask, None, src_types, record)
@@ -142,7 +142,7 @@ class Transformer(nnx.Module):
         tgt_positions: TargetIds | None = None,
         record: Record = no_record,
     ) -> Logits:
-        params.check_x64(self.decoder.embedding.tokens.embedding.dtype)
+        check_x64(self.decoder.embedding.tokens.embedding.dtype)
         check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
         check_memory(self.config, tgt, memory, src_mask)
         tgt_mask = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
@@ -153,7 +153,7 @@ class Transformer(nnx.Module):
         self, src: SourceIds | None = None, tgt: TargetIds | None = None, **keywords: Any
     ) -> dict[str, Float[Array, "..."]]:
         """Every intermediate value of a call, by name, in the order computed."""
-        recorder = Recorder(params.named_modules(self))
+        recorder = Recorder(named_modules(self))
         output = self(src, tgt, **keywords, record=recorder)
         return recorder.values | {"output": output}
 

@@ -1,16 +1,15 @@
 """Between Flax's parameters and the flat dict of weights that all three exchange."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from impl_flax.primitives import check_x64, named_modules
 from shared.config import TransformerConfig
 from shared.counts import ParameterCount, part_of
-from shared.errors import InputError
 from shared.shapes import weight_shapes
 from shared.weights import Weight, Weights, checked_weights
 
@@ -47,19 +46,6 @@ def count(model: nnx.Module) -> ParameterCount:
     for path, parameter in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         parts[part_of(".".join(map(str, path[:-1])))] += parameter.size
     return ParameterCount(**parts)
-
-
-def named_modules(model: nnx.Module) -> Iterator[tuple[str, nnx.Module]]:
-    for path, module in nnx.iter_modules(model):
-        yield ".".join(map(str, path)), module
-
-
-def check_x64(dtype: np.dtype) -> None:
-    """JAX would round float64 to float32 without a word."""
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise InputError(
-            "float64 weights need `with jax.enable_x64():` around building and calling"
-        )
 
 
 def _locate(model: nnx.Module, name: str) -> tuple[nnx.Module, str]:

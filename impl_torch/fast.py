@@ -6,7 +6,6 @@
 """
 
 import copy
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
 
+from impl_torch import onednn
 from impl_torch.attention import MultiHeadAttention, PerKey, PerQuery
 from impl_torch.embeddings import TiedOutput
 from impl_torch.layers import ACTIVATIONS, FeedForward, States
@@ -23,14 +23,6 @@ from shared.inputs import check_memory, check_product_dtype, check_source, check
 
 Rows = Shaped[Tensor, "batch len ..."]
 Packed = Shaped[Tensor, "1 tokens ..."]
-
-_FUSED_ACTIVATIONS = {
-    None: ("none", ""),
-    "relu": ("relu", ""),
-    "gelu": ("gelu", "none"),
-    "gelu_tanh": ("gelu", "tanh"),
-    "silu": ("swish", ""),
-}
 
 
 class Packing:
@@ -84,15 +76,16 @@ class FastLinear(nn.Module):
         super().__init__()
         self.dtype = getattr(torch, dtype) if dtype else weight.dtype
         self.activation = activation
-        self.is_packed = weight.is_cpu and _onednn_works(self.dtype)
+        self.is_packed = weight.is_cpu and onednn.works(self.dtype)
         weight = weight.detach().to(self.dtype)
-        self.weight = _pack(weight) if self.is_packed else weight
+        self.weight = onednn.pack(weight) if self.is_packed else weight
         self.bias = None if bias is None else bias.detach().to(self.dtype)
 
     def forward(self, x: Float[Tensor, "*rows d_in"]) -> Float[Tensor, "*rows d_out"]:
+        factors = x.to(self.dtype), self.weight, self.bias
         if self.is_packed:
-            return _multiply(x.to(self.dtype), self.weight, self.bias, self.activation).to(x.dtype)
-        y = F.linear(x.to(self.dtype), self.weight, self.bias).to(x.dtype)
+            return onednn.linear(*factors, self.activation).to(x.dtype)
+        y = F.linear(*factors).to(x.dtype)
         return y if self.activation is None else ACTIVATIONS[self.activation](y)
 
 
@@ -210,24 +203,3 @@ def _indices(chosen: Bool[Tensor, "batch len"]) -> Tensor:
     """Flat indices. A batch that is all padding keeps one token, so that no array is empty."""
     indices = chosen.flatten().nonzero()[:, 0]
     return indices if len(indices) else indices.new_zeros(1)
-
-
-def _pack(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 32)
-
-
-def _multiply(x: Tensor, packed: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    name, variant = _FUSED_ACTIVATIONS[activation]
-    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, name, [], variant)
-
-
-@cache
-def _onednn_works(dtype: torch.dtype) -> bool:
-    """The two operators above are private, so they are tried out before they are trusted."""
-    weight = torch.arange(-6, 6, device="cpu").reshape(4, 3).to(dtype)
-    x, bias = weight[1:3], weight[:, 0].clone()
-    try:
-        product = _multiply(x, _pack(weight), bias, "relu")
-    except (AttributeError, RuntimeError, TypeError):
-        return False
-    return torch.equal(product, F.linear(x, weight, bias).relu())

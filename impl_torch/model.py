@@ -12,6 +12,7 @@ from impl_torch import params
 from impl_torch.embeddings import Embedding, Ids, TiedOutput
 from impl_torch.layers import DecoderLayer, EncoderLayer, Memory, SourceMask, States
 from impl_torch.masks import Mask, create_future_mask, create_padding_mask
+from impl_torch.primitives import initialize, unallocated
 from shared.config import TransformerConfig
 from shared.counts import ParameterCount
 from shared.inputs import check_call, check_memory, check_source, check_target
@@ -87,7 +88,7 @@ class Transformer(nn.Module):
                 if config.tie_embeddings == "none"
                 else TiedOutput(self.decoder.embedding.tokens, config.output_bias)
             )
-        params.initialize(self)
+        initialize(self)
 
     def forward(
         self,
@@ -155,7 +156,7 @@ class Transformer(nn.Module):
     @classmethod
     def from_weights(cls, config: TransformerConfig, weights: Mapping[str, Weight]) -> Self:
         """A model that holds a copy of the weights and computes in their dtype, dropout off."""
-        with params.unallocated():
+        with unallocated():
             model = cls(config)
         params.load(model, config, weights)
         return model.eval()
@@ -167,7 +168,7 @@ class Transformer(nn.Module):
 
 def count_parameters(config: TransformerConfig) -> ParameterCount:
     """Count this implementation's parameters without allocating them."""
-    with params.unallocated():
+    with unallocated():
         return params.count(Transformer(config))
 
 

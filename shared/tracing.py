@@ -1,11 +1,12 @@
 """How a model reports its intermediate values without knowing who is listening."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 Array = TypeVar("Array")
 
 
+@runtime_checkable
 class Record(Protocol):
     """Takes a module's result and named intermediates, and hands the result back."""
 

@@ -58,7 +58,7 @@ def _block(renderable: RenderableType) -> str:
         return "".join(map(_block, renderable.renderables))
     if isinstance(renderable, Padding):
         inside = _block(renderable.renderable)
-        return f'<div style="padding-left:{renderable.left}ch">{inside}</div>'
+        return f'<div style="padding:{renderable.top}em 0 0 {renderable.left}ch">{inside}</div>'
     if isinstance(renderable, Table):
         return _table(renderable)
     if isinstance(renderable, Text | str):
@@ -78,16 +78,17 @@ def _table(table: Table) -> str:
     head = row("th", [column.header for column in table.columns]) if table.show_header else ""
     rows = zip(table.rows, *(column.cells for column in table.columns), strict=True)
     body = "".join(row("td", cells, about.style) for about, *cells in rows)
-    return f'<table style="margin-left:0"><thead>{head}</thead><tbody>{body}</tbody></table>'
+    above, below = (_block(text) if text else "" for text in (table.title, table.caption))
+    inside = f"<thead>{head}</thead><tbody>{body}</tbody>"
+    return f'{above}<table style="margin-left:0">{inside}</table>{below}'
 
 
 def _inline(text: Text | str) -> str:
     if isinstance(text, str):
         return escape(text)
-    runs = ((escape(run.text), _css(run.style)) for run in text.render(console()))
-    inside = "".join(f'<span style="{css}">{run}</span>' if css else run for run, css in runs)
-    # Rendering applies the base style only to a text that has spans.
-    return f'<span style="{_css(text.style)}">{inside}</span>' if text.style else inside
+    # A text without spans renders without its own style.
+    runs = ((escape(x.text), _css(x.style or text.style)) for x in text.render(console()))
+    return "".join(f'<span style="{css}">{run}</span>' if css else run for run, css in runs)
 
 
 def _css(style: Style | str | None) -> str:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from shared.config import TransformerConfig
-from shared.errors import InputError
+from shared.errors import InputError, first_few
 from shared.weights import Weight, check_dtype
 from triptych.atomic import atomic_folder
 from triptych.backends import Backend, get_backend
-from triptych.checkpoints.native import write_checkpoint
+from triptych.checkpoints.native import FILE_NAMES, write_checkpoint
 from triptych.checkpoints.tokenization import Tokenizer
 from triptych.generation.decoding import decode
 from triptych.generation.lines import Generated, Lines
@@ -145,15 +145,18 @@ def load(
 def save(model: Any, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Write any implementation's `Transformer`, or what `load` returned, in our own format.
 
-    `overwrite` replaces a whole folder, and only one that holds a checkpoint.
+    `overwrite` replaces a folder only if it holds nothing but a checkpoint's files.
     """
     folder = Path(folder).expanduser()
     is_loaded = isinstance(model, LoadedModel)
     if not is_loaded and not hasattr(model, "to_weights"):
         raise InputError(f"save takes a Transformer or a loaded model, not {type(model).__name__}")
-    holds_files = folder.is_dir() and any(folder.iterdir())
-    if overwrite and holds_files and not (folder / "model.safetensors").exists():
-        raise InputError(f"{folder} holds no checkpoint, so it will not be overwritten")
+    if overwrite and folder.is_dir():
+        others = sorted({path.name for path in folder.iterdir()} - FILE_NAMES)
+        if others:
+            raise InputError(
+                f"{folder} also holds {first_few(others)}, which overwriting would lose"
+            )
     with atomic_folder(folder, overwrite) as new:
         if is_loaded:
             write_checkpoint(new, model.config, model._weights(), model.tokenizer, model.settings)

@@ -1,6 +1,7 @@
 """Where a checkpoint's files are: in a folder, or on the Hugging Face hub."""
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,14 +48,19 @@ class HubRepository(Files):
         self._revision = self.require("config.json").parent.name
 
     def find(self, filename: str, download: bool = True) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        import huggingface_hub as hub
+        from huggingface_hub import errors
 
+        file: dict[str, Any] = {"filename": filename, "revision": self._revision}
         try:
-            if self._revision is not None:
-                cached = try_to_load_from_cache(self.name, filename, revision=self._revision)
-                if cached is not None or not download:
-                    return Path(cached) if isinstance(cached, str) else None
-            return Path(hf_hub_download(self.name, filename, revision=self._revision))
+            cached = hub.try_to_load_from_cache(self.name, **file)
+            if self._revision and (cached is not None or not download):
+                return Path(cached) if isinstance(cached, str) else None
+            if cached is None:
+                # With no network this fails at once, where a download retries for 23 seconds.
+                with suppress(errors.HfHubHTTPError):
+                    hub.get_hf_file_metadata(hub.hf_hub_url(self.name, **file))
+            return Path(hub.hf_hub_download(self.name, **file))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.GatedRepoError:

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from triptych.generation.settings import GenerationSettings
 
 FORMAT_VERSION = 1
+FILE_NAMES = {
+    *("config.json", "model.safetensors", "tokenizer.json"),
+    *("source.spm", "target.spm", "vocab.json", "target_vocab.json"),  # Marian's tokenizer
+}
 
 
 class Native(Family):

@@ -67,7 +67,9 @@ def make_request(
     if len(ids) > limit:
         why = f"{limit_name} less {_least_new_tokens(settings)} new"
         why = "max_len" if config.has_encoder else why
-        raise InputError(f"has {len(ids)} tokens, and the limit is {limit} ({why})")
+        raise InputError(
+            f"has {len(ids)} tokens, over the limit of {limit} ({why}): see --truncate"
+        )
     vocab_size = config.vocab_size(config.stacks[0])
     for token in ids:
         if not hasattr(token, "__index__") or not 0 <= token < vocab_size:

@@ -1,0 +1,196 @@
+"""Checkpoints as transformers saves them give what transformers gives."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import run_cli
+from tests.tiny_checkpoints import FAMILIES, TEXTS, load_reference, reference_output, save_tiny
+from triptych import count, load
+from triptych.agreement import step_error
+from triptych.backends import get_backend
+from triptych.sources import resolve
+from triptych.text_batches import teacher_forced_batch
+
+PAIRS = list(zip(TEXTS, TEXTS[::-1], strict=True))
+
+
+def assert_matches_transformers(folder, impl="numpy", texts=TEXTS, like=None):
+    batch = teacher_forced_batch(resolve(folder), texts)
+    reference, _ = load_reference(like or folder, dtype=torch.float32)
+    expected = reference_output(reference, batch.arguments, batch)
+    backend = get_backend(impl)
+    output = backend.numpy(load(folder, impl).model(**backend.arrays(batch.arguments)))
+    assert step_error("output", output, expected, batch.src_padding, batch.tgt_padding) < 1e-5
+
+
+@pytest.fixture
+def copy(checkpoints, tmp_path):
+    return lambda family: shutil.copytree(checkpoints[family], tmp_path / family)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in edit(load_file(path)).items()}
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_outputs_match(checkpoints, backend, family):
+    texts = PAIRS if family == "bert" else TEXTS
+    assert_matches_transformers(checkpoints[family], backend.name, texts)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("bart", {"tie_word_embeddings": False, "scale_embedding": True}),
+        ("gpt2", {"tie_word_embeddings": False, "n_inner": 20, "activation_function": "relu"}),
+        ("marian", {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": 90}),
+    ],
+)
+def test_other_settings_match(tmp_path, family, changes):
+    assert_matches_transformers(save_tiny(family, tmp_path / family, **changes))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("older_files", [False, True])
+def test_tokens_match(copy, family, older_files):
+    folder = copy(family)
+    _, theirs = load_reference(folder)
+    if older_files:
+        (folder / "tokenizer.json").unlink(missing_ok=True)
+    ours = resolve(folder).tokenizer
+    for text in [*TEXTS, ">>deu<< Größe 雪", "A </s> child"]:
+        ids = theirs(text).input_ids
+        assert ours.encode(text).ids == ids
+        assert ours.encode_target(text) == theirs(text_target=text).input_ids
+    ids = theirs(TEXTS[0]).input_ids
+    text = theirs.decode(ids, skip_special_tokens=True)
+    assert ours.decode(ids).replace(" .", ".") == text.replace(" .", ".")
+    if family == "bert":
+        assert ours.encode(*PAIRS[0]).types == theirs(*PAIRS[0]).token_type_ids
+
+
+def test_a_tokenizer_file_neither_pads_nor_truncates(copy):
+    folder = copy("bert")
+    expected = resolve(folder).tokenizer.encode(TEXTS[0]).ids
+    padding = {"strategy": {"Fixed": 40}, "direction": "Right", "pad_to_multiple_of": None}
+    padding |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
+    truncation = {"max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    edit_json(folder / "tokenizer.json", padding=padding, truncation=truncation)
+    assert resolve(folder).tokenizer.encode(TEXTS[0]).ids == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "renames"),
+    [
+        ("bart", {"model.": ""}),
+        ("bart", {"model.shared": "model.decoder.embed_tokens"}),
+        ("bart", {"model.shared": "lm_head"}),
+        ("gpt2", {"transformer.": ""}),
+        ("bert", {"bert.": "", "Norm.weight": "Norm.gamma", "Norm.bias": "Norm.beta"}),
+    ],
+)
+def test_other_names_for_the_same_tensors(checkpoints, copy, family, renames):
+    folder = copy(family)
+    for old, new in renames.items():
+        edit_tensors(folder, lambda t, a=old, b=new: {k.replace(a, b): v for k, v in t.items()})
+    assert_matches_transformers(folder, like=checkpoints[family])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("form", ["shards", "pickle"])
+def test_other_file_forms(copy, form, dtype):
+    folder = copy("bart")
+    model, _ = load_reference(folder, dtype=dtype)
+    model.final_logits_bias.normal_()  # usually zeros; honoured when it is not
+    (folder / "model.safetensors").rename(folder / "elsewhere")
+    if form == "shards":
+        model.save_pretrained(folder, max_shard_size="20KB")
+        assert len(list(folder.glob("model-*.safetensors"))) > 1
+    else:
+        torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    assert_matches_transformers(folder)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_count_accounts_for_every_stored_number_and_needs_only_the_config(copy, family):
+    folder = copy(family)
+    stored = sum(x.numel() for x in load_file(folder / "model.safetensors").values())
+    result = count(folder)
+    assert result.parameters.total + sum(x.size for x in result.stored.unused) == stored
+    kinds = {"bart": {"buffer"}, "bert": {"pooler", "task head"}}.get(family, set())
+    assert {tensor.kind for tensor in result.stored.unused} == kinds
+    assert f"{stored:,}" in str(result)
+    (folder / "model.safetensors").unlink()
+    assert count(folder).parameters == count(folder / "config.json").parameters == result.parameters
+
+
+def generate(folder):
+    return run_cli("generate", folder, "--text", "A child", "--impl", "numpy")
+
+
+@pytest.mark.parametrize(
+    ("family", "file", "changes", "words"),
+    [
+        ("bart", "config", {"model_type": "t5"}, "'t5' is not one of bart, bert, gpt2, marian"),
+        ("bart", "config", {"decoder_ffn_dim": 8}, "encoder_ffn_dim 40 and decoder_ffn_dim 8"),
+        ("bart", "config", {"normalize_before": True}, "normalize_before"),
+        ("bart", "config", {"activation_function": "mish"}, "'mish'"),
+        ("bart", "config", {"encoder_layers": 3}, "not stored: encoder.layers.2"),
+        ("bart", "config", {"encoder_layers": 1}, "no place for the stored model.encoder.layers.1"),
+        ("bart", "config", {"d_model": 12}, "has shape"),
+        ("bart", "config", {"auto_map": {"AutoModel": "x.Y"}}, "auto_map"),
+        ("bert", "config", {"position_embedding_type": "relative_key"}, "relative_key"),
+        ("bert", "config", {}, "no decoder"),
+        ("gpt2", "config", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
+        ("gpt2", "generation_config", {"typical_p": 0.5}, "typical_p"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(copy, family, file, changes, words):
+    folder = copy(family)
+    edit_json(folder / f"{file}.json", **changes)
+    generate(folder).assert_refused(words)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "tokenizer.json", "config.json"])
+def test_a_cut_off_file_is_named(copy, file):
+    path = copy("bart") / file
+    path.write_bytes(path.read_bytes()[:-100])
+    generate(path.parent).assert_refused(file)
+
+
+def test_a_missing_shard_is_named(copy):
+    folder = copy("bart")
+    (folder / "model.safetensors").rename(folder / "one.safetensors")
+    generate(folder).assert_refused("has no weights")
+    index = {"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    generate(folder).assert_refused("lacks the shard two.safetensors")
+
+
+def test_tied_copies_that_differ_are_refused(copy):
+    folder = copy("bart")
+    edit_tensors(folder, lambda t: t | {"lm_head.weight": t["model.shared.weight"] + 1})
+    generate(folder).assert_refused("ties model.shared.weight to lm_head.weight")
+
+
+def test_code_in_a_pickle_is_not_run(copy):
+    folder = copy("bart")
+    (folder / "model.safetensors").unlink()
+
+    class Touch:
+        def __reduce__(self):
+            return (folder / "ran").touch, ()
+
+    torch.save({"weight": Touch()}, folder / "pytorch_model.bin")
+    generate(folder).assert_refused("could run code")
+    assert not (folder / "ran").exists()

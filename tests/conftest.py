@@ -1,0 +1,29 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["torch", "flax", "numpy"])
+def backend(request):
+    """Each implementation in turn."""
+    from triptych.backends import get_backend
+
+    backend = get_backend(request.param)
+    with backend.running():
+        yield backend
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """A tiny random checkpoint of each family, with its tokenizer, as transformers saves them."""
+    from tests.tiny_checkpoints import FAMILIES, save_tiny
+
+    root = tmp_path_factory.mktemp("checkpoints")
+    return {family: save_tiny(family, root / family) for family in FAMILIES}

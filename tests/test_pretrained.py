@@ -1,0 +1,78 @@
+"""Real checkpoints against transformers. `make test-pretrained` downloads them: 3 GB."""
+
+from functools import cache
+
+import pytest
+
+from tests.support import run_cli
+from tests.tiny_checkpoints import TEXTS, load_reference, reference_output, reference_tokens
+from triptych import count, load
+from triptych.agreement import step_error
+from triptych.backends import IMPLEMENTATIONS, get_backend
+from triptych.sources import resolve
+from triptych.text_batches import teacher_forced_batch
+
+pytestmark = pytest.mark.pretrained
+
+# Parameters, and numbers stored.
+MODELS = {
+    "facebook/bart-base": (139_420_416, 139_420_416),
+    "facebook/bart-large-cnn": (406_290_432, 406_290_432),
+    "google-bert/bert-base-uncased": (108_891_648, 110_106_428),
+    "sentence-transformers/all-MiniLM-L6-v2": (22_565_376, 22_713_728),
+    "distilbert/distilgpt2": (81_912_576, 88_204_032),
+}
+ARTICLES = [
+    "The town's only bridge closed on Monday after inspectors found cracks in two of its piers. "
+    "Drivers now face a detour of eleven miles, and the bus company has doubled its service along "
+    "the river. The council says that repairs will take until spring and cost about four million "
+    "pounds. Shop owners on the far bank fear that they will lose their winter trade, and have "
+    "asked for a ferry to be run in the meantime.",
+    "A school in the hills has begun to grow its own vegetables. Pupils planted beans and potatoes "
+    "in April, and the kitchen expects to buy a third less this autumn.",
+]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_outputs_and_counts(name):
+    source = resolve(name)
+    texts = list(zip(TEXTS, TEXTS[::-1], strict=True)) if source.config.type_vocab_size else TEXTS
+    batch = teacher_forced_batch(source, texts)
+    reference, tokenizer = load_reference(name)
+    assert source.tokenizer.encode(ARTICLES[0] * 2).ids == tokenizer(ARTICLES[0] * 2).input_ids
+    expected = reference_output(reference, batch.arguments, batch)
+    assert (count(name).parameters.total, count(name).stored.total) == MODELS[name]
+    for backend in map(get_backend, IMPLEMENTATIONS):
+        assert backend.module().count_parameters(source.config).total == MODELS[name][0]
+        with backend.running():
+            model = backend.build(source.config, source.weights())
+            for path, each in (("readable", model), ("tuned", backend.module().optimize(model))):
+                output = backend.numpy(each(**backend.arrays(batch.arguments)))
+                error = step_error("output", output, expected, batch.src_padding, batch.tgt_padding)
+                print(f"{name} {backend.name} {path}: {error:.1e}")
+                assert error < 1e-5
+
+
+@cache
+def transformers_tokens(name, texts, **settings):
+    model, tokenizer = load_reference(name)
+    return [reference_tokens(model, tokenizer, text, **settings) for text in texts]
+
+
+@pytest.mark.parametrize("impl", IMPLEMENTATIONS)
+@pytest.mark.parametrize(
+    ("name", "texts"), [("facebook/bart-large-cnn", ARTICLES), ("distilbert/distilgpt2", TEXTS)]
+)
+def test_generation_matches_token_for_token(name, texts, impl):
+    loaded = load(name, impl)
+    other = {"num_beams": 1 if loaded.settings.num_beams > 1 else 4, "max_new_tokens": 30}
+    for settings in ({}, other):
+        ours = [result.tokens for result in loaded.stream(texts, **settings)]
+        assert ours == transformers_tokens(name, tuple(texts), **settings)
+
+
+def test_the_readmes_comparison():
+    run = run_cli("compare", "facebook/bart-base", "--text", TEXTS[0], "--json")
+    assert run.status == 0
+    for outcome in run.json["implementations"].values():
+        assert "".join(outcome["predicted_tokens"][0]) == f"<s>{TEXTS[0]}</s>"
