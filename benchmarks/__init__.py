@@ -15,6 +15,7 @@ WORKLOADS = (
     "greedy_batch",
     "beam_search",
     "greedy_single",
+    "training",
     "memory_by_length",
     "loading_memory",
 )

@@ -1,13 +1,12 @@
 """Beam search for a few sentences, which reorders the cache at every step."""
 
 from benchmarks import lineups, targets
-from benchmarks.peers.generating import CTRANSLATE2_SPLIT
 from benchmarks.suite import Options, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
 from triptych.benchmarking.results import Race
 
-CONTESTANTS = [*lineups.GENERATING, CTRANSLATE2_SPLIT]
+CONTESTANTS = lineups.GENERATING
 
 
 def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:

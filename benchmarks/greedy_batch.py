@@ -1,13 +1,12 @@
 """Greedy generation for a batch of sentences."""
 
 from benchmarks import lineups, targets
-from benchmarks.peers.generating import CTRANSLATE2_SPLIT
 from benchmarks.suite import Options, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
 from triptych.benchmarking.results import Race
 
-CONTESTANTS = [*lineups.GENERATING, CTRANSLATE2_SPLIT]
+CONTESTANTS = lineups.GENERATING
 
 
 def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:

@@ -1,12 +1,13 @@
 """The peers for a forward pass of the paper's model, holding our weights."""
 
+import os
 from functools import partial
 from typing import Any
 
+from benchmarks.peers.positions import position_table
 from shared.config import TransformerConfig
 from triptych.benchmarking.contest import Contestant, Runner, Seat
 from triptych.benchmarking.forward import Forward
-from triptych.benchmarking.positions import position_table
 from triptych.checkpoints.families import family_of
 
 
@@ -14,14 +15,18 @@ def build_stock(task: Forward, seat: Seat, fused: bool = True, compiled: bool = 
     """`fused` is PyTorch's default for inference: one kernel per encoder layer, and no padding."""
     import torch
 
-    from triptych.benchmarking.stock_torch import StockTransformer
+    from benchmarks.peers.stock_torch import StockTransformer
 
     torch.backends.mha.set_fastpath_enabled(fused)
     weights = task.model.source().weights()
     model: Any = StockTransformer(task.model.config, weights).to(seat.device).eval()
     if compiled:
+        # Nothing compiled by an earlier run may shorten the first call.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(seat.scratch / "inductor")
         # Freezing lets the compiler prepack the weights.
-        torch._inductor.config.freezing = True
+        from torch._inductor import config
+
+        config.freezing = True
         model = torch.compile(model, dynamic=False)
     arguments = dict(task.batch.arguments)
     if task.batch.src_padding is not None and task.batch.src_padding.any():
@@ -98,7 +103,7 @@ PEERS = [
         "peer",
         # The fused kernel is opaque to the compiler, which could then improve nothing.
         partial(build_stock, fused=False, compiled=True),
-        ("torch", "torch._inductor.config"),
+        ("torch",),
     ),
     Contestant("transformers", "transformers", "peer", build_marian, ("torch", "transformers")),
 ]

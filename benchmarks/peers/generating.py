@@ -1,6 +1,5 @@
 """The peers for generating with a Hugging Face encoder-decoder, from ids to ids."""
 
-import fcntl
 import json
 import subprocess
 import sys
@@ -40,18 +39,12 @@ def build_transformers(task: Generation, seat: Seat) -> Runner:
     return Runner(call)
 
 
-def build_ctranslate2(task: Generation, seat: Seat, split: bool = False) -> Runner:
-    """With `split`, each core takes its own part of the batch; without, all share every product."""
+def build_ctranslate2(task: Generation, seat: Seat) -> Runner:
     import ctranslate2
 
     folder, settings = _converted(task.model.location, seat.scratch), task.settings()
-    workers = seat.threads if split else 1
     translator = ctranslate2.Translator(
-        str(folder),
-        seat.device,
-        compute_type="float32",
-        inter_threads=workers,
-        intra_threads=seat.threads // workers,
+        str(folder), seat.device, compute_type="float32", intra_threads=seat.threads
     )
     pieces = json.loads((folder / "shared_vocabulary.json").read_text(encoding="utf-8"))
     ids = {piece: index for index, piece in enumerate(pieces)}
@@ -61,7 +54,6 @@ def build_ctranslate2(task: Generation, seat: Seat, split: bool = False) -> Runn
         translator.translate_batch,
         sources,
         target_prefix=None if first is None else [[pieces[first]]] * len(sources),
-        max_batch_size=-(-len(sources) // workers),
         beam_size=settings.num_beams,
         min_decoding_length=task.new_tokens,
         max_decoding_length=task.new_tokens,
@@ -72,17 +64,12 @@ def build_ctranslate2(task: Generation, seat: Seat, split: bool = False) -> Runn
 def _converted(model: str, scratch: Path) -> Path:
     """Converted once per run, by a process whose memory is not the contestant's."""
     folder = scratch / f"ctranslate2-{model.replace('/', '-')}"
-    with (scratch / "ctranslate2.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.exists():
-            converter = [sys.executable, "-m", "ctranslate2.converters.transformers"]
-            done = subprocess.run(
-                [*converter, "--model", model, "--output_dir", folder],
-                capture_output=True,
-                text=True,
-            )
-            if done.returncode:
-                raise RuntimeError(f"cannot convert: {done.stderr.strip().splitlines()[-1]}")
+    if not folder.exists():
+        converter = [sys.executable, "-m", "ctranslate2.converters.transformers"]
+        command = [*converter, "--model", model, "--output_dir", str(folder)]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"cannot convert: {done.stderr.strip().splitlines()[-1:]}")
     return folder
 
 
@@ -90,10 +77,3 @@ TRANSFORMERS = Contestant(
     "transformers", "transformers", "peer", build_transformers, ("torch", "transformers")
 )
 CTRANSLATE2 = Contestant("ctranslate2", "CTranslate2", "peer", build_ctranslate2, ("ctranslate2",))
-CTRANSLATE2_SPLIT = Contestant(
-    "ctranslate2-split",
-    "CTranslate2, split batch",
-    "peer",
-    partial(build_ctranslate2, split=True),
-    ("ctranslate2",),
-)

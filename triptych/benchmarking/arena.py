@@ -1,7 +1,6 @@
 """Running contestants against each other under the same conditions."""
 
 import math
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -14,6 +13,7 @@ from triptych.backends import get_backend
 from triptych.benchmarking.contest import Contestant, Seat, Workload
 from triptych.benchmarking.process import Process, Withdrawn
 from triptych.benchmarking.results import Entry, Machine, Race
+from triptych.hardware import usable_cores
 from triptych.terminal import Progress, quiet
 
 
@@ -36,7 +36,7 @@ class Arena:
         if not 0 < self.time_limit <= 1e6:
             raise InputError(f"time_limit must be above 0 and at most 1e6, not {self.time_limit}")
         get_backend("torch", self.device)
-        cores = _usable_cores()
+        cores = usable_cores()
         if self.threads is not None and self.threads > len(cores):
             raise InputError(f"threads is {self.threads}, but there are {len(cores)} cores to use")
         self.cores = cores[: self.threads]
@@ -81,6 +81,7 @@ class Arena:
             error_measure=workload.error_measure,
             tolerance=workload.tolerance,
             useful_flops=workload.useful_flops,
+            tokens=workload.tokens,
             entries=[lane.entry for lane in lanes],
         )
 
@@ -94,7 +95,7 @@ class _Lane:
     def __init__(self, contestant: Contestant, arena: Arena) -> None:
         self.contestant = contestant
         self.entry = Entry(name=contestant.name, label=contestant.label, kind=contestant.kind)
-        self.process = Process(arena.cores, contestant.environment)
+        self.process = Process(arena.cores)
         self._build_limit = max(arena.time_limit, Arena.time_limit)
         self._limit = min(arena.time_limit, contestant.time_limit or math.inf)
 
@@ -139,9 +140,3 @@ class _Lane:
             self.entry.status, self.entry.detail = reason.status, reason.detail
             self.entry.seconds = []
             self.close()
-
-
-def _usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))

@@ -1,6 +1,6 @@
 """What a benchmark is made of: a workload, and contestants that each do it their own way."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,7 +58,6 @@ class Contestant:
     kind: Kind
     build: Callable[[Any, Seat], Runner]
     imports: tuple[str, ...]  # if one is absent, the contestant is "not installed"
-    environment: Mapping[str, str] = field(default_factory=dict)
     time_limit: float | None = None  # seconds for all its calls, where less than the arena's
 
     @property
@@ -76,6 +75,7 @@ class Workload:
     tolerance: float
     error_measure: str = "max|a - b| / max|b| against NumPy in float64"
     useful_flops: int | None = None  # of one call, padding excluded
+    tokens: int | None = None  # of one call, where tokens a second is the usual figure
 
 
 def choose(contestants: Iterable[Contestant], only: Sequence[str]) -> list[Contestant]:

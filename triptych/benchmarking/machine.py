@@ -1,14 +1,11 @@
 """The hardware, the versions, and the best rate of matrix products that they reach."""
 
-import contextlib
 import copy
-import importlib.metadata
 import os
 import platform
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,8 +17,8 @@ from triptych.backends import LABELS, HostArray
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant, Runner, Seat, Workload
 from triptych.benchmarking.results import Machine, Results
+from triptych.hardware import cpu_name, versions
 
-_PACKAGES = ("triptych", "torch", "jax", "flax", "numpy", "transformers", "ctranslate2")
 _LIBRARIES = {"torch": "torch", "flax": "jax", "numpy": "numpy"}
 _MATRIX_SIZES = {"cpu": 1536, "cuda": 4096}
 _CHECKED_ROWS = 8
@@ -107,25 +104,6 @@ def _blas() -> str:
             kernel = f", {pool['architecture']} kernel" if "architecture" in pool else ""
             return f"{pool['internal_api']} {pool['version']}{kernel}"
     return str(np.show_config(mode="dicts")["Build Dependencies"]["blas"]["name"])
-
-
-def cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-        facts = {key.strip(): value.strip() for key, _, value in lines}
-        if "model name" in facts:
-            flags = facts.get("flags", "").split()
-            notable = [f for f in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if f in flags]
-            return facts["model name"] + (f" ({', '.join(notable)})" if notable else "")
-    return platform.processor() or platform.machine()
-
-
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[package] = importlib.metadata.version(package)
-    return found
 
 
 _PRODUCTS = [

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ def environment(threads: int) -> dict[str, str]:
 
 
 class Process:
-    def __init__(self, cores: Sequence[int], variables: Mapping[str, str]) -> None:
+    def __init__(self, cores: Sequence[int]) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in close)
         script = Path(__file__).with_name("worker.py")
@@ -54,7 +54,7 @@ class Process:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", script, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
-                env=environment(len(cores)) | dict(variables),
+                env=environment(len(cores)),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,

@@ -54,6 +54,9 @@ class Entry(Record):
         lower, _, upper = statistics.quantiles(self.seconds, method="inclusive")
         return lower, upper
 
+    def per_second(self, amount: int | None) -> float | None:
+        return amount / self.median_seconds if amount and self.median_seconds else None
+
 
 class Target(Record):
     """`met` is None where a contestant that the target needs gave no figure."""
@@ -72,6 +75,7 @@ class Race(Record):
     error_measure: str
     tolerance: float
     useful_flops: Count | None = None
+    tokens: Count | None = None
     entries: list[Entry]
     targets: list[Target] = []
 
@@ -82,9 +86,7 @@ class Race(Record):
 
     def rate(self, entry: Entry) -> float | None:
         """Useful FLOP/s."""
-        if self.useful_flops is None or entry.median_seconds is None:
-            return None
-        return self.useful_flops / entry.median_seconds
+        return entry.per_second(self.useful_flops)
 
 
 class Machine(Record):
@@ -127,6 +129,7 @@ class Results(Displayable, Record):
         for race, race_table in zip(self.workloads, table["workloads"], strict=True):
             for entry, entry_table in zip(race.entries, race_table["entries"], strict=True):
                 entry_table["flops_per_second"] = race.rate(entry)
+                entry_table["tokens_per_second"] = entry.per_second(race.tokens)
                 entry_table["share_of_matmul"] = self.machine.share(race.rate(entry))
         return table
 

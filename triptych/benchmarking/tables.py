@@ -95,6 +95,7 @@ def _cells(race: Race, entry: Entry, machine: Machine) -> dict[str, str]:
         "first call": first,
         "peak memory": peak,
         "GFLOP/s": "" if rate is None else f"{rate / 1e9:.{0 if rate >= 1e10 else 2}f}",
+        **({"tokens/s": f"{entry.per_second(race.tokens) or 0:,.0f}"} if race.tokens else {}),
         "share": "" if share is None else f"{share:.0%}",
     }
 
