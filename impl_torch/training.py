@@ -21,6 +21,8 @@ from shared.config import TransformerConfig
 from shared.training import PackedBatch, Rows, StepSettings, TrainingState
 from shared.weights import Weights
 
+_ROWS_OF_LOGITS = 384  # few enough to stay in the cache, and enough for an efficient product
+
 
 def create_sentence_mask(queries: Rows, keys: Rows) -> Mask:
     """Hide from each query the padding, and the other sentences of its row."""
@@ -53,7 +55,8 @@ def summed_loss(model: Transformer, batch: PackedBatch, smoothing: float) -> Flo
     table, bias = _output_layer(model, x)
     of_label = (x * table.index_select(0, labels)).sum(dim=-1) + bias.index_select(0, labels)
     mean = x @ table.mean(dim=0) + bias.mean()
-    return (_LogSumExp.apply(x, table, bias) - (1 - smoothing) * of_label - smoothing * mean).sum()
+    log_sum_exp = _SummedLogSumExp.apply(x, table, bias, x.requires_grad)
+    return log_sum_exp - ((1 - smoothing) * of_label + smoothing * mean).sum()
 
 
 class Trainer:
@@ -227,23 +230,32 @@ class _FusedAttention(MultiHeadAttention):
         return self.output(heads.transpose(1, 2).reshape(x.shape))
 
 
-class _LogSumExp(torch.autograd.Function):
-    """logsumexp(x table^T + bias). Autograd would fill four arrays of the logits' size, not one."""
+class _SummedLogSumExp(torch.autograd.Function):
+    """logsumexp(x table^T + bias), summed. Its gradient for the logits is their softmax.
+
+    That is taken at once, a block of rows at a time, so the logits are never all in memory.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, table: Tensor, bias: Tensor) -> Float[Tensor, "labels"]:
-        logits = F.linear(x, table, bias)
-        largest = logits.amax(dim=-1)
-        probabilities = torch.softmax(logits, dim=-1, out=logits)
-        ctx.save_for_backward(x, table, probabilities)
-        return largest - probabilities.amax(dim=-1).log()
+    def forward(ctx: Any, x: Tensor, table: Tensor, bias: Tensor, differentiate: bool) -> Tensor:
+        total, block = x.new_zeros(()), x.new_empty(min(len(x), _ROWS_OF_LOGITS), len(table))
+        of_x, of_table, of_bias = ctx.gradients = [*map(torch.zeros_like, (x, table, bias))]
+        for rows, of_rows in zip(
+            x.split(_ROWS_OF_LOGITS), of_x.split(_ROWS_OF_LOGITS), strict=True
+        ):
+            logits = torch.addmm(bias, rows, table.T, out=block[: len(rows)])
+            largest = logits.amax(dim=-1)
+            softmax = torch.softmax(logits, dim=-1, out=logits)
+            total += (largest - softmax.amax(dim=-1).log()).sum()
+            if differentiate:
+                torch.mm(softmax, table, out=of_rows)
+                of_table.addmm_(softmax.T, rows)
+                of_bias += softmax.sum(dim=0)
+        return total
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, table, probabilities = ctx.saved_tensors
-        scale = gradients[0][:, None]
-        of_bias = gradients[0] @ probabilities
-        return scale * (probabilities @ table), probabilities.T @ (scale * x), of_bias
+    def backward(ctx: Any, *of_total: Tensor) -> tuple[Tensor | None, ...]:
+        return *(gradient * of_total[0] for gradient in ctx.gradients), None
 
 
 def _output_layer(

@@ -1,3 +1,4 @@
+import jax
 import pytest
 
 from tests.training.support import Project
@@ -15,3 +16,12 @@ def unbroken(tmp_path_factory):
     run = project.train()
     assert run.status == 0, run.err
     return project.path / "run"
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation():
+    """These models are so small that XLA would take longer to optimise them than to run them."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

@@ -11,7 +11,7 @@ from triptych.training.toy import toy_corpora
 # As small as a run can be. Each new shape costs Flax a compilation, so tests keep to this one.
 RECIPE = """
 vocab_size = 300
-batch_tokens = 240
+batch_tokens = 180
 steps = 12
 learning_rate = 1e-3
 warmup_steps = 3

@@ -53,7 +53,7 @@ def run_together(project, arguments, environments):
 def test_the_shards_of_these_tests_hold_unequal_numbers_of_tokens(project, unbroken):
     tokenizer = RunFolder(unbroken).read().tokenizer
     pairs = encode_corpus(Corpus("", project.lines["src"], project.lines["tgt"]), tokenizer, 32)
-    batch, _ = next(Packer(pairs.sources, pairs.targets, 240, 1).shuffled(0, Position()))
+    batch, _ = next(Packer(pairs.sources, pairs.targets, 180, 1).shuffled(0, Position()))
     assert len(batch.labels) % 2, "an odd number of rows, so that one shard gets a row of padding"
     first, second = (batch.divisible_by(2).tgt.sentences > 0).reshape(2, -1).sum(axis=1)
     assert first != second

@@ -12,7 +12,7 @@ import pytest
 
 import triptych
 from tests.support import ROOT, run_cli
-from tests.training.support import assert_same_run, latest, losses
+from tests.training.support import assert_same_run, latest, losses, metrics
 from triptych.training.folder import RunFolder
 
 
@@ -28,6 +28,10 @@ def test_a_run_goes_from_pytorch_to_flax_and_back_even_with_dropout(project, unb
     in_flax = project.train("--resume", "--steps=9", "--impl=flax")
     assert in_flax.json["compilations"] == 2  # the step and the validation loss, over two epochs
     project.train("--resume")
+    starts = {
+        line["step"]: line["impl"] for line in metrics(project.path / "run") if "impl" in line
+    }
+    assert starts == {1: "torch", 4: "flax", 10: "torch"}
     assert_same_run(project.path / "run", unbroken, tolerance=1e-10)
 
 

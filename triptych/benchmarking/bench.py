@@ -10,13 +10,15 @@ from shared.errors import InputError, require_at_least
 from shared.shapes import choose_lengths, walk_shapes
 from triptych.batches import Batch, random_batch
 from triptych.benchmarking.arena import Arena
-from triptych.benchmarking.contest import Kind, choose, parse_only
+from triptych.benchmarking.contest import choose, parse_only
 from triptych.benchmarking.forward import build_forward, forward_workload
 from triptych.benchmarking.generating import Generation, Rows, build_generation, generation_workload
 from triptych.benchmarking.machine import start_results
 from triptych.benchmarking.models import Stored, ours
 from triptych.benchmarking.results import Results
-from triptych.comparing.memory import require_memory
+from triptych.benchmarking.training import TRAINERS, Training, training_workload
+from triptych.comparing.memory import bytes_to_train, require_memory
+from triptych.comparing.objective import with_labels
 from triptych.generation.settings import GenerationSettings
 from triptych.sources import ModelName, resolve
 from triptych.terminal import Progress, quiet
@@ -34,6 +36,7 @@ def bench(
     padded: bool = False,
     new_tokens: int | None = None,
     num_beams: int = 1,
+    train: bool = False,
     only: str | Iterable[str] | None = None,
     bfloat16: bool = False,
     threads: int | None = None,
@@ -46,18 +49,21 @@ def bench(
 ) -> Results:
     """Time PyTorch, Flax and NumPy, as written and as tuned, on a batch of random tokens.
 
-    The work is a forward pass or, with `new_tokens`, generating that many. `padded` makes the rows
-    shrink to half of the length. `only` chooses contestants, such as "tuned" or "torch,flax-tuned".
-    One whose output differs from that of NumPy in float64 gets no time.
+    The work is a forward pass; with `new_tokens`, generating that many; or with `train`, a training
+    step, beside stock `nn.Transformer`. `padded` makes the rows shrink to half of the length.
+    `only` chooses contestants, such as "tuned" or "torch,flax-tuned". One whose output differs from
+    that of NumPy in float64 gets no time.
     """
     require_at_least(1, batch_size=batch_size, new_tokens=new_tokens, num_beams=num_beams)
     require_at_least(0, seed=seed)
+    if train and (new_tokens is not None or bfloat16):
+        raise InputError("train times a step in float32: leave new_tokens and bfloat16 out")
     build: Any = build_forward if new_tokens is None else build_generation
-    kinds: list[Kind] = ["written", "tuned", "bfloat16"]
-    words = parse_only(only, ours(build, *kinds))
+    everyone = TRAINERS if train else ours(build, "written", "tuned", "bfloat16")
+    words = parse_only(only, everyone)
     if not bfloat16 and not any("bfloat16" in word for word in words):
-        kinds.remove("bfloat16")
-    contestants = choose(ours(build, *kinds), words)
+        everyone = [one for one in everyone if one.kind != "bfloat16"]
+    contestants = choose(everyone, words)
     arena = Arena(threads, device, rounds, time_limit=time_limit, progress=progress)
 
     source = resolve(model, overrides)
@@ -65,15 +71,21 @@ def bench(
     lengths = choose_lengths(config, src_len, tgt_len, _DEFAULT_LENGTH, _DEFAULT_LENGTH)
     _check_generation(config, new_tokens, num_beams, tgt_len, lengths[1])
     require_memory(_bytes_needed(config, batch_size * num_beams, *lengths, len(contestants)))
+    if train:  # in float32, so half of the estimate
+        require_memory(len(contestants) * bytes_to_train(config, batch_size, *lengths) // 2)
     batch = random_batch(config, batch_size, *lengths, seed, padded)
 
     with arena:
         progress("Running the reference: NumPy in float64")
         stored = Stored.of(source, arena.scratch, seed)
-        if new_tokens is None:
-            size = " + ".join(str(batch.arguments[x].shape[1]) for x in _sides(batch))
-            title = f"{source.name}, forward, batch {batch_size} × length {size}"
-            workload = forward_workload("forward", title + ", padded" * padded, stored, batch)
+        size = " + ".join(str(batch.arguments[x].shape[1]) for x in _sides(batch))
+        size = f"batch {batch_size} × length {size}" + ", padded" * padded
+        if train:
+            batches = [with_labels(config, batch)]
+            title = f"{source.name}, training step, {size}"
+            workload = training_workload("train", title, Training(stored, batches, batches))
+        elif new_tokens is None:
+            workload = forward_workload("forward", f"{source.name}, forward, {size}", stored, batch)
         else:
             search = "greedy" if num_beams == 1 else f"{num_beams} beams"
             title = f"{source.name}, {search}, batch {batch_size} × {new_tokens} new tokens"

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from shared.config import TransformerConfig
-from shared.training import TrainingState
+from shared.training import PackedBatch, TrainingState
 from shared.weights import Weights
 from triptych.agreement import relative_error
 from triptych.backends import LABELS, get_backend
@@ -34,19 +34,20 @@ def compare_gradients(
     progress: Progress,
 ) -> GradientComparison:
     """`weights` are float64, and are rounded to `dtype` for the two frameworks."""
-    losses, gradients = {"numpy": reference_loss(config, weights, batch)}, {}
+    labelled = with_labels(config, batch)
+    losses, gradients = {"numpy": reference_loss(config, weights, labelled)}, {}
     state = TrainingState.start({name: x.astype(dtype, copy=False) for name, x in weights.items()})
     for impl in TRAINABLE:
         progress(f"Differentiating {LABELS[impl]} in {dtype}")
         with trainer_class(impl, dtype, device) as make_trainer:
             trainer = make_trainer(config, state, SETTINGS, tuned=False)
-            losses[impl], gradients[impl] = trainer.gradients(with_labels(config, batch))
+            losses[impl], gradients[impl] = trainer.gradients(labelled)
         del trainer
         gc.collect()  # so that only one model is held at a time
 
     progress("Taking finite differences of NumPy in float64")
     slopes = [
-        _slope_errors(config, weights, batch, gradients, [seed, n], SLOPE_TOLERANCES[dtype])
+        _slope_errors(config, weights, labelled, gradients, [seed, n], SLOPE_TOLERANCES[dtype])
         for n in range(_DIRECTIONS)
     ]
     result = GradientComparison(
@@ -76,7 +77,7 @@ def _errors(actual: Weights, reference: Weights) -> dict[str, float]:
 def _slope_errors(
     config: TransformerConfig,
     weights: Weights,
-    batch: Batch,
+    batch: PackedBatch,
     gradients: dict[str, Weights],
     seed: list[int],
     tolerance: float,

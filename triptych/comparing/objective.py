@@ -30,11 +30,19 @@ def with_labels(config: TransformerConfig, batch: Batch) -> PackedBatch:
     return PackedBatch(rows.get("src"), rows.get("tgt"), labels)
 
 
-def reference_loss(config: TransformerConfig, weights: Mapping[str, Weight], batch: Batch) -> float:
-    """The textbook's label-smoothed cross-entropy, from the NumPy model's ordinary call."""
-    labelled = with_labels(config, batch)
-    real = labelled.last.sentences > 0
-    logits = get_backend("numpy").build(config, weights)(**batch.arguments)[real]
+def reference_loss(
+    config: TransformerConfig, weights: Mapping[str, Weight], batch: PackedBatch
+) -> float:
+    """The textbook's label-smoothed cross-entropy, from the NumPy model's ordinary call.
+
+    The batch must have one sentence to a row.
+    """
+    arguments = {"src_types": batch.src and batch.src.types}
+    for side, rows in (("src", batch.src), ("tgt", batch.tgt)):
+        if rows is not None:
+            arguments |= {side: rows.ids, f"{side}_padding": rows.sentences == 0}
+    real = batch.last.sentences > 0
+    logits = get_backend("numpy").build(config, weights)(**arguments)[real]
     wanted = np.full_like(logits, SETTINGS.label_smoothing / logits.shape[1])
-    wanted[np.arange(len(logits)), labelled.labels[real]] += 1 - SETTINGS.label_smoothing
+    wanted[np.arange(len(logits)), batch.labels[real]] += 1 - SETTINGS.label_smoothing
     return float(-(wanted * log_softmax(logits, axis=1)).sum(axis=1).mean())

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from shared.errors import InputError
 from triptych.generation.settings import GenerationSettings
+from triptych.hardware import describe_hardware
 from triptych.terminal import Progress
 from triptych.training.folder import RunFolder, Snapshot
 from triptych.training.packing import Packer
@@ -30,7 +31,8 @@ class Loop:
     packer: Packer
     validator: Validator
     generation: GenerationSettings
-    translator: tuple[str, str]  # implementation and device
+    impl: str
+    device: str
     folder: RunFolder | None
     progress: Progress
 
@@ -38,45 +40,48 @@ class Loop:
         start, recipe = self.snapshot, self.snapshot.recipe
         if start.state.step == recipe.steps:
             return self._validate()  # for the report alone: the metrics have it
-        steps = range(start.state.step + 1, recipe.steps + 1)
-        batches = self.packer.shuffled(recipe.seed, start.position)
-        seconds, tokens, reported, validation = start.seconds, start.tokens, -math.inf, None
+        validation = None
         with _deferred_interrupt() as interrupted:
-            for step in steps:
-                began, rate = time.perf_counter(), recipe.rate(step)
-                batch, position = next(batches)
-                loss = self.trainer.step(batch, rate)
-                if not math.isfinite(loss):
-                    self._diverge(step, loss)
-                seconds, tokens = seconds + time.perf_counter() - began, tokens + batch.num_tokens
-                epoch = position.epoch + 1
-                self._log(
-                    step, epoch=epoch, loss=loss, learning_rate=rate, tokens=tokens, seconds=seconds
-                )
-                if seconds >= reported + _SECONDS_BETWEEN_REPORTS:
-                    reported, left = seconds, (recipe.steps - step) * seconds / step
-                    self.progress(
-                        f"step {step:,} of {recipe.steps:,}, epoch {epoch}: loss {loss:.3f}, "
-                        f"{tokens / seconds:,.0f} tokens a second, {_duration(left)} left"
-                    )
-
+            for step, standing in self._steps():
                 validating = step % recipe.validate_every == 0 or step == recipe.steps
                 saving = step % recipe.checkpoint_every == 0 or step == recipe.steps
-                stopping = interrupted.is_set()
+                if not (validating or saving or interrupted.is_set()):
+                    continue
                 if validating or saving:
                     self._check_weights(step)
-                if validating or saving or stopping:
-                    state = self.trainer.state()
-                    self.snapshot = replace(
-                        start, state=state, position=position, seconds=seconds, tokens=tokens
-                    )
+                self.snapshot = replace(start, state=self.trainer.state(), **standing)
                 if validating and (validation := self._validate()):
                     self._log(step, **validation.metrics())
+                stopping = interrupted.is_set()
                 if self.folder and (saving or stopping):
                     self.folder.save(self.snapshot, self.generation)
                 if stopping:
                     raise KeyboardInterrupt
         return validation
+
+    def _steps(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Take and report each step that is left. Yields it, and what it changes in a snapshot."""
+        start, recipe = self.snapshot, self.snapshot.recipe
+        batches = self.packer.shuffled(recipe.seed, start.position)
+        seconds, tokens, reported = start.seconds, start.tokens, -math.inf
+        first_line = {"impl": self.impl, "hardware": describe_hardware(self.impl, self.device)}
+        for step in range(start.state.step + 1, recipe.steps + 1):
+            began, rate = time.perf_counter(), recipe.rate(step)
+            batch, position = next(batches)
+            loss = self.trainer.step(batch, rate)
+            if not math.isfinite(loss):
+                self._diverge(step, loss)
+            seconds, tokens = seconds + time.perf_counter() - began, tokens + batch.num_tokens
+            epoch, so_far = position.epoch + 1, {"tokens": tokens, "seconds": seconds}
+            self._log(step, epoch=epoch, loss=loss, learning_rate=rate, **so_far, **first_line)
+            first_line = {}
+            if seconds >= reported + _SECONDS_BETWEEN_REPORTS:
+                reported, left = seconds, (recipe.steps - step) * seconds / step
+                self.progress(
+                    f"step {step:,} of {recipe.steps:,}, epoch {epoch}: loss {loss:.3f}, "
+                    f"{tokens / seconds:,.0f} tokens a second, {_duration(left)} left"
+                )
+            yield step, {"position": position, **so_far}
 
     def _check_weights(self, step: int) -> None:
         """A step's loss is from before its update, so it cannot vouch for the weights after it."""
@@ -90,7 +95,9 @@ class Loop:
         loss = self.validator.loss(self.trainer)
         if self.folder is None:
             return None
-        translations = self.validator.translate(self.snapshot, self.generation, *self.translator)
+        translations = self.validator.translate(
+            self.snapshot, self.generation, self.impl, self.device
+        )
         bleu = corpus_bleu(translations, text.targets)
         self.progress(f"step {step:,}: validation loss {loss:.3f}, BLEU {bleu.score:.1f}")
         example = {

@@ -95,18 +95,24 @@ class Packer:
         return taken
 
     def _assemble(self, plan: list[list[int]]) -> PackedBatch:
-        src = pack_rows(
-            [[self._sources[pair] for pair in row] for row in plan], self.shape.src_width
-        )
-        tgt = pack_rows(
-            [[self._targets[pair] for pair in row] for row in plan], self.shape.tgt_width
-        )
-        shifted = np.where(tgt.positions == 0, self._start_id, np.roll(tgt.ids, 1, axis=1))
-        return PackedBatch(src, tgt._replace(ids=shifted), labels=tgt.ids)
+        rows = [[(self._sources[pair], self._targets[pair]) for pair in row] for row in plan]
+        return assemble(rows, self.shape.src_width, self.shape.tgt_width, self._start_id)
 
 
-def pack_rows(rows: Sequence[Sequence[Sentence]], width: int) -> Rows:
-    """Lay each row's sentences end to end."""
+def assemble(
+    rows: Sequence[Sequence[tuple[Sentence, Sentence]]],
+    src_width: int,
+    tgt_width: int,
+    start_id: int,
+) -> PackedBatch:
+    """A batch from the pairs of each row."""
+    src = _end_to_end([[source for source, _ in row] for row in rows], src_width)
+    tgt = _end_to_end([[target for _, target in row] for row in rows], tgt_width)
+    shifted = np.where(tgt.positions == 0, start_id, np.roll(tgt.ids, 1, axis=1))
+    return PackedBatch(src, tgt._replace(ids=shifted), labels=tgt.ids)
+
+
+def _end_to_end(rows: Sequence[Sequence[Sentence]], width: int) -> Rows:
     ids, positions, sentences = np.zeros((3, len(rows), width), dtype=np.int32)
     for row, contents in enumerate(rows):
         start = 0

@@ -98,7 +98,8 @@ def train(
             Packer(pairs.sources, pairs.targets, chosen.batch_tokens, START_ID),
             Validator(held_out, chosen.batch_tokens),
             generation,
-            (impl, device),
+            impl,
+            device,
             folder if group.is_first else None,
             progress,
         )

@@ -1,6 +1,6 @@
 """The two frameworks' training steps, behind one interface. Each is imported on first use."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Protocol
@@ -22,6 +22,12 @@ class Trainer(Protocol):
     def loss(self, batch: PackedBatch) -> float: ...
     def gradients(self, batch: PackedBatch) -> tuple[float, Weights]: ...
     def state(self) -> TrainingState: ...
+
+
+def mean_loss(loss: Callable[[PackedBatch], float], batches: Sequence[PackedBatch]) -> float:
+    """Per label, over batches that hold unequal numbers of them."""
+    total = sum(loss(batch) * batch.num_labels for batch in batches)
+    return total / sum(batch.num_labels for batch in batches)
 
 
 def check_trainable(impl: str) -> None:

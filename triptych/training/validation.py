@@ -10,7 +10,7 @@ from triptych.loading import LoadedModel
 from triptych.training.corpus import EncodedCorpus
 from triptych.training.folder import Snapshot
 from triptych.training.packing import Packer
-from triptych.training.steps import Trainer
+from triptych.training.steps import Trainer, mean_loss
 from triptych.training.subwords import START_ID
 
 
@@ -33,8 +33,7 @@ class Validator:
 
     def loss(self, trainer: Trainer) -> float:
         """Per target token, label-smoothed like the training loss. All processes must call this."""
-        total = sum(trainer.loss(batch) * batch.num_labels for batch in self.batches)
-        return total / sum(batch.num_labels for batch in self.batches)
+        return mean_loss(trainer.loss, self.batches)
 
     def translate(
         self, snapshot: Snapshot, generation: GenerationSettings, impl: str, device: str

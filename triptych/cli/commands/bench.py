@@ -21,6 +21,9 @@ def bench(
         int | None, typer.Option(help="Time generating this many tokens, not a forward pass.")
     ] = None,
     num_beams: Annotated[int, typer.Option(help="With --new-tokens.")] = 1,
+    train: Annotated[
+        bool, typer.Option("--train", help="Time a training step, beside nn.Transformer.")
+    ] = False,
     only: Annotated[
         list[str] | None,
         typer.Option(metavar="NAMES", help="Some contestants: tuned, or torch,flax-written."),
@@ -54,6 +57,7 @@ def bench(
             padded=padded,
             new_tokens=new_tokens,
             num_beams=num_beams,
+            train=train,
             only=only,
             bfloat16=bfloat16,
             threads=threads,

@@ -1,0 +1,89 @@
+"""Training the model of the Multi30k recipe, on random sentences of that corpus's lengths."""
+
+import numpy as np
+
+from benchmarks import targets
+from benchmarks.suite import Options, main
+from shared.training import PackedBatch
+from triptych.benchmarking.arena import Arena
+from triptych.benchmarking.contest import Contestant
+from triptych.benchmarking.models import Stored
+from triptych.benchmarking.results import Race
+from triptych.benchmarking.training import TRAINERS, Training, training_workload
+from triptych.sources import resolve
+from triptych.training.packing import Packer, assemble
+from triptych.training.recipe import Recipe, make_recipe
+from triptych.training.subwords import END_ID, START_ID
+
+CONTESTANTS = TRAINERS
+
+Pair = tuple[list[int], list[int]]
+
+# Of the logarithms of Multi30k's German and English lengths, in the recipe's subwords.
+_MEAN, _COVARIANCE = (2.81, 2.76), ((0.117, 0.091), (0.091, 0.095))
+_CORPUS_SIZE = 29_000
+
+
+def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
+    recipe = make_recipe("multi30k", None, {})
+    model = Stored.of(resolve(recipe.config()), arena.scratch)
+    task = training_task(model, recipe, count=2 if options.quick else 16)
+    pairs = sum(len(batch.labels) for batch in task.padded)
+    title = f"the Multi30k recipe's model, training on {pairs:,} sentence pairs"
+    race = arena.race(training_workload("training", title, task), contestants)
+    both = ("torch-tuned", "flax-tuned")
+    race.targets = [
+        targets.speedup(race, "our best is 1.5× nn.Transformer", 1.5, ["nn"]),
+        targets.speedup(race, "neither is behind it", 1, ["nn"], both),
+    ]
+    return race
+
+
+def training_task(model: Stored, recipe: Recipe, count: int) -> Training:
+    """An even sample of `count` padded batches, and the same pairs packed as `train` packs them.
+
+    The padded ones are cut from a whole sorted corpus, so that they have as little padding as
+    batching by length can give.
+    """
+    groups = _by_length(_random_corpus(recipe), recipe.batch_tokens)
+    sample = [groups[(2 * n + 1) * len(groups) // (2 * count)] for n in range(count)]
+    pairs = [pair for group in sample for pair in group]
+    order = np.random.default_rng(0).permutation(len(pairs))
+    sources, translations = zip(*(pairs[index] for index in order), strict=True)
+    packer = Packer(sources, translations, recipe.batch_tokens, START_ID)
+    return Training(model, [*map(_padded, sample)], [*packer.in_order()])
+
+
+def _random_corpus(recipe: Recipe) -> list[Pair]:
+    """To the time of a step, only the lengths matter."""
+    random = np.random.default_rng(0)
+    lengths = (
+        np.exp(random.multivariate_normal(_MEAN, _COVARIANCE, _CORPUS_SIZE)).round().astype(int)
+    )
+
+    def sentence(length: int) -> list[int]:
+        return random.integers(END_ID + 1, recipe.vocab_size, length).tolist()
+
+    return [(sentence(s), sentence(t)) for s, t in lengths if max(s, t) <= recipe.longest_sentence]
+
+
+def _by_length(pairs: list[Pair], batch_tokens: int) -> list[list[Pair]]:
+    """Batches of up to `batch_tokens` target tokens, of pairs that are alike in length."""
+    groups: list[list[Pair]] = [[]]
+    tokens = 0
+    for pair in sorted(pairs, key=lambda pair: (len(pair[1]), len(pair[0]))):
+        if tokens + len(pair[1]) > batch_tokens:
+            groups.append([])
+            tokens = 0
+        groups[-1].append(pair)
+        tokens += len(pair[1])
+    return groups
+
+
+def _padded(pairs: list[Pair]) -> PackedBatch:
+    src_width, tgt_width = (max(map(len, side)) for side in zip(*pairs, strict=True))
+    return assemble([[pair] for pair in pairs], src_width, tgt_width, START_ID)
+
+
+if __name__ == "__main__":
+    main("training")

@@ -1,0 +1,86 @@
+"""The workload of training steps: forward, loss, backward and Adam's update, with dropout."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from shared.costs import training_flops
+from shared.training import PackedBatch, TrainingState
+from triptych.agreement import TOLERANCES
+from triptych.backends import LABELS
+from triptych.benchmarking.contest import IMPORTS, Contestant, Runner, Seat, Workload
+from triptych.benchmarking.models import Stored
+from triptych.comparing.objective import SETTINGS, reference_loss
+from triptych.training.allocator import reusing_memory
+from triptych.training.steps import TRAINABLE, mean_loss
+
+_LEARNING_RATE = 1e-4
+_FOR_LIFE = ExitStack()  # of a contestant's process
+
+
+@dataclass(frozen=True)
+class Training:
+    """The same sentences twice. A call takes one step on each batch of its kind."""
+
+    model: Stored
+    padded: Sequence[PackedBatch]  # one sentence to a row, which is all that stock layers take
+    packed: Sequence[PackedBatch]
+
+
+def training_workload(name: str, title: str, task: Training) -> Workload:
+    config, weights = task.model.config, task.model.source().weights("float64")
+    reference = mean_loss(partial(reference_loss, config, dict(weights)), task.padded)
+
+    def error(output: tuple[float, list[float]]) -> float:
+        before, of_steps = output
+        return abs(before - reference) / reference if math.isfinite(sum(of_steps)) else math.inf
+
+    flops = sum(
+        training_flops(config, 1, *(_length(rows, row) for rows in (batch.src, batch.tgt)))
+        for batch in task.padded
+        for row in range(len(batch.labels))
+    )
+    measure = "of the loss before any step, dropout off, relative to NumPy's in float64"
+    tokens = sum(batch.num_tokens for batch in task.padded)
+    return Workload(name, title, task, error, TOLERANCES["float32"].output, measure, flops, tokens)
+
+
+def _build_ours(impl: str, task: Training, seat: Seat) -> Runner:
+    _FOR_LIFE.enter_context(reusing_memory())  # as `train` does
+    module = seat.backend(impl).module("training")
+    state = TrainingState.start(dict(task.model.source().weights()))
+    return _runner(module.Trainer(task.model.config, state, SETTINGS, seat.device), task.packed)
+
+
+def _build_stock(task: Training, seat: Seat) -> Runner:
+    from triptych.benchmarking.stock_training import StockTrainer
+
+    seat.backend("torch")
+    weights = dict(task.model.source().weights())
+    return _runner(StockTrainer(task.model.config, weights, SETTINGS, seat.device), task.padded)
+
+
+def _runner(trainer: Any, batches: Sequence[PackedBatch]) -> Runner:
+    before = mean_loss(trainer.loss, batches)
+    return Runner(
+        lambda: [trainer.step(batch, _LEARNING_RATE) for batch in batches],
+        lambda losses: (before, losses),
+    )
+
+
+def _length(rows: Any, row: int) -> int:
+    return 0 if rows is None else int(rows.sentences[row].sum())
+
+
+TRAINERS = [
+    *(
+        Contestant(
+            f"{x}-tuned", f"{LABELS[x]}, tuned", "tuned", partial(_build_ours, x), IMPORTS[x]
+        )
+        for x in TRAINABLE
+    ),
+    Contestant("nn", "nn.Transformer", "peer", _build_stock, IMPORTS["torch"]),
+]
