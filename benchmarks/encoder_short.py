@@ -1,5 +1,7 @@
 """Many short rows through the encoder, where the linear maps are nearly all of the work."""
 
+from dataclasses import replace
+
 from benchmarks import lineups, targets
 from benchmarks.suite import Options, main
 from triptych.benchmarking.arena import Arena
@@ -8,7 +10,11 @@ from triptych.benchmarking.forward import build_forward
 from triptych.benchmarking.models import ours
 from triptych.benchmarking.results import Race
 
-CONTESTANTS = [*lineups.FORWARD, *lineups.time_boxed(ours(build_forward, "bfloat16"))]
+# bfloat16 has a time limit: a CPU with no units for it emulates it, perhaps very slowly.
+CONTESTANTS = [
+    *lineups.FORWARD,
+    *(replace(contestant, time_limit=15) for contestant in ours(build_forward, "bfloat16")),
+]
 
 
 def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:

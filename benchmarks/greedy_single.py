@@ -4,11 +4,9 @@ from benchmarks import lineups, targets
 from benchmarks.suite import Options, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
-from triptych.benchmarking.generating import build_generation
-from triptych.benchmarking.models import ours
 from triptych.benchmarking.results import Race
 
-CONTESTANTS = [*lineups.GENERATING, *lineups.time_boxed(ours(build_generation, "bfloat16"))]
+CONTESTANTS = lineups.GENERATING
 
 
 def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:

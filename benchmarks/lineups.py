@@ -1,14 +1,12 @@
 """What several workloads share: their contestants, and how their inputs are made."""
 
-from dataclasses import replace
-
 from benchmarks.peers.forward import PEERS
 from benchmarks.peers.generating import CTRANSLATE2, TRANSFORMERS
 from benchmarks.suite import Options
 from shared.errors import InputError
 from triptych.batches import random_batch
 from triptych.benchmarking.arena import Arena
-from triptych.benchmarking.contest import Contestant, Workload
+from triptych.benchmarking.contest import Workload
 from triptych.benchmarking.forward import build_forward, forward_workload
 from triptych.benchmarking.generating import Generation, build_generation, generation_workload
 from triptych.benchmarking.models import Stored, ours
@@ -20,11 +18,6 @@ STOCK_PEERS = ("nn", "transformers")
 
 BART_BASE = "facebook/bart-base"
 NEW_TOKENS, QUICK_NEW_TOKENS = 32, 4
-
-
-def time_boxed(contestants: list[Contestant]) -> list[Contestant]:
-    """For bfloat16, which is emulated, and may be very slow, on a CPU with no units for it."""
-    return [replace(contestant, time_limit=12) for contestant in contestants]
 
 
 def encoder_workload(name: str, arena: Arena, batch_size: int, length: int) -> Workload:

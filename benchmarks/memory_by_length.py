@@ -14,6 +14,7 @@ from triptych.sources import resolve
 CONTESTANTS = [*ours(build_forward, "tuned"), ours(build_forward, "written")[0]]
 
 LENGTHS, QUICK_LENGTHS = (512, 2048, 5120), (256, 512)
+LONGEST_AS_WRITTEN = 2048
 
 
 def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
@@ -23,13 +24,14 @@ def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
     entries = []
     for length in lengths:
         batch = random_batch(model.config, 1, length, 0)
-        # The readable model would need 5 GB for the longest row in float64.
+        # The readable model would hold gigabytes of scores for the longest row.
         workload = forward_workload("memory_by_length", title, model, batch, reference="tuned")
-        race = arena.race(workload, contestants, rounds=0)
+        able = [x for x in contestants if x.kind == "tuned" or length <= LONGEST_AS_WRITTEN]
+        race = arena.race(workload, able, rounds=0)
         entries += [entry.model_copy(update={"length": length}) for entry in race.entries]
     race.measure, race.useful_flops = "memory by length", None
     race.entries = sorted(entries, key=lambda entry: entry.name)
-    race.targets = [targets.linear_memory(race)]
+    race.targets = [targets.linear_memory(race, lengths[-1])]
     return race
 
 

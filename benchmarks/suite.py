@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
 def _run(given: argparse.Namespace) -> Results:
     scripts = {name: _script(name) for name in given.workloads or WORKLOADS}
     only = parse_only(given.only, [x for script in scripts.values() for x in script.CONTESTANTS])
-    chosen = {name: _chosen(script, only, given.quick) for name, script in scripts.items()}
+    chosen = {name: _chosen(name, script, only, given.quick) for name, script in scripts.items()}
     options = Options(given.quick, read_sentences(given.data) if given.data else MODEL_WRITTEN)
     rounds = (QUICK_ROUNDS if given.quick else ROUNDS) if given.rounds is None else given.rounds
     arena = Arena(given.threads, given.device, rounds)
@@ -89,12 +89,9 @@ def _script(name: str) -> ModuleType:
     return importlib.import_module(f"benchmarks.{name}")
 
 
-def _chosen(script: ModuleType, only: list[str], quick: bool) -> list[Contestant]:
-    everyone: list[Contestant] = script.CONTESTANTS
-    if quick and not only:
-        few = [one for one in everyone if one.kind == "tuned" or one.name in _QUICK_PEERS]
-        return few or [one for one in everyone if not one.name.endswith("compiled")]
-    return choose(everyone, only)
+def _chosen(name: str, script: ModuleType, only: list[str], quick: bool) -> list[Contestant]:
+    words = parse_only(WORKLOADS[name], script.CONTESTANTS) if quick and not only else only
+    return choose(script.CONTESTANTS, words)
 
 
 def _race(
@@ -125,6 +122,3 @@ def _command(given: argparse.Namespace) -> str:
         "--data": given.data and given.data.resolve().name,
     }
     return shlex.join(words + [str(x) for pair in values.items() if pair[1] for x in pair])
-
-
-_QUICK_PEERS = ("nn", "ctranslate2")

@@ -1,6 +1,5 @@
 """Judging a race against its targets. Each is a ratio of figures from that one race."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -47,18 +46,23 @@ def share_of_products(race: Race, machine: Machine | None, least: float) -> Targ
     return Target(goal=goal, measured=f"{tuned[0].label} {share:.1%}", met=share >= least)
 
 
-def linear_memory(race: Race) -> Target:
-    """By the two longest inputs, where a quadratic term would show most."""
+def linear_memory(race: Race, longest: int) -> Target:
+    """By each contestant's two longest inputs, where a quadratic term would show most."""
     goal = f"tuned memory grows linearly in all three (exponent at most {LINEAR_EXPONENT})"
-    longest = sorted({entry.length for entry in race.entries if entry.length})[-2:]
-    measured = [x for x in race.entries if x.length in longest and x.call_bytes]
+    points: dict[tuple[str, str], list[tuple[int, int]]] = {}
+    for entry in race.entries:
+        if entry.length and entry.call_bytes:
+            points.setdefault((entry.label, entry.kind), []).append(
+                (entry.length, entry.call_bytes)
+            )
     figures, exponents = [], []
-    for short, long in itertools.combinations(measured, 2):
-        if short.name == long.name:
-            assert short.call_bytes and long.call_bytes and short.length and long.length
-            exponent = math.log(long.call_bytes / short.call_bytes, long.length / short.length)
-            figures.append(f"{short.label} {exponent:.2f}")
-            exponents += [exponent] * (short.kind == "tuned")
+    for (label, kind), measured in points.items():
+        if len(measured) > 1:
+            (short, less), (long, more) = sorted(measured)[-2:]
+            exponent = math.log(more / less, long / short)
+            figures.append(f"{label} {exponent:.2f}")
+            if kind == "tuned" and long == longest:
+                exponents.append(exponent)
     holds = all(exponent <= LINEAR_EXPONENT for exponent in exponents)
     met = _verdict(holds, len(exponents) == len(ALL_THREE))
     return Target(goal=goal, measured="; ".join(figures) or "no figures", met=met)

@@ -89,7 +89,7 @@ def _runner(model: Any, arguments: dict[str, Any], task: Forward, seat: Seat) ->
 
 
 PEERS = [
-    Contestant("nn", "nn.Transformer", "peer", build_stock, ("torch",)),
+    Contestant("nn-fused", "nn.Transformer", "peer", build_stock, ("torch",)),
     Contestant(
         "nn-unfused",
         "nn.Transformer, unfused",

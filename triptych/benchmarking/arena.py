@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -75,6 +75,9 @@ class Arena:
                 # Every other round runs backwards, so that a drifting machine favours nobody.
                 for lane in filter(_Lane.is_running, lanes[:: -1 if number % 2 else 1]):
                     lane.take_turn(self.turn_seconds)
+            for lane in filter(_Lane.is_running, lanes):
+                if rounds and lane.contestant.profiled and self.device == "cpu":
+                    lane.profile()
         return Race(
             name=workload.name,
             title=workload.title,
@@ -124,6 +127,10 @@ class _Lane:
             return
         with self._may_withdraw():
             times += self._ask(seconds)
+
+    def profile(self) -> None:
+        with suppress(Withdrawn):  # its times stand even so
+            self.entry.profile = self._ask("profile")
 
     def close(self) -> None:
         self.process.close()

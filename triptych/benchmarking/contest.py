@@ -59,6 +59,7 @@ class Contestant:
     build: Callable[[Any, Seat], Runner]
     imports: tuple[str, ...]  # if one is absent, the contestant is "not installed"
     time_limit: float | None = None  # seconds for all its calls, where less than the arena's
+    profiled: bool = False  # on the CPU, in one more call that is not timed
 
     @property
     def aliases(self) -> set[str]:

@@ -20,7 +20,7 @@ from triptych.benchmarking.results import Machine, Results
 from triptych.hardware import cpu_name, versions
 
 _LIBRARIES = {"torch": "torch", "flax": "jax", "numpy": "numpy"}
-_MATRIX_SIZES = {"cpu": 1536, "cuda": 4096}
+_MATRIX_SIZES = {"cpu": 1024, "cuda": 4096}
 _CHECKED_ROWS = 8
 
 
@@ -60,7 +60,7 @@ def _time_products(
     workload = Workload("matrix products", "", size, error, TOLERANCES["float32"].output)
     patient = copy.copy(arena)
     patient.time_limit = Arena.time_limit
-    race = patient.race(workload, products, rounds=max(arena.rounds, 2))
+    race = patient.race(workload, products, rounds=min(2 * arena.rounds, 6))
     return {entry.label: 2 * size**3 / min(entry.seconds) for entry in race.timed()}, facts
 
 

@@ -58,6 +58,7 @@ def ours(build: Callable[[str, Kind, Any, Seat], Runner], *kinds: Kind) -> list[
             kind,
             partial(build, impl, kind),
             IMPORTS[impl],
+            profiled=(impl, kind) == ("torch", "tuned"),
         )
         for kind in kinds
         for impl in IMPLEMENTATIONS

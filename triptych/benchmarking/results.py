@@ -40,6 +40,7 @@ class Entry(Record):
     peak_bytes: Count | None = None  # from the process's start to the end of the first call
     call_bytes: Count | None = None  # what the first call added to the built model
     length: Count | None = None  # of the input, in a race that varies it
+    profile: dict[str, float] = {}  # the functions that take most of a call, and their shares
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -41,7 +41,7 @@ def terminal_race(race: Race, machine: Machine) -> RenderableType:
             figures.add_row(*map(printable, row.values()))
         parts.append(figures)
     parts += [Text(printable(line), style="yellow") for line in _absences(race)]
-    parts.append(Text(printable(_error_note(race)), style="dim"))
+    parts += [Text(printable(line), style="dim") for line in _notes(race, machine)]
     for target in race.targets:
         verdict, colour = _VERDICTS[target.met]
         parts.append(Text.assemble((verdict, colour), ": ", printable(_claim(target))))
@@ -67,7 +67,7 @@ def markdown(results: Results) -> str:
         blocks.append(f"### {_escape(race.name)}: {_escape(race.title)}")
         if rows := _rows(race, results.machine):
             blocks.append(_markdown_table(rows, left=1))
-        blocks += [_bullets(_absences(race)), _escape(_error_note(race))]
+        blocks.append(_bullets(_absences(race) + _notes(race, results.machine)))
     return "\n\n".join(filter(None, blocks))
 
 
@@ -119,6 +119,21 @@ def _absences(race: Race) -> list[str]:
         for entry in race.entries
         if entry.status != "ok"
     ]
+
+
+def _notes(race: Race, machine: Machine) -> list[str]:
+    notes = [_error_note(race)]
+    peers = race.timed("peer")
+    if peers and (share := machine.share(race.rate(peers[0]))):
+        notes.append(
+            f"Ceiling: the useful FLOPs alone, at the best matrix-product rate, would be "
+            f"{1 / share:.2f}× the fastest peer."
+        )
+    for entry in race.entries:
+        if entry.profile:
+            shares = ", ".join(f"{name} {share:.0%}" for name, share in entry.profile.items())
+            notes.append(f"Profile of {entry.label}: {shares}.")
+    return notes
 
 
 def _error_note(race: Race) -> str:

@@ -15,7 +15,7 @@ _GLANCES = 100
 
 
 def serve(parent: Connection) -> None:
-    """Build, make the first call, then take turns. Each step waits to be asked for."""
+    """Build, make the first call, take turns, and perhaps profile. Each waits to be asked for."""
     contestant, task, seat = parent.recv()
     try:
         for module in contestant.imports:
@@ -41,12 +41,15 @@ def serve(parent: Connection) -> None:
     _reply(parent, (first, runner.read(output)))
     del output
 
-    while True:
-        at_least = parent.recv()
+    while (at_least := parent.recv()) != "profile":
         times = [_timed(runner.call)[0]]
         while sum(times) < at_least and len(times) < 100:
             times.append(_timed(runner.call)[0])
         _reply(parent, times)
+
+    from triptych.benchmarking.profiling import profile
+
+    _reply(parent, profile(runner.call))
 
 
 def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
