@@ -72,7 +72,8 @@ def tracing_port(*faults):
 
 
 class Faulty:
-    def __init__(self, config, weights, faults):
+    def __init__(self, config, weights, faults, seed=None):
+        self.random = np.random.default_rng(seed)
         self.config, self.weights, self.faults, self.steps = config, weights, faults, {}
 
     def pick(self, usual, options):
@@ -190,7 +191,7 @@ class Faulty:
         y = self.steps[name] = sublayer(name, self.norm(name + "_norm", x) if pre else x)
         if "dropout" in self.faults:
             rate = self.config.dropout
-            y = y * (np.random.default_rng().random(y.shape) >= rate) / (1 - rate)
+            y = y * (self.random.random(y.shape) >= rate) / (1 - rate)
         lost = "no residual in one place" in self.faults and name == "decoder.layers.1.feed_forward"
         if lost or ("no residual" in self.faults and name.endswith("feed_forward")):
             x = 0

@@ -12,7 +12,7 @@ from triptych.agreement import relative_error
 from triptych.checking.knobs import Variant
 from triptych.checking.lab import Lab, Output, Softmax
 from triptych.checking.port import Port
-from triptych.checking.probes import TOLERANCE, Probe, plain_ids
+from triptych.checking.probes import TOLERANCE, Probe, neutral, plain_ids
 from triptych.checking.result import Cause, figure
 from triptych.checking.variant import Run
 from triptych.terminal import Progress
@@ -123,7 +123,7 @@ def mixing(port: Port, probe: Probe, output: Output) -> float:
 
 
 def leaks(lab: Lab, variant: Variant) -> Iterator[Cause]:
-    """What the port lets through that the variant does not."""
+    """What the port lets through that the variant does not, where only a mask can be to blame."""
     probe, config = lab.ladder.ordinary, lab.config
     if config.has_decoder:
         ids, tokens = probe.ids["decoder"].copy(), plain_ids(config, "decoder")
@@ -131,21 +131,31 @@ def leaks(lab: Lab, variant: Variant) -> Iterator[Cause]:
         earlier = np.zeros_like(probe.real)
         earlier[0, :-1] = True
         later = replace(probe, ids=probe.ids | {"decoder": ids})
-        if moved := _moves_only_port(lab, variant, later, earlier):
-            evidence = f"changing the last target token moves earlier positions by {figure(moved)}"
-            fix = "hide later keys, and mix positions nowhere but in attention"
-            yield Cause("future-mask", "lets a later token affect an earlier one", evidence, fix)
+        moved = _moves_only_port(lab, variant, later, earlier)
+        silenced = {
+            n: neutral(n, w) for n, w in probe.weights.items() if "self_attention.value" in n
+        }
+        before, after = (replace(p, weights=probe.weights | silenced) for p in (probe, later))
+        if moved and not change(lab.port(before)["output"], lab.port(after)["output"], earlier):
+            evidence = (
+                f"changing the last target token moves earlier positions by {figure(moved)}, "
+                "and not at all with self-attention switched off"
+            )
+            does = "lets a later token reach an earlier one through self-attention"
+            yield Cause("future-mask", does, evidence, "hide key k from query q where k > q")
+    unpadded = replace(probe, ids=lab.ladder.tokens("none"))
+    if not lab.usable(unpadded) or not lab.confirms(variant, unpadded):
+        return
     for stack in config.stacks:
-        name, pad_id = f"{stack}.embedding.tokens.weight", config.pad_id(stack)
-        if pad_id is None or (config.tie_embeddings != "none" and config.has_decoder):
-            continue
-        table = probe.weights[name].copy()
-        table[pad_id] *= -1
-        other = replace(probe, weights=probe.weights | {name: table})
-        if moved := _moves_only_port(lab, variant, other, probe.real):
-            evidence = f"changing the pad token's embedding moves real positions by {figure(moved)}"
-            does = f"lets the {stack}'s padding affect real positions"
-            fix = "hide padded keys, and mix positions nowhere but in attention"
+        ids = unpadded.ids | {stack: probe.ids[stack]}
+        padded = replace(probe, ids=ids)
+        if probe.padding(stack).any() and lab.usable(padded) and not lab.confirms(variant, padded):
+            evidence = (
+                f"it matches the reference to {figure(lab.error(variant, unpadded))} without "
+                f"padding, and is off by {figure(lab.error(variant, padded))} with it"
+            )
+            does = f"treats the {stack}'s padding in some other way"
+            fix = "hide exactly the keys whose id is the pad id"
             yield Cause("padding-mask", does, evidence, fix, where=(stack,))
 
 

@@ -12,7 +12,15 @@ from shared.config import TransformerConfig
 from shared.errors import first_few
 from shared.shapes import weight_shapes
 from triptych.agreement import relative_error
-from triptych.checking.knobs import Variant, coordinates, defaults, groups, key_stack, without
+from triptych.checking.knobs import (
+    TENSOR_KNOBS,
+    Variant,
+    coordinates,
+    defaults,
+    groups,
+    key_stack,
+    without,
+)
 from triptych.checking.lab import Lab
 from triptych.checking.moves import sites_of
 from triptych.checking.probes import Probe
@@ -20,7 +28,6 @@ from triptych.checking.result import Cause, figure, set_options
 from triptych.checking.variant import Impossible, Run
 from triptych.checking.wording import words
 
-TENSOR_KNOBS = ("source", "layer", "transposed", "skipped")
 MASK_KNOBS = ("padding", "future", "pad_id", "join")
 
 
@@ -35,7 +42,7 @@ def explain(lab: Lab, variant: Variant, matched: Sequence[Probe], complete: bool
         settings = _settings(config, variant, part, lab.port.follows_config)
         fix = "; ".join(dict.fromkeys(one.fix for one in said))
         if settings:
-            fix = f"if it is meant, none: pass {set_options(settings)}. Otherwise, {fix}"
+            fix = f"pass {set_options(settings)} if that is meant. Otherwise: {fix}"
         sites = _relevant(config, variant, knob, [site for _, site in first])
         does = " and ".join(one.does for one in said) + _place(config, variant, knob, first)
         if said[0].id == "padding-mask" and all(key_stack(site) == "decoder" for site in sites):
@@ -106,8 +113,7 @@ def _place(config: TransformerConfig, variant: Variant, knob: str, group: Varian
     sites = _relevant(config, variant, knob, [site for _, site in group])
     every = _relevant(config, variant, knob, sites_of(config, knob))
     if knob in ("source", "layer") and None not in group.values():
-        pairs = [f"{value} for {site}" for (_, site), value in group.items()]
-        return f": it uses {first_few(pairs, 4)}"
+        return f": {_replacements(config, group)}"
     if knob not in (*TENSOR_KNOBS, "padding", "future", "pad_id") and set(sites) >= set(every):
         return ""
     names = []
@@ -118,6 +124,37 @@ def _place(config: TransformerConfig, variant: Variant, knob: str, group: Varian
         names.append(".".join(filter(None, [stack, "layers.*", role])) if everywhere else site)
     listed = first_few(dict.fromkeys(names), 6)
     return f": {listed}" if knob in TENSOR_KNOBS else f", in {listed}"
+
+
+def _replacements(config: TransformerConfig, group: Variant) -> str:
+    """Which tensor stands in for which, by whole modules and across layers where that holds."""
+    pairs = {site: other for (_, site), other in group.items()}
+    for site, other in list(pairs.items()):
+        module, other_module = site.removesuffix(".weight"), other.removesuffix(".weight")
+        if pairs.get(f"{module}.bias") == f"{other_module}.bias":
+            del pairs[site], pairs[f"{module}.bias"]
+            pairs[module] = other_module
+    phrases: dict[frozenset[str], str] = {}
+    for site, other in pairs.items():
+        stack, index, _ = coordinates(site)
+        verb = "with" if pairs.get(other) == site else "in place of"
+        layers = (
+            [f"{stack}.layers.{n}." for n in range(dict(config)[f"num_{stack}_layers"])]
+            if index
+            else []
+        )
+        here = f"{stack}.layers.{index}."
+        if (
+            len(layers) > 1
+            and here in site
+            and all(
+                pairs.get(site.replace(here, layer)) == other.replace(here, layer)
+                for layer in layers
+            )
+        ):
+            site, other = (name.replace(here, f"{stack}.layers.*.") for name in (site, other))
+        phrases.setdefault(frozenset((site, other)), f"{other} {verb} {site}")
+    return first_few(phrases.values(), 4)
 
 
 def _settings(
@@ -155,13 +192,11 @@ def _settings(
 
 
 def _pad_settings(config: TransformerConfig, sites: set[str], pad_id: Any) -> dict[str, Any]:
-    """A built model was never told a pad id, so any that it uses throughout a stack is right."""
+    """A built model was never told a pad id, so any that it uses is right."""
     stacks = {key_stack(site) for site in sites}
-    if pad_id == "other" or sites != {
-        s for s in sites_of(config, "pad_id") if key_stack(s) in stacks
-    }:
-        return {}
-    if pad_id is None and "encoder" in stacks:  # ordinary batches would come out wrong
+    every = {site for site in sites_of(config, "pad_id") if key_stack(site) in stacks}
+    # With no mask on the source, ordinary batches would come out wrong.
+    if pad_id == "other" or (pad_id is None and (sites != every or "encoder" in stacks)):
         return {}
     return {
         "src_pad_id" if stack == "encoder" else "tgt_pad_id": pad_id for stack in sorted(stacks)

@@ -102,7 +102,8 @@ def _investigate(
     probes = search.whole(variant) if complete and not variant else search.probes(variant)
     matched = [probe for probe in probes if lab.confirms(variant, probe)]
     progress("Measuring each cause")
-    causes += explain(lab, variant, matched, complete) if matched else []
+    explained = explain(lab, variant, matched, complete) if matched else []
+    causes = [c for c in causes if c.id not in {cause.id for cause in explained}] + explained
     nan_cause, stray_nan = _nan_cause(raw, lab, variant)
     causes += [nan_cause] if nan_cause else []
 
@@ -112,8 +113,7 @@ def _investigate(
         failed = [probe for probe in probes if probe not in matched]
         found = [*behaviour.leaks(lab, variant)]
         found += behaviour.unused(lab, variant, _suspects(lab, failed), progress)
-        ids = {cause.id for cause in found}
-        ruled_out = prepared.ruled_out + _ruled_out(lab, matched, failed, ids)
+        ruled_out = prepared.ruled_out + _ruled_out(matched, failed)
         rest = Unexplained(left, _summary(failed), tuple(ruled_out))
         causes += found
     elif stray_nan or not causes:
@@ -198,7 +198,7 @@ def _summary(failed: list[Probe]) -> tuple[str, ...]:
     return (*labels[:3], *([f"{len(labels) - 3} more probes"] if len(labels) > 3 else []))
 
 
-def _ruled_out(lab: Lab, matched: list[Probe], failed: list[Probe], ids: set[str]) -> list[str]:
+def _ruled_out(matched: list[Probe], failed: list[Probe]) -> list[str]:
     ruled_out = []
     for kind in ("feed_forward", "self_attention", "cross_attention"):
         good, bad = (
@@ -209,8 +209,6 @@ def _ruled_out(lab: Lab, matched: list[Probe], failed: list[Probe], ids: set[str
             ruled_out.append(f"{which}: it matches when switched on alone")
     if any(probe.label.startswith("the embedding") for probe in matched):
         ruled_out.append("the last stack's embedding and the output layer: they match alone")
-    if lab.config.has_decoder and "future-mask" not in ids:
-        ruled_out.append("any other way for a later token to reach an earlier one")
     return ruled_out
 
 

@@ -1,9 +1,10 @@
 """The formulas that ports use, right and wrong, each under the name of its knob's value."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
-from jaxtyping import Bool, Float, Integer
+from jaxtyping import Bool, Float
 from numpy import ndarray
 from scipy.special import expit
 
@@ -45,9 +46,11 @@ def normalise(x: States, formula: str, eps: float) -> States:
     return x / (variance + eps if formula == "no root" else np.sqrt(variance + eps))
 
 
+@lru_cache(maxsize=256)
 def sinusoids(
-    positions: Integer[ndarray, "#batch len"], width: int, layout: str, base: float, exponent: str
-) -> Float[ndarray, "#batch len d_model"]:
+    span: tuple[int, int], width: int, layout: str, base: float, exponent: str
+) -> Float[ndarray, "len d_model"]:
+    positions = np.arange(*span)
     even = np.arange(0, width - 1, 2.0)
     powers = {
         "paired": (even / width, even / width),
@@ -81,8 +84,8 @@ def padding_mask(padding: Bool[ndarray, "batch len"], how: str) -> Hidden:
     if how == "queries":
         return padding[:, None, :, None]
     if how == "none":
-        padding = np.zeros_like(padding)
-    elif how == "inverted":
+        return np.zeros((1, 1, 1, 1), bool)
+    if how == "inverted":
         padding = ~padding
     elif how == "by length":
         padding = np.sort(padding)
@@ -93,6 +96,7 @@ def padding_mask(padding: Bool[ndarray, "batch len"], how: str) -> Hidden:
     return padding[:, None, None, :]
 
 
+@lru_cache(maxsize=256)
 def future_mask(queries: int, keys: int, how: str) -> Hidden:
     ahead = (np.arange(keys) - np.arange(queries)[:, None])[None, None]
     compare, limit = {

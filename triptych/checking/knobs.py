@@ -18,6 +18,9 @@ Variant = Mapping[Key, Any]
 Group = tuple[str, Any]  # the knob and the value that one cause has at all its sites
 
 
+TENSOR_KNOBS = ("source", "layer", "transposed", "skipped")
+
+
 def layer_sites(config: TransformerConfig, stack: Stack) -> list[str]:
     return [f"{stack}.layers.{index}" for index in range(config.num_layers(stack))]
 
@@ -84,6 +87,7 @@ def _inner_defaults(config: TransformerConfig, site: str) -> dict[str, Any]:
         "future_effect": "hides",
         "join": "either",
         "empty": "zero",
+        "across": False,
     }
     if site.endswith("cross_attention"):
         knobs |= {"queries": "decoder", "keys": "memory", "values": "memory"}

@@ -34,9 +34,6 @@ class Fit:
     read: frozenset[Key] = frozenset()
 
 
-NO_FIT = Fit(math.inf, math.inf)
-
-
 class Lab:
     def __init__(
         self, port: Port, ladder: Ladder, softmax: Softmax | None = None, noise: float = 0.0

@@ -46,6 +46,7 @@ class Ladder:
         self.ordinary = Probe("ordinary weights", config, constrain(self.weights), ids)
         self.leading = replace(self.ordinary, label="leading padding", ids=self.tokens("leading"))
         self._neutral = {name: neutral(name, weight) for name, weight in self.weights.items()}
+        self._unpadded = self.tokens("none") if layout == "mixed" else ids
         self._made: dict[Hashable, Probe] = {}
 
     def tokens(self, layout: str, sizes: Sizes | None = None) -> Tokens:
@@ -62,40 +63,53 @@ class Ladder:
 
     def rungs(self, variant: Variant) -> Iterator[Probe]:
         """The isolating probes, each of which needs little more than those before it."""
-        config, last = self.config, self.config.stacks[-1]
-        ends = (f"{last}.embedding", f"{last}.norm", "output")
-        wiring = (last, "output")
-        bare = self._only("the embedding and the output layer alone", (), wiring)
-        yield self._once("positions", lambda: self._without_tokens(bare))
-        yield bare
-        norms = self._only(f"the {last}'s norms alone", self._norms(last), wiring)
-        yield norms
+        last = self.config.stacks[-1]
+        bare = self._only("the embedding and the output layer alone", (), (last, "output"))
+        norms = self._only(f"the {last}'s norms alone", self._norms(last), bare.focus)
+        yield self._scaled_tokens(bare, 1e7, "tokens that drown the positions")
+        yield self._scaled_tokens(norms, 1e7, "norms, with tokens that drown the positions")
+        yield self._scaled_tokens(bare, 0, "the positions alone")
+        yield from (bare, norms)
         yield self._faint(variant, norms, *FAINT)
         yield self._faint(variant, norms, *FAINTEST)
+        yield from self._sublayers(variant)
+        yield self._faint(variant, self.ordinary, *FAINTEST)
 
-        # From the output backwards, because a sublayer with no residual sum must stay on for
-        # anything before it to be seen.
+    def _sublayers(self, variant: Variant) -> Iterator[Probe]:
+        """From the output backwards: what has no residual sum must stay on to show the rest."""
+        config, last = self.config, self.config.stacks[-1]
         support: tuple[str, ...] = ()
         window = f"decoder.layers.{config.num_decoder_layers - 1}.cross_attention"
         for stack in reversed(config.stacks):
             if stack != last:
                 support += (f"{window}.",)
-                yield self._only(
-                    "the encoder's norms alone", support + self._norms(stack), (stack,)
-                )
-            for site in reversed([s for s in sublayer_sites(config) if s.startswith(stack)]):
+                label = "the encoder's norms alone"
+                yield self._only(label, support + self._norms(stack), (stack,))
+            sites = [site for site in reversed(sublayer_sites(config)) if site.startswith(stack)]
+            staged = f"{stack}.layers.0."  # the one layer that is sure to see the tokens
+            if not any(variant.get(("residual", site)) == "none" for site in sites):
+                staged = f"{stack}.layers.{config.num_layers(stack) - 1}."
+                sites.sort(key=lambda site: "cross" in site)  # it needs the encoder too
+            for site in sites:
                 focus: tuple[str, ...] = (site,)
                 if site == window:
                     focus += ("encoder.embedding", "encoder.norm")
                 if support and stack == last:
-                    focus += ends + support
-                if site.endswith("attention"):
-                    on = (f"{site}.value", f"{site}.output", f"{site}_norm")
-                    yield self._only(f"the values of {site} alone", support + on, focus)
+                    focus += (f"{last}.embedding", *(s for s in support if "attention" in s))
+                if site.endswith("attention") and site.startswith(staged):
+                    yield from self._attention_by_stages(site, support, focus)
                 yield self._only(f"{site} alone", (*support, site), focus)
                 if variant.get(("residual", site)) == "none":
                     support += (site,)
-        yield self._faint(variant, self.ordinary, *FAINTEST)
+
+    def _attention_by_stages(
+        self, site: str, support: tuple[str, ...], focus: tuple[str, ...]
+    ) -> Iterator[Probe]:
+        """Constant values, then values that are averaged evenly, then scores. All unpadded."""
+        end = (*support, f"{site}.output", f"{site}_norm")
+        stages = {"end": f"{site}.value.bias", "values": f"{site}.value", "scores": site}
+        for stage, on in stages.items():
+            yield self._only(f"the {stage} of {site}", (*end, on), focus, self._unpadded)
 
     def _once(self, key: Hashable, make: Callable[[], Probe]) -> Probe:
         """Results are remembered by probe, so an equal probe must be the same object."""
@@ -106,7 +120,9 @@ class Ladder:
     def _norms(self, stack: Stack) -> tuple[str, ...]:
         return tuple(name for name in self.weights if name.startswith(stack) and "norm." in name)
 
-    def _only(self, label: str, on: tuple[str, ...], focus: tuple[str, ...]) -> Probe:
+    def _only(
+        self, label: str, on: tuple[str, ...], focus: tuple[str, ...], ids: Tokens | None = None
+    ) -> Probe:
         """The tables, the output layer and the tensors whose names begin with one of `on`."""
 
         def make() -> Probe:
@@ -116,20 +132,22 @@ class Ladder:
                 if name.startswith((*on, "output")) or (".embedding." in name and weight.ndim == 2)
             }
             weights = self.constrain(self._neutral | kept)
-            return Probe(label, self.config, weights, self.ordinary.ids, focus, whole=False)
+            return Probe(label, self.config, weights, ids or self.ordinary.ids, focus, whole=False)
 
         return self._once((label, on), make)
 
     def _table(self, stack: Stack) -> str:
         return f"{'encoder' if self.config.shares_token_table else stack}.embedding.tokens.weight"
 
-    def _without_tokens(self, probe: Probe) -> Probe:
-        stack = self.config.stacks[-1]
-        table = probe.weights[self._table(stack)].copy()
-        if self.config.tie_embeddings == "none" or len(table) > 32:
-            table[probe.ids[stack]] = 0
-        weights = probe.weights | {self._table(stack): table}
-        return replace(probe, label="the positions alone", weights=weights)
+    def _scaled_tokens(self, probe: Probe, factor: float, label: str) -> Probe:
+        def make() -> Probe:
+            stack = self.config.stacks[-1]
+            table = probe.weights[self._table(stack)].copy()
+            if factor or self.config.tie_embeddings == "none" or len(table) > 32:
+                table[probe.ids[stack]] *= factor
+            return replace(probe, label=label, weights=probe.weights | {self._table(stack): table})
+
+        return self._once(label, make)
 
     def _faint(self, variant: Variant, probe: Probe, size: float, tolerance: float) -> Probe:
         """Every norm gets a faint input: vectors are small, and tokens cancel their positions."""

@@ -68,6 +68,7 @@ def _settings(config: TransformerConfig) -> Iterator[dict[str, Any]]:
     two_stacks = len(config.stacks) == 2
     memories = ["decoder", "embedding", "unnormalised", "same layer", "0"]
     alone: dict[str, Sequence[Any]] = {
+        "empty": EMPTY_ROWS,
         "norm_first": [not config.norm_first],
         "final_norm": [not config.final_norm],
         "embedding_norm": [not config.embedding_norm],
@@ -90,7 +91,7 @@ def _settings(config: TransformerConfig) -> Iterator[dict[str, Any]]:
         "pad_id": ["other"] * two_stacks + sorted(pad_ids),
         "future": ["none", "causal", "peeks", "hides self", "inverted", "transposed", "self only"],
         "join": ["both"],
-        "empty": EMPTY_ROWS,
+        "across": [True],
         "queries": ["memory"],
     }
     for knob, values in alone.items():
@@ -113,6 +114,7 @@ def _settings(config: TransformerConfig) -> Iterator[dict[str, Any]]:
         yield from (both, {"padding_effect": effect}, {"future_effect": effect})
         yield both | {"join": "sum"}
     yield {"padding": "none", "future": "none"}
+    yield {"across": True, "padding": "none"}
     yield {"padding": "none", "future": "self only"}
     for empty in ("zero", *EMPTY_ROWS):
         for setting in (

@@ -51,7 +51,7 @@ class Unexplained:
     ruled_out: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Diagnosis(Displayable):
     """The answer of `check` and `check_module`. Errors are max|port - reference| / max|reference|."""
 

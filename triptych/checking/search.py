@@ -7,18 +7,29 @@ comes closer is never kept.
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from shared.counts import count_parameters
-from triptych.checking.knobs import Variant, changed, defaults, groups, scopes, without
-from triptych.checking.lab import Lab
+from triptych.checking.knobs import (
+    TENSOR_KNOBS,
+    Variant,
+    changed,
+    coordinates,
+    defaults,
+    groups,
+    is_gain,
+    scopes,
+    without,
+)
+from triptych.checking.lab import Fit, Lab
 from triptych.checking.moves import all_moves, sites_of
-from triptych.checking.probes import Probe
+from triptych.checking.probes import Probe, is_blank
 from triptych.checking.variant import Run
 from triptych.terminal import Progress
 
-BEAM = (1, 4, 3, 2)  # the variants that are extended by a first move, a second, and so on
+BEAM = (1, 5, 3, 2)  # the variants that are extended by a first move, a second, and so on
 MOST_TIES = 60
 NUMBERS = ("token_scale", "divisor", "base", "eps", "logit_scale")  # these may take any value
 
@@ -26,9 +37,9 @@ NUMBERS = ("token_scale", "divisor", "base", "eps", "logit_scale")  # these may 
 class Search:
     def __init__(self, lab: Lab, progress: Progress) -> None:
         self.lab, self.config, self.progress = lab, lab.config, progress
-        self.budget = min(9 + count_parameters(self.config).total / 3e5, 150)
+        self.budget = min(8 + count_parameters(self.config).total / 3e5, 150)
         self._limit = 0.0
-        self._moves: dict[tuple[str, ...], list[Variant]] = {}
+        self._moves: dict[tuple[Probe, tuple[str, ...]], list[Variant]] = {}
 
     def whole(self, variant: Variant) -> list[Probe]:
         probes = self.lab.ladder.whole(variant, other_pad_ids=self.lab.port.follows_config)
@@ -46,13 +57,13 @@ class Search:
         """The simplest variant found that matches the most probes."""
         self.progress("Running the port with one part switched on at a time")
         # A second pass digs deeper where the first gave up, with what the first has learnt.
-        for patience in (0.1, 0.3):
+        for patience in (0.25, 0.4):
             failed: list[Probe] = []
             seen = [variant]
             while self.lab.work < self.budget and (probe := self._next(variant, failed)):
                 self.progress(f"Explaining the difference on {probe.label}")
                 self._limit = min(self.lab.work + patience * self.budget, self.budget)
-                better = self._repair(variant, probe, thorough=patience > 0.1)
+                better = self._repair(variant, probe, thorough=patience > 0.25)
                 if better is None or better in seen:
                     failed.append(probe)
                 else:
@@ -60,12 +71,9 @@ class Search:
         return self._simplified(variant)
 
     def _next(self, variant: Variant, failed: list[Probe]) -> Probe | None:
-        """The first probe to explain. Two failures on one kind of sublayer stand for them all."""
-        kinds = [_kind(probe) for probe in failed]
+        """The first probe to explain, of those that do not build on one that failed."""
         for probe in self.probes(variant):
-            if probe in failed or kinds.count(_kind(probe)) > 1:
-                continue
-            if not self.lab.confirms(variant, probe):
+            if not _is_hopeless(probe, failed) and not self.lab.confirms(variant, probe):
                 return probe
         return None
 
@@ -74,75 +82,100 @@ class Search:
         keep = [p for p in probes[: probes.index(probe)] if self.lab.matches(variant, p)]
         keep = [p for p in keep if not p.whole]
         attempts = [(variant, probe.focus)]
-        if thorough:  # the fault may lie in a part that seemed right, or in an earlier verdict
-            attempts.insert(0, (variant, ("",)))
-            attempts += [(without(variant, g), probe.focus) for g in groups(variant).values()]
+        if (
+            thorough and not probe.whole
+        ):  # the fault may lie in a part that seemed right, or in an earlier verdict
+            attempts.append((variant, ("",)))
+            attempts += [(without(variant, g), probe.focus) for g in groups(variant).values()][::-1]
         limit = self._limit
         for index, (start, focus) in enumerate(attempts):
-            share = min(len(attempts) - index, 3)
+            share = min(len(attempts) - index, 2.5)
             self._limit = self.lab.work + (limit - self.lab.work) / share
-            for found in self._matching(start, probe, focus):
+            for found in self._matching(start, probe, focus, thorough):
                 found = [v for v in found if all(self.lab.matches(v, p) for p in keep)]
                 if found:
                     return self._pruned(self._best(found, probes), [*keep, probe], probes)
         return None
 
     def _matching(
-        self, start: Variant, probe: Probe, focus: tuple[str, ...]
+        self, start: Variant, probe: Probe, focus: tuple[str, ...], thorough: bool
     ) -> Iterator[list[Variant]]:
         """The variants that match the probe: one move away, then two, and so on."""
+        lab, moves = self.lab, self._moves_for(probe, focus)
         ranked, tried = [start], {frozenset(start.items())}
+        near = lab.tolerance(probe) * (3 if probe.whole else 1)
         for depth, width in enumerate(BEAM):
-            level = []
-            for parent in ranked[:width]:
-                for child in self._children(parent, probe, focus):
-                    if self.lab.work > self._limit:
+            level, parents = [], ranked[:width]
+            for parent in parents:
+                for child in self._children(parent, probe, moves):
+                    if lab.work > self._limit:
                         break
                     if (key := frozenset(child.items())) not in tried:
                         tried.add(key)
-                        level.append((self.lab.fit(child, probe), child))
-            near = 3 * self.lab.tolerance(probe) if probe.whole else self.lab.tolerance(probe)
-            yield [v for fit, v in level if fit.error <= near and self._accepts(v, probe)]
-            # One variant for each outcome, and only those that moved.
-            before = {self.lab.fit(parent, probe).score for parent in ranked[:width]}
-            distinct = {fit.score: child for fit, child in reversed(level)}
-            ranked = [distinct[score] for score in sorted(set(distinct) - before)]
-            if depth < 2:
-                parents = [start, *ranked[:2]] if depth == 0 else ranked[:1]
-                tuned = [v for parent in parents for v in self._tuned(parent, probe, focus)]
-                if depth == 0:
-                    first_tuned = tuned  # named values come first, so these wait for a level
-                else:
-                    yield first_tuned + tuned
+                        level.append((lab.fit(child, probe), child))
+                        if lab.matches(child, probe) and self._ends_search(child):
+                            yield [child]
+                yield [v for fit, v in level if fit.error <= near and self._accepts(v, probe)]
+            ranked = _most_promising(level, [lab.fit(parent, probe) for parent in parents])
+            if depth == 0 and not thorough:
+                moves = [m for m in moves if self._is_worth_pairing(start, m, probe)]
+            # A fitted number could stand in for a named cause, so those come first.
+            if depth == 1:
+                yield [
+                    v
+                    for p in (start, *parents[:3], *ranked[:1])
+                    for v in self._tuned(p, probe, focus)
+                ]
+
+    def _is_worth_pairing(self, start: Variant, move: Variant, probe: Probe) -> bool:
+        here = self.lab.fit(start, probe)
+        if _is_far_fetched(move) or self.lab.work > self._limit:
+            return False
+        if here.read.isdisjoint(move):  # another move may bring its sites into play
+            return True
+        return abs(self.lab.fit(changed(self.config, start, move), probe).score - here.score) > 1e-6
+
+    def _ends_search(self, variant: Variant) -> bool:
+        return all(self.lab.matches(variant, probe) for probe in self.whole(variant))
 
     def _accepts(self, variant: Variant, probe: Probe) -> bool:
         return self.lab.matches(variant, probe) or self.lab.confirms(variant, probe)
 
-    def _children(self, parent: Variant, probe: Probe, focus: tuple[str, ...]) -> Iterator[Variant]:
+    def _children(self, parent: Variant, probe: Probe, moves: list[Variant]) -> Iterator[Variant]:
         read, own = self.lab.fit(parent, probe).read, defaults(self.config)
         undoing = [
             {(knob, site): own[knob, site] for site in scope}
             for (knob, _), group in groups(parent).items()
             for scope in scopes(site for _, site in group)
         ]
-        for move in (*undoing, *self._moves_in(focus)):
+        for move in (*undoing, *moves):
             if not read.isdisjoint(move):
                 yield changed(self.config, parent, move)
 
-    def _moves_in(self, focus: tuple[str, ...]) -> list[Variant]:
-        def in_focus(site: object) -> bool:
-            return isinstance(site, str) and (
-                site.startswith(focus) or any(place.startswith(f"{site}.") for place in focus)
+    def _moves_for(self, probe: Probe, focus: tuple[str, ...]) -> list[Variant]:
+        """The moves that touch the focus, less those that only exchange neutral tensors."""
+
+        def in_focus(site: str) -> bool:
+            return site.startswith(focus) or any(place.startswith(f"{site}.") for place in focus)
+
+        def shows(knob: str, site: str, value: Any) -> bool:
+            if site not in sites and value not in sites:
+                return False
+            if knob != "source" or site in active or value in active:
+                return True
+            return (
+                probe.weights[site].ndim == 2 if value is None else is_gain(site) != is_gain(value)
             )
 
-        if focus not in self._moves:
+        if (probe, focus) not in self._moves:
             sites = {site for _, site in defaults(self.config) if in_focus(site)}
-            self._moves[focus] = [
+            active = {n for n, w in probe.weights.items() if not is_blank(w) and w.flat[0] != 1}
+            self._moves[probe, focus] = [
                 move
                 for move in all_moves(self.config)
-                if any(site in sites or value in sites for (_, site), value in move.items())
+                if any(shows(*key, value) for key, value in move.items())
             ]
-        return self._moves[focus]
+        return self._moves[probe, focus]
 
     def _tuned(self, start: Variant, probe: Probe, focus: tuple[str, ...]) -> Iterator[Variant]:
         """Variants that match once a number is fitted."""
@@ -181,16 +214,21 @@ class Search:
         return math.exp(log)
 
     def _best(self, variants: list[Variant], probes: list[Probe]) -> Variant:
-        """Isolating probes narrow the field, since they cost little, and the rest decide."""
+        """The one that matches most probes. Isolating probes cost little, so they go first."""
         variants = sorted(variants, key=_complexity)[:MOST_TIES]
-        for chosen, kept in (([p for p in probes if not p.whole], 8), (probes, 1)):
-            variants = sorted(variants, key=lambda v: self._rank(v, chosen))[:kept]  # noqa: B023
+        for whole in (False, True):
+            chosen = [probe for probe in probes if probe.whole == whole]
+            misses = [[p for p in chosen if not self.lab.matches(v, p)] for v in variants]
+            fewest = min(map(len, misses))
+            scored = [
+                (sum(min(self.lab.fit(variant, probe).score, 1) for probe in missed), variant)
+                for variant, missed in zip(variants, misses, strict=True)
+                if len(missed) == fewest
+            ]
+            # Scores that other faults dominate are noise, unless they are far apart.
+            lowest = min(score for score, _ in scored)
+            variants = [variant for score, variant in scored if score < lowest + 1.5][:8]
         return variants[0]
-
-    def _rank(self, variant: Variant, probes: list[Probe]) -> tuple[float, ...]:
-        misses = [self.lab.fit(variant, p) for p in probes if not self.lab.matches(variant, p)]
-        score = sum(min(fit.score, 1) for fit in misses)
-        return len(misses), round(score + 0.3 * _complexity(variant), 1), _complexity(variant)
 
     def _pruned(self, variant: Variant, needed: list[Probe], probes: list[Probe]) -> Variant:
         """Without the differences that no probe calls for."""
@@ -206,12 +244,7 @@ class Search:
         matched = [probe for probe in probes if self.lab.confirms(variant, probe)]
         variant = self._pruned(variant, matched, probes)
         for (knob, value), group in groups(variant).items():
-            if knob in ("source", "layer", "transposed", "skipped"):
-                continue
-            # Unless all is explained, a site that no matching probe has seen is not accused.
-            if len(matched) < len(probes):
-                seen = set().union(*(self.lab.fit(variant, probe).read for probe in matched))
-                variant = without(variant, set(group) - seen)
+            if knob in TENSOR_KNOBS or len(matched) < len(probes):
                 continue
             for scope in scopes(sites_of(self.config, knob)):
                 move = {(knob, site): value for site in scope}
@@ -219,12 +252,41 @@ class Search:
                 if other == variant or all(self._accepts(other, probe) for probe in matched):
                     variant = other
                     break
-        return variant
+        # A site that no matching probe has seen is not accused.
+        seen = set().union(*(self.lab.fit(variant, probe).read for probe in matched))
+        return without(variant, set(variant) - seen)
+
+
+def _most_promising(level: list[tuple[Fit, Variant]], parents: list[Fit]) -> list[Variant]:
+    """The closest variant for each set of knobs, so that one knob's values cannot fill the beam."""
+    best: dict[frozenset[str], Variant] = {}
+    scores = {fit.score for fit in parents}
+    for fit, variant in sorted(level, key=lambda pair: pair[0].score):
+        if fit.score not in scores:
+            scores.add(fit.score)
+            best.setdefault(frozenset(knob for knob, _ in variant), variant)
+    return list(best.values())
 
 
 def _complexity(variant: Variant) -> int:
     return len(groups(variant))
 
 
-def _kind(probe: Probe) -> str:
-    return "whole" if probe.whole else probe.focus[0].rpartition(".")[2]
+def _is_hopeless(probe: Probe, failed: list[Probe]) -> bool:
+    if probe.whole:
+        return probe in failed or len(failed) > 1 or not all(other.whole for other in failed)
+    place, places = probe.focus[0], [other.focus[0] for other in failed]
+    if place.startswith("encoder") and any("cross" in other for other in places):
+        return True  # the encoder is seen through cross-attention
+    if "." not in place:  # the probes of embeddings and norms each test something else
+        return probe in failed or places.count(place) > 1
+    kind = place.rpartition(".")[2]
+    return place in places or sum(other.endswith(kind) for other in places) > 1
+
+
+def _is_far_fetched(move: Variant) -> bool:
+    """Whether a move takes a tensor from another layer."""
+    return any(
+        knob == "source" and value and coordinates(site)[:2] != coordinates(value)[:2]
+        for (knob, site), value in move.items()
+    )

@@ -1,5 +1,6 @@
 """The reference with its knobs exposed. With none of them turned, it equals `impl_numpy`."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,12 @@ from triptych.checking.probes import Probe, is_blank
 
 class Impossible(Exception):
     """The variant's shapes do not fit this probe, so it would have crashed the port too."""
+
+
+@cache
+def _split_at_layer(name: str) -> tuple[str, str]:
+    layer = ".".join(name.split(".")[:3]) if ".layers." in name else ""
+    return layer, name.removeprefix(layer)
 
 
 class Run:
@@ -45,17 +52,16 @@ class Run:
             return logits if bias is None else logits + bias[:columns]
 
     def knob(self, knob: str, site: str) -> Any:
-        self.read.add((knob, site))
-        return self.settings[knob, site]
+        self.read.add(key := (knob, site))
+        return self.settings[key]
 
     def tensor(self, name: str) -> Float[ndarray, "..."] | None:
         """What the variant uses for a weight. None: there is none, or it is left out."""
         source = self.knob("source", name) if ("source", name) in self.settings else None
         if source is None:
             return None
-        if ".layers." in source:
-            stack, _, index, rest = source.split(".", 3)
-            source = f"{self.knob('layer', f'{stack}.layers.{index}')}.{rest}"
+        layer, rest = _split_at_layer(source)
+        source = self.knob("layer", layer) + rest if layer else source
         tensor = self.probe.weights[source]
         if tensor.ndim == 2 and not is_blank(tensor) and self.knob("transposed", name):
             return tensor.reshape(tensor.shape[::-1]).T
@@ -102,7 +108,10 @@ class Run:
             added += 0 if table is None else table.take(index, axis=0, mode="clip")
         elif layout != "none":
             base, exponent = self.knob("base", site), self.knob("exponent", site)
-            added += formulas.sinusoids(index, self.config.d_model, layout, base, exponent)
+            span = int(index.min()), int(index.max()) + 1
+            added += formulas.sinusoids(span, self.config.d_model, layout, base, exponent)[
+                index - span[0]
+            ]
         if self.knob("scaled_positions", site):
             added *= self.knob("token_scale", site)
         types = self.tensor(f"{site}.types.weight")
@@ -165,6 +174,10 @@ class Run:
             origin = "decoder" if sources[1] == "decoder" else origin
             if inputs[0].shape != stream.shape or inputs[1].shape != inputs[2].shape:
                 raise Impossible
+        axes = (1, 0, 2) if self.knob("across", site) else (0, 1, 2)
+        inputs = [source.transpose(axes) for source in inputs]
+        if len(inputs[0]) != len(inputs[1]):
+            raise Impossible
         heads, split = self.knob("heads", site), self.knob("split", site)
         query, key, value = (
             formulas.split_heads(self.linear(f"{site}.{part}", source), heads, split)
@@ -176,7 +189,7 @@ class Run:
         else:
             weights = self.attend(site, scores / divisor, origin)
         merged = formulas.merge_heads(weights @ value, self.knob("merge", site))
-        return self.linear(f"{site}.output", merged)
+        return self.linear(f"{site}.output", merged.transpose(axes))
 
     def memory(self, name: str, site: str) -> States:
         """One of the encoder's states. The encoder runs only if something asks."""
@@ -186,7 +199,7 @@ class Run:
         return self._encoder_states.get(name, self._encoder_states["unnormalised"])
 
     def attend(self, site: str, scores: Scores, origin: Stack) -> Scores:
-        padding = self.padding_mask(site, origin, *scores.shape[2:])
+        padding = self.padding_mask(site, origin, scores.shape)
         future = formulas.future_mask(scores.shape[2], scores.shape[3], self.knob("future", site))
         effects = self.knob("padding_effect", site), self.knob("future_effect", site)
         join = self.knob("join", site)
@@ -207,13 +220,13 @@ class Run:
         over, empty = self.knob("softmax", site), self.knob("empty", site)
         return formulas.softmax(scores, hidden, future, over, empty) * ~dropped
 
-    def padding_mask(self, site: str, origin: Stack, queries: int, keys: int) -> Hidden:
+    def padding_mask(self, site: str, origin: Stack, shape: tuple[int, ...]) -> Hidden:
         how, pad_id = self.knob("padding", site), self.knob("pad_id", site)
         other: dict[Stack, Stack] = {"encoder": "decoder", "decoder": "encoder"}
         origin = other[origin] if how == "other stack" else origin
         if isinstance(pad_id, str):
             pad_id = self.probe.config.pad_id(origin if pad_id == "own" else other[origin])
         mask = formulas.padding_mask(self.probe.ids[origin] == pad_id, how)
-        if mask.shape[2] not in (1, queries) or mask.shape[3] not in (1, keys):
+        if any(size not in (1, full) for size, full in zip(mask.shape, shape, strict=True)):
             raise Impossible
         return mask

@@ -109,6 +109,11 @@ _CHOICES: dict[str, tuple[str, str, Mapping[Any, str]]] = {
             "real tokens": "skips padding when it numbers positions",
         },
     ),
+    "across": (
+        "batch-mixing",
+        "pass batch_first=True, or hand the layers (len, batch, d_model)",
+        {True: "attends across the rows of a batch, not along the sequence"},
+    ),
     "late_division": (
         "attention-scale",
         "divide the scores before the softmax",
@@ -198,14 +203,14 @@ _CHOICES: dict[str, tuple[str, str, Mapping[Any, str]]] = {
         {
             "no bias": "leaves out a bias",
             "left out": "never applies a tensor",
-            "swapped": "has tensors in each other's places",
+            "swapped": "swaps tensors",
             "borrowed": "reads one tensor in place of another, which it never reads",
         },
     ),
     "layer": (
         "shared-layers",
         "build each layer apart, with its own weights: [layer] * n repeats one object",
-        {"borrowed": "repeats one layer's weights", "swapped": "runs layers in another order"},
+        {"borrowed": "repeats one layer's weights", "swapped": "swaps layers"},
     ),
 }
 

@@ -14,7 +14,7 @@ from triptych.checking.knobs import sublayer_sites
 from triptych.checking.modules.adapter import Adapter
 from triptych.checking.modules.discovery import default_call, discover
 from triptych.checking.modules.inventory import Call, Subject
-from triptych.checking.modules.refinement import repaired, with_values_found
+from triptych.checking.modules.refinement import pad_ids, repaired, with_values_found
 from triptych.checking.modules.slots import describe
 from triptych.checking.port import same_randomness
 from triptych.checking.preparation import first_call
@@ -52,6 +52,9 @@ def check_module(
         result,
         ok=not result.unexplained and all(_is_free(cause, given) for cause in result.causes),
         notes=notes,
+        causes=tuple(
+            replace(c, fix="none needed") if _is_free(c, given) else c for c in result.causes
+        ),
         pairing={name: describe(slot) for name, slot in adapter.slots.items()},
         parameters=adapter.count(),
     )
@@ -90,6 +93,12 @@ def _diagnose(
 ) -> tuple[Adapter, Diagnosis]:
     """Diagnose, take what was learnt into the config and the pairing, and do it again."""
     choices = list(_visible_choices(adapter))
+    for field, pad_id in pad_ids(adapter).items():
+        if field not in given and pad_id != getattr(adapter.config, field):
+            adapter = replace(adapter, config=adapter.config.replace(**{field: pad_id}))
+            does = f"takes id {pad_id} for padding in {field.partition('_')[0]}"
+            evidence = "that token's embedding makes no difference at other positions"
+            choices.append(Cause("padding-mask", does, evidence, "", settings={field: pad_id}))
     for turns_left in (2, 1, 0):
         known = dict(adapter.visible_differences())
         if norm_first and not adapter.config.norm_first:
@@ -119,7 +128,7 @@ def _visible_choices(adapter: Adapter) -> Iterator[Cause]:
             "final-norm",
             "has a LayerNorm after the last layer",
             f"it uses {tensors} there",
-            f"if it is meant, none: pass {set_options(settings)}",
+            f"remove it, or pass {set_options(settings)}",
             where=tuple(name.removesuffix(".weight") for name in names),
             settings=settings,
         )
@@ -137,6 +146,8 @@ def _notes(adapter: Adapter, result: Diagnosis) -> Iterator[str]:
         yield "It returns the decoder's states, so it was compared up to the output layer."
     if lacking:
         yield f"It has no {first_few(lacking)}, so ours were held at 0, or at 1 for a norm's gain."
+    if any(cause.id == "padding-mask" and not cause.settings for cause in result.causes):
+        yield "If it pads with an id that was not found, pass src_pad_id= and tgt_pad_id=."
     if subject.was_training:
         yield "It is in training mode. The check ran a copy in evaluation mode."
     if not any(cause.kind == "mistake" for cause in result.causes) and adapter.config.has_decoder:

@@ -1,5 +1,6 @@
 """Running a model once to learn its config and the place of each weight."""
 
+import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +14,7 @@ from shared.errors import InputError, did_you_mean
 from shared.shapes import weight_shapes
 from triptych.batches import Ids
 from triptych.checking.modules.adapter import Adapter, output_of
-from triptych.checking.modules.inventory import Call, Subject, Use
+from triptych.checking.modules.inventory import HEAD_COUNTS, Call, Subject, Use
 from triptych.checking.modules.pairing import Pairing, pair
 from triptych.checking.modules.slots import Slot, matrix, vector
 from triptych.checking.modules.units import find_units, model_width
@@ -31,7 +32,7 @@ def discover(
     subject: Subject, call: Call, given: Mapping[str, Any], overrides: Mapping[str, str]
 ) -> tuple[Adapter, bool]:
     """The adapter, and whether the norms seem to come first."""
-    sides, ids, output, uses = _record(subject, call)
+    sides, ids, uses = _record(subject, call)
     uses = [use for use in uses if not subject.tensors[use.name].fixed]
     if not uses:
         raise InputError(
@@ -68,9 +69,7 @@ def _arguments(sides: tuple[Stack, ...], ids: dict[Stack, Ids]) -> tuple[Ids | N
     return src, tgt
 
 
-def _record(
-    subject: Subject, call: Call
-) -> tuple[tuple[Stack, ...], dict[Stack, Ids], Any, list[Use]]:
+def _record(subject: Subject, call: Call) -> tuple[tuple[Stack, ...], dict[Stack, Ids], list[Use]]:
     """The first way of calling that works: with both arguments, or with one."""
     failures = []
     random = np.random.default_rng(0)
@@ -85,11 +84,11 @@ def _record(
                 continue
             try:
                 with their_code("the model"):
-                    result, uses = subject.record(call, *_arguments(sides, ids))
+                    uses = subject.record(call, *_arguments(sides, ids))
             except PortCrash as crash:
                 failures.append(crash)
                 continue
-            return sides, ids, as_numpy(output_of(result), "output"), uses
+            return sides, ids, uses
     if call is default_call:
         failures[0].args = (f"{failures[0]} (say how to run it: call=lambda model, src, tgt: ...)",)
     raise failures[0]
@@ -97,8 +96,6 @@ def _record(
 
 def _takes_one_input(model: Any) -> bool:
     """A second parameter with a default is usually a mask or labels, unless it is named a target."""
-    import inspect
-
     parameters = list(inspect.signature(getattr(model, "forward", model)).parameters.values())
     if len(parameters) < 2:
         return not parameters or parameters[0].kind != parameters[0].VAR_POSITIONAL
@@ -149,7 +146,8 @@ def _config(subject: Subject, pairing: Pairing, given: Mapping[str, Any]) -> Tra
     if given.get("position_offset") and "max_len" in fields:
         fields["max_len"] -= given["position_offset"]
     query = next(slot for name, slot in pairing.slots.items() if name.endswith("query.weight"))
-    heads = len(query) if len(query) > 1 else subject.head_count(fields["d_model"])
+    counts = [len(query)] if len(query) > 1 else subject.hints(HEAD_COUNTS)
+    heads = next((count for count in counts if count > 0 and fields["d_model"] % count == 0), None)
     if heads is None and "num_heads" not in given:
         raise InputError("its tensors do not show how many heads it has: pass num_heads")
     config = make_config({**fields, "num_heads": heads, **given})

@@ -1,7 +1,7 @@
 """What a model holds and uses, in terms that name no framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,13 @@ from triptych.batches import Ids
 
 Call = Callable[[Any, Any, Any], Any]  # model, src, tgt
 
-# What models call their number of heads.
+# What models call their number of heads, and their pad id. Experiments check both.
 HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "nhead", "num_attention_heads", "heads", "h")
+PAD_IDS = tuple(
+    f"{side}{name}"
+    for side in ("", "src_", "tgt_", "trg_")
+    for name in ("pad_id", "pad_idx", "pad_token_id", "padding_idx")
+)
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,8 @@ class Subject(ABC):
     def run(self, call: Call, src: Ids | None, tgt: Ids | None) -> Any: ...
 
     @abstractmethod
-    def record(self, call: Call, src: Ids | None, tgt: Ids | None) -> tuple[Any, list[Use]]:
-        """`run`, and every use of a tensor in order."""
+    def record(self, call: Call, src: Ids | None, tgt: Ids | None) -> list[Use]:
+        """Every use of a tensor during a call, in order."""
 
     @abstractmethod
     def load(self, values: Mapping[str, HostArray]) -> None: ...
@@ -52,16 +57,18 @@ class Subject(ABC):
         """`run` without gradients, where a framework may then take another path."""
         return self.run(call, src, tgt)
 
-    def head_count(self, d_model: int) -> int | None:
-        for attribute in HEAD_COUNTS:
-            for module in self.modules():
-                count = vars(module).get(attribute)
-                if type(count) is int and count > 0 and d_model % count == 0:
-                    return count
-        return None
+    def hints(self, attributes: Sequence[str]) -> list[int]:
+        """The whole numbers that its modules, or their configs, keep under these names."""
+        holders = [vars(module) for module in self.modules()]
+        holders += [getattr(holder.get("config"), "__dict__", {}) for holder in holders]
+        found = (holder.get(attribute) for attribute in attributes for holder in holders)
+        return list(dict.fromkeys(value for value in found if type(value) is int))
 
 
 def holds_sinusoids(table: HostArray) -> bool:
     """Position 0 has sines of 0 and cosines of 1, which no training leaves in place."""
-    rows = table.reshape(-1, table.shape[-1]) if table.ndim > 1 else table[None][:0]
-    return len(rows) > 2 and abs(rows).max() <= 1 and any(set(row) == {0, 1} for row in rows[:2])
+    if table.ndim < 2 or abs(table).max() > 1:
+        return False
+    rows = table.reshape(-1, table.shape[-1])
+    # Some tables begin with a row of zeros for padding.
+    return any(set(row) == {0, 1} and row.sum() == len(row) // 2 for row in rows[:2])

@@ -19,6 +19,7 @@ class NnxSubject(Subject):
         dropouts = [module for module in self.modules() if isinstance(module, nnx.Dropout)]
         self.was_training = any(not dropout.deterministic for dropout in dropouts)
         self.model.eval()
+        self._compiled: dict[Call, Call | None] = {}
         self._parameters = _parameters(self.model)
         tables = {id(m.embedding) for m in self.modules() if isinstance(m, nnx.Embed)}
         self.tensors = {
@@ -35,10 +36,18 @@ class NnxSubject(Subject):
         return [module for _, module in nnx.iter_modules(self.model)]
 
     def run(self, call: Call, src: Ids | None, tgt: Ids | None) -> Any:
+        # Compiling the whole call takes a fraction of the time that compiling each step does.
+        if compiled := self._compiled.setdefault(call, nnx.jit(lambda *args: call(*args))):
+            try:
+                return _run(self.model, compiled, src, tgt)
+            except Exception:  # code that needs values, or fails anyway and will do so again
+                self._compiled[call] = None
         return _run(self.model, call, src, tgt)
 
-    def record(self, call: Call, src: Ids | None, tgt: Ids | None) -> tuple[Any, list[Use]]:
-        model, uses, looking_up = nnx.clone(self.model), [], []
+    def record(self, call: Call, src: Ids | None, tgt: Ids | None) -> list[Use]:
+        model = nnx.clone(self.model)
+        uses: list[Use] = []
+        looking_up: list[Ids | None] = []
 
         def listen(name: str) -> Any:
             def on_read(_: nnx.Variable, value: Any) -> Any:
@@ -48,7 +57,7 @@ class NnxSubject(Subject):
             return on_read
 
         def look_up(embed: nnx.Embed, ids: Any, *args: Any, **kwargs: Any) -> Any:
-            looking_up.append(np.asarray(ids))
+            looking_up.append(None if isinstance(ids, jax.core.Tracer) else np.asarray(ids))
             try:
                 return type(embed).__mro__[1].__call__(embed, ids, *args, **kwargs)
             finally:
@@ -60,9 +69,14 @@ class NnxSubject(Subject):
             if isinstance(module, nnx.Embed):
                 listening = type(type(module).__name__, (type(module),), {"__call__": look_up})
                 object.__setattr__(module, "__class__", listening)
-        uses.clear()
-        with jax.disable_jit():
-            return _run(model, call, src, tgt), uses
+        src_ids, tgt_ids = _ids(src), _ids(tgt)
+        try:  # tracing shows the order without computing anything
+            uses.clear()
+            nnx.eval_shape(lambda model: call(model, src_ids, tgt_ids), model)
+        except Exception:
+            uses.clear()
+            call(model, src_ids, tgt_ids)
+        return uses
 
     def load(self, values: Mapping[str, HostArray]) -> None:
         for name, value in values.items():
@@ -70,10 +84,13 @@ class NnxSubject(Subject):
             parameter.set_value(jnp.asarray(value.astype(parameter.dtype)))
 
 
+def _ids(ids: Ids | None) -> jax.Array | None:
+    return None if ids is None else jnp.asarray(ids.astype(np.int32))
+
+
 def _run(model: nnx.Module, call: Call, src: Ids | None, tgt: Ids | None) -> Any:
-    src_ids, tgt_ids = (None if x is None else jnp.asarray(x.astype(np.int32)) for x in (src, tgt))
     with jax.default_matmul_precision("highest"):  # a GPU would use TF32
-        return call(model, src_ids, tgt_ids)
+        return call(model, _ids(src), _ids(tgt))
 
 
 def _parameters(model: nnx.Module) -> dict[str, nnx.Param]:

@@ -19,7 +19,7 @@ _ROLE_WORDS = {
     "key": {"k", "wk", "key", "keys", "ks", "tokeys"},
     "value": {"v", "wv", "value", "values", "vs", "tovalues"},
 }
-_ADVICE = "Wrap the model in a function and use triptych.check"
+_ADVICE = "If it is a standard Transformer, wrap it in a function for triptych.check"
 
 
 @dataclass
@@ -95,7 +95,7 @@ def _blocks(units: list[Unit], width: int) -> tuple[list[Block], list[Unit]]:
                 shapes = ", ".join(str(units[i].weight[0].tensor.shape) for i in run[:4])
                 raise InputError(
                     f"the matrices used from {units[run[0]].name} on, of shapes {shapes}, form "
-                    f"neither multi-head attention nor a feed-forward layer. {_ADVICE}"
+                    f"neither multi-head attention nor a two-matrix feed-forward layer. {_ADVICE}"
                 )
             blocks.append(Block(found, units[done : run[0]]))
             done, run = run[count - 1] + 1, run[count:]
@@ -201,6 +201,9 @@ def _pair_tables(result: Pairing, tables: list[Unit], ids: dict[Stack, Ids], wid
     for table in tables:
         role, stacks = _table_role(table, ids)
         free = [s for s in stacks if f"{s}.embedding.{role}.weight" not in result.slots]
+        if not free and role == "tokens" and table.ids is None:
+            role = "positions"
+            free = [s for s in stacks if f"{s}.embedding.{role}.weight" not in result.slots]
         if free and (role != "types" or free[0] == "encoder"):
             result.add(f"{free[0]}.embedding.{role}", table)
         elif not any(table.weight == slot for slot in result.slots.values()):
@@ -225,10 +228,11 @@ def _pair_tables(result: Pairing, tables: list[Unit], ids: dict[Stack, Ids], wid
 
 def _table_role(table: Unit, ids: dict[Stack, Ids]) -> tuple[str, list[Stack]]:
     if table.ids is None:
-        positional = re.search(r"pos|wpe|\bpe\b", table.name.lower())
-        return "positions" if positional or len(table.weight[0].tensor.shape) > 2 else "tokens", [
-            *ids
-        ]
+        name = table.name.lower()
+        if re.search("type|segment", name):
+            return "types", [*ids]
+        positional = re.search(r"pos|wpe|\bpe\b", name) or len(table.weight[0].tensor.shape) > 2
+        return "positions" if positional else "tokens", [*ids]
     given = sorted(table.ids.flat)
     if stacks := [stack for stack in ids if given == sorted(ids[stack].flat)]:
         return "tokens", stacks

@@ -12,10 +12,44 @@ import numpy as np
 from triptych.checking.behaviour import change
 from triptych.checking.knobs import Variant, coordinates, groups, sublayer_sites
 from triptych.checking.modules.adapter import Adapter
+from triptych.checking.modules.inventory import PAD_IDS
 from triptych.checking.modules.pairing import ROLES
 from triptych.checking.modules.slots import transposed
 from triptych.checking.preparation import first_call
 from triptych.checking.probes import neutral
+
+
+def pad_ids(adapter: Adapter) -> dict[str, int]:
+    """For each stack, an id whose embedding makes no difference to the tokens around it."""
+    config, port = adapter.config, replace(adapter.port, repeatable=True)
+    ladder = first_call(port, config, 0, echo=False)[0]
+    plain, found = replace(ladder.ordinary, ids=ladder.tokens("none")), {}
+    for stack in config.stacks:
+        size, rows = config.vocab_size(stack), len(plain.real)
+        likely = [0, 1, *adapter.subject.hints(PAD_IDS), size - 1, 2, 3, size - 2, *range(4, 12)]
+        candidates = [i for i in dict.fromkeys(likely) if 0 <= i < size]
+        tables = [name for name in plain.weights if name.endswith("tokens.weight")]
+        name = tables[-1 if stack == "decoder" else 0]
+        for start in range(0, len(candidates), rows):
+            group = np.resize(candidates[start : start + rows], rows)
+            others = [i for i in range(min(size, 64)) if i not in group] or [0]
+            ids = {
+                s: np.resize(others, x.shape) % config.vocab_size(s) for s, x in plain.ids.items()
+            }
+            ids[stack][:, 1 % config.max_len] = group
+            table = plain.weights[name].copy()
+            table[group] *= -1
+            one, other = (
+                port(replace(plain, ids=ids, weights=plain.weights | weights))["output"][:, 2:]
+                for weights in ({}, {name: table})
+            )
+            if config.has_decoder and config.tie_embeddings != "none":
+                one, other = np.delete(one, group, axis=2), np.delete(other, group, axis=2)
+            unmoved = set(group[(one == other).all(axis=(1, 2))].tolist())
+            if len(unmoved) == 1:
+                found["src_pad_id" if stack == "encoder" else "tgt_pad_id"] = unmoved.pop()
+                break
+    return found
 
 
 def with_values_found(adapter: Adapter, fixed: set[str]) -> Adapter:
@@ -37,7 +71,6 @@ def with_values_found(adapter: Adapter, fixed: set[str]) -> Adapter:
             port = replace(candidate.port, repeatable=True)
             one, other = (port(probe)["output"] for probe in probes)
             if change(one, other, ladder.ordinary.real) == 0:
-                # Zero queries or keys silence it too, as far as the other of the two can tell.
                 adapter = candidate
                 break
     return adapter

@@ -1,6 +1,7 @@
 """A PyTorch model under examination."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,12 +53,13 @@ class TorchSubject(Subject):
             return self._call(call, src, tgt)
 
     def run_for_inference(self, call: Call, src: Ids | None, tgt: Ids | None) -> Any:
-        with torch.no_grad():
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             return self._call(call, src, tgt)
 
-    def record(self, call: Call, src: Ids | None, tgt: Ids | None) -> tuple[Any, list[Use]]:
+    def record(self, call: Call, src: Ids | None, tgt: Ids | None) -> list[Use]:
         with _Recorder({id(tensor): name for name, tensor in self._parameters.items()}) as recorder:
-            return self.run(call, src, tgt), recorder.uses
+            self.run(call, src, tgt)
+        return recorder.uses
 
     def load(self, values: Mapping[str, HostArray]) -> None:
         with torch.no_grad():
@@ -86,5 +88,8 @@ class _Recorder(TorchFunctionMode):
             if isinstance(x, torch.Tensor) and x.dtype in (torch.int64, torch.int32)
         ]
         looked_up = ids[0].numpy(force=True) if ids else None
-        self.uses += [Use(self.names[id(x)], looked_up) for x in leaves if id(x) in self.names]
+        used = [x for x in leaves if id(x) in self.names]
+        if len(used) == 2:  # addmm takes its bias before its matrix
+            used.sort(key=lambda x: x.ndim == 1)
+        self.uses += [Use(self.names[id(x)], looked_up) for x in used]
         return result

@@ -1,0 +1,66 @@
+"""How often `triptych.check` names every cause of a port with several, from its output alone.
+
+    python -m benchmarks.diagnosis --trials 100
+
+Each trial draws any number of config choices and one to three other faults, all with different
+causes. It counts as found only if the reported ids are exactly those, and nothing is unexplained.
+"""
+
+import argparse
+import random
+import statistics
+import time
+
+import triptych
+from tests.checking.faulty import CHOICES, FAULTS, port
+
+# In each pair, the first leaves the second with no effect on the output.
+MASKED = [
+    ("cross-attention to itself", "tokens times d_model in the encoder"),
+    ("cross-attention to itself", "one value bias missing"),
+    ("cross-attention to itself", "no mask in cross-attention"),
+    ("cross-attention to itself", "source mask inverted"),
+    ("cross-attention to itself", "source mask added"),
+]
+
+
+def draw(generator: random.Random) -> list[str]:
+    others = [fault for fault in FAULTS if fault not in CHOICES]
+    while True:
+        faults = [choice for choice in CHOICES if generator.random() < 0.3]
+        faults += generator.sample(others, generator.randint(1, 3))
+        distinct = len({FAULTS[fault] for fault in faults}) == len(faults)
+        if distinct and not any(set(pair) <= set(faults) for pair in MASKED):
+            return faults
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    generator = random.Random(options.seed)
+    exact = wrong = named = planted = 0
+    seconds = []
+    for _ in range(options.trials):
+        faults, start = draw(generator), time.process_time()
+        result = triptych.check(port(*faults))
+        seconds.append(time.process_time() - start)
+        expected, found = {FAULTS[fault] for fault in faults}, {cause.id for cause in result.causes}
+        named, planted = named + len(found & expected), planted + len(expected)
+        wrong += bool(found - expected)
+        if found == expected and not result.unexplained:
+            exact += 1
+        else:
+            print(
+                f"{'+'.join(faults)}: missed {sorted(expected - found)}, wrongly named "
+                f"{sorted(found - expected)}{', unexplained' * bool(result.unexplained)}",
+                flush=True,
+            )
+    print(f"every cause and no other: {exact} of {options.trials} ports")
+    print(f"causes named: {named} of {planted}; ports with a wrong cause: {wrong}")
+    print(f"CPU seconds: median {statistics.median(seconds):.1f}, longest {max(seconds):.1f}")
+
+
+if __name__ == "__main__":
+    main()

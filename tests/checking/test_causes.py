@@ -1,0 +1,149 @@
+"""Faulty ports are diagnosed from their output alone, and correct ones are left in peace."""
+
+import numpy as np
+import pytest
+
+import impl_numpy
+import triptych
+from tests.checking.faulty import FAULTS, port, tracing_port
+from tests.support import TINY
+from triptych.backends import get_backend
+from triptych.checking.ladder import Ladder
+from triptych.checking.probes import Sizes
+from triptych.checking.variant import Run
+
+SMALL = TINY.replace(num_encoder_layers=1, num_decoder_layers=2)
+DESIGNS = [
+    TINY,
+    TINY.replace(
+        norm_first=True, final_norm=True, activation="gelu_tanh", tie_embeddings="decoder"
+    ),
+    TINY.replace(num_encoder_layers=0, positions="learned", position_offset=2, tgt_pad_id=None),
+    TINY.replace(
+        num_decoder_layers=0, embedding_norm=True, type_vocab_size=2, layer_norm_eps=1e-12
+    ),
+    TINY.replace(tgt_vocab_size=37, tie_embeddings="all", src_pad_id=1, attention_bias=False),
+    TINY.replace(src_vocab_size=2, tgt_vocab_size=3, max_len=2, positions="sinusoidal_halves"),
+]
+
+
+def ours(config, weights, src, tgt):
+    return impl_numpy.Transformer.from_weights(config, weights)(src, tgt)
+
+
+def ids(result):
+    return {cause.id for cause in result.causes}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_is_named_and_nothing_else_is(fault):
+    result = triptych.check(port(fault), SMALL)
+    assert (result.ok, ids(result), result.unexplained) == (False, {FAULTS[fault]}, None)
+
+
+@pytest.mark.parametrize("config", DESIGNS)
+def test_with_no_knob_turned_the_variant_is_the_reference(config):
+    probe = Ladder(config, Sizes(5, 8, 7), dict).leading
+    weights = {name: weight.astype(np.float64) for name, weight in probe.weights.items()}
+    expected = ours(config, weights, probe.ids.get("encoder"), probe.ids.get("decoder"))
+    np.testing.assert_allclose(Run(config, {}, probe, np.float64).output(), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("impl", ["numpy", "torch"])
+@pytest.mark.parametrize("config", DESIGNS)
+def test_a_correct_port_agrees_at_every_step(config, impl):
+    backend = get_backend(impl)
+
+    def forward(config, weights, src, tgt):
+        arguments = [None if ids is None else backend.array(ids) for ids in (src, tgt)]
+        return backend.build(config, weights).trace(*arguments)
+
+    result = triptych.check(forward, config)
+    assert (result.ok, result.causes, result.first_divergence) == (True, (), None)
+
+
+def test_a_finite_mask_fill_and_nan_at_padded_positions_are_only_notes():
+    def forward(config, weights, src, tgt):
+        output = port()(config, weights, src, tgt)
+        return np.where((tgt == config.tgt_pad_id)[..., None], np.nan, output)
+
+    result = triptych.check(forward)
+    assert result.ok
+    assert ["padded positions" in note for note in result.notes] == [True, False]
+
+
+def test_choices_alone_make_a_correct_transformer_whose_settings_work():
+    forward = port("pre-norm", "final norm", "eps 1e-6", "gelu")
+    result = triptych.check(forward, SMALL)
+    assert not result.ok
+    assert "a correct Transformer, with " in result.verdict
+    assert "--set norm_first=true" in result.verdict
+    expected = {
+        "norm_first": True,
+        "final_norm": True,
+        "layer_norm_eps": 1e-6,
+        "activation": "gelu",
+    }
+    assert result.settings == expected
+    assert triptych.check(forward, SMALL.replace(**result.settings)).ok
+
+
+def test_choices_and_three_mistakes_are_found_together():
+    faults = ("unscaled tokens", "gelu", "unscaled scores", "no future mask", "log-probabilities")
+    result = triptych.check(port(*faults), SMALL)
+    assert ids(result) == {FAULTS[fault] for fault in faults}
+    assert "3 mistakes and 2 choices" in result.verdict
+
+
+def test_a_fault_in_one_place_is_placed_there():
+    (cause,) = triptych.check(port("one query matrix transposed")).causes
+    assert cause.where == ("decoder.layers.0.cross_attention.query.weight",)
+    (cause,) = triptych.check(port("no mask in cross-attention"), SMALL).causes
+    assert cause.summary == "does not mask padding, in decoder.layers.*.cross_attention"
+
+
+def test_an_epsilon_is_found_though_ordinary_weights_hide_it():
+    result = triptych.check(tracing_port("eps 1e-6"), SMALL)
+    (cause,) = result.causes
+    assert result.error < result.tolerance
+    assert cause.size == pytest.approx(result.error, rel=0.2)
+    assert "1e-6, Flax's default" in cause.summary
+    assert result.first_divergence.startswith("encoder.layers.0")
+
+
+def test_a_mask_that_makes_everything_nan_is_still_named():
+    result = triptych.check(port("hides itself", "fills with -inf"), SMALL)
+    assert ids(result) == {"future-mask", "masked-row-nan"}
+    assert result.to_dict()["error"] == np.inf
+
+
+def test_an_unknown_fault_is_located_and_not_named_but_a_known_one_beside_it_is():
+    config = TINY.replace(num_encoder_layers=0, num_decoder_layers=1)
+    result = triptych.check(port("cubic", "unscaled scores"), config)
+    assert ids(result) == {"attention-scale"}
+    assert result.unexplained.where[0] == "decoder.layers.0.feed_forward alone"
+    assert "every self_attention sublayer" in " ".join(result.unexplained.ruled_out)
+
+
+def test_a_tensor_that_was_never_loaded_is_named():
+    name = "decoder.layers.0.feed_forward.hidden.weight"
+    initial = np.random.default_rng(1).normal(size=(24, 56)).astype(np.float32)
+
+    def forward(config, weights, src, tgt):
+        return ours(config, weights | {name: initial}, src, tgt)
+
+    (cause,) = triptych.check(
+        forward, TINY.replace(num_encoder_layers=0, num_decoder_layers=1)
+    ).causes
+    assert (cause.id, cause.where) == ("unused-weight", (name,))
+
+
+def test_the_first_step_that_differs_is_the_first_computed():
+    result = triptych.check(tracing_port("gelu"), SMALL)
+    assert result.first_divergence == "encoder.layers.0.feed_forward"
+
+
+def test_assert_matches_raises_the_diagnosis():
+    triptych.assert_matches(port())
+    with pytest.raises(AssertionError, match="softmax-output"):
+        triptych.assert_matches(port("probabilities"))

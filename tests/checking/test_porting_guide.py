@@ -1,0 +1,50 @@
+"""docs/porting.md tells the truth."""
+
+import inspect
+import re
+
+import numpy as np
+import pytest
+import torch
+from flax import nnx
+
+import impl_numpy
+from tests.checking.faulty import FAULTS, Faulty
+from tests.support import ROOT, TINY
+from triptych import init_weights
+from triptych.agreement import relative_error
+from triptych.batches import random_batch
+
+GUIDE = (ROOT / "docs" / "porting.md").read_text(encoding="utf-8")
+TRAPS = re.findall(r"^\| ([^|]+) \| `([a-z-]+)` \| ([\d.e-]+) \|", GUIDE, re.MULTILINE)
+
+
+def size(fault):
+    batch = random_batch(TINY, 4, 8, 8)
+    reference = impl_numpy.Transformer.from_weights(TINY, init_weights(TINY, dtype="float64"))
+    port = Faulty(TINY, init_weights(TINY, dtype="float64"), [fault], seed=0)
+    real = ~batch.tgt_padding
+    output = port.run(**batch.arguments)["output"]
+    return relative_error(output[real], reference(**batch.arguments)[real])
+
+
+def test_every_cause_has_a_trap():
+    assert {cause for _, cause, _ in TRAPS} == set(FAULTS.values())
+
+
+@pytest.mark.parametrize(("fault", "cause", "stated"), TRAPS)
+def test_each_trap_has_the_stated_size(fault, cause, stated):
+    assert FAULTS[fault] == cause
+    assert size(fault) == pytest.approx(float(stated), rel=0.1, abs=5e-7)
+
+
+def test_the_frameworks_have_the_stated_defaults():
+    def default(function, name):
+        return inspect.signature(function).parameters[name].default
+
+    assert default(torch.nn.LayerNorm, "eps") == 1e-5
+    assert default(nnx.LayerNorm.__init__, "epsilon") == 1e-6
+    assert default(torch.nn.GELU, "approximate") == "none"
+    assert default(nnx.gelu, "approximate") is True
+    assert default(torch.nn.Transformer, "batch_first") is False
+    assert torch.tensor([0.0, 2.0]).var() == 2 * np.var([0.0, 2.0])
