@@ -22,12 +22,13 @@ Pair = tuple[list[int], list[int]]
 # Of the logarithms of Multi30k's German and English lengths, in the recipe's subwords.
 _MEAN, _COVARIANCE = (2.81, 2.76), ((0.117, 0.091), (0.091, 0.095))
 _CORPUS_SIZE = 29_000
+_FILLED = 0.94  # of `batch_tokens`: what packing fills in so small a sample, for equal steps
 
 
 def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
     recipe = make_recipe("multi30k", None, {})
     model = Stored.of(resolve(recipe.config()), arena.scratch)
-    task = training_task(model, recipe, count=2 if options.quick else 16)
+    task = training_task(model, recipe, count=2 if options.quick else 10)
     pairs = sum(len(batch.labels) for batch in task.padded)
     title = f"the Multi30k recipe's model, training on {pairs:,} sentence pairs"
     race = arena.race(training_workload("training", title, task), contestants)
@@ -45,7 +46,7 @@ def training_task(model: Stored, recipe: Recipe, count: int) -> Training:
     The padded ones are cut from a whole sorted corpus, so that they have as little padding as
     batching by length can give.
     """
-    groups = _by_length(_random_corpus(recipe), recipe.batch_tokens)
+    groups = _by_length(_random_corpus(recipe), int(_FILLED * recipe.batch_tokens))
     sample = [groups[(2 * n + 1) * len(groups) // (2 * count)] for n in range(count)]
     pairs = [pair for group in sample for pair in group]
     order = np.random.default_rng(0).permutation(len(pairs))
