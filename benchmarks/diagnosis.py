@@ -42,7 +42,7 @@ def main() -> None:
     generator = random.Random(options.seed)
     exact = wrong = named = planted = 0
     seconds = []
-    for _ in range(options.trials):
+    for trial in range(1, options.trials + 1):
         faults, start = draw(generator), time.process_time()
         result = triptych.check(port(*faults))
         seconds.append(time.process_time() - start)
@@ -51,9 +51,10 @@ def main() -> None:
         wrong += bool(found - expected)
         if found == expected and not result.unexplained:
             exact += 1
+            print(f"{trial}: found, in {seconds[-1]:.1f} s", flush=True)
         else:
             print(
-                f"{'+'.join(faults)}: missed {sorted(expected - found)}, wrongly named "
+                f"{trial}: {'+'.join(faults)}: missed {sorted(expected - found)}, wrongly named "
                 f"{sorted(found - expected)}{', unexplained' * bool(result.unexplained)}",
                 flush=True,
             )

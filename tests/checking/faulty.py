@@ -14,6 +14,7 @@ FAULTS = {
     "eps outside": "layer-norm-variance",
     "gelu": "activation",
     "silu": "activation",
+    "tanh GELU for erf": "activation",
     "pre-norm": "norm-order",
     "final norm": "final-norm",
     "no residual": "residual",
@@ -173,7 +174,9 @@ class Faulty:
     def feed_forward(self, name, x):
         h = self.dense(f"{name}.hidden", x)
         kind = self.pick(self.config.activation, {kind: kind for kind in ("gelu", "silu", "cubic")})
-        if kind == "relu":
+        if "tanh GELU for erf" in self.faults:
+            h = 0.5 * h * (1 + np.tanh(0.7978845608 * (h + 0.044715 * h**3)))
+        elif kind == "relu":
             h = h * (h > 0)
         elif kind == "silu":
             h = h * (0.5 + 0.5 * np.tanh(h / 2))

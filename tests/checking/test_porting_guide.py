@@ -20,9 +20,10 @@ TRAPS = re.findall(r"^\| ([^|]+) \| `([a-z-]+)` \| ([\d.e-]+) \|", GUIDE, re.MUL
 
 
 def size(fault):
-    batch = random_batch(TINY, 4, 8, 8)
-    reference = impl_numpy.Transformer.from_weights(TINY, init_weights(TINY, dtype="float64"))
-    port = Faulty(TINY, init_weights(TINY, dtype="float64"), [fault], seed=0)
+    config = TINY.replace(activation="gelu") if fault == "tanh GELU for erf" else TINY
+    batch, weights = random_batch(config, 4, 8, 8), init_weights(config, dtype="float64")
+    reference = impl_numpy.Transformer.from_weights(config, weights)
+    port = Faulty(config, weights, [fault], seed=0)
     real = ~batch.tgt_padding
     output = port.run(**batch.arguments)["output"]
     return relative_error(output[real], reference(**batch.arguments)[real])

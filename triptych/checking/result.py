@@ -53,7 +53,7 @@ class Unexplained:
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis(Displayable):
-    """The answer of `check` and `check_module`. Errors are max|port - reference| / max|reference|."""
+    """The answer of `check` and `check_module`. Errors are as `triptych.agreement` defines."""
 
     ok: bool
     config: TransformerConfig

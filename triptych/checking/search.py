@@ -31,6 +31,7 @@ from triptych.terminal import Progress
 
 BEAM = (1, 5, 3, 2)  # the variants that are extended by a first move, a second, and so on
 MOST_TIES = 60
+COMMON = ("norm_first", "final_norm", "empty")
 NUMBERS = ("token_scale", "divisor", "base", "eps", "logit_scale")  # these may take any value
 
 
@@ -268,8 +269,9 @@ def _most_promising(level: list[tuple[Fit, Variant]], parents: list[Fit]) -> lis
     return list(best.values())
 
 
-def _complexity(variant: Variant) -> int:
-    return len(groups(variant))
+def _complexity(variant: Variant) -> float:
+    """Two common choices are likelier than one mistake."""
+    return sum(0.4 if knob in COMMON else 1 for knob, _ in groups(variant))
 
 
 def _is_hopeless(probe: Probe, failed: list[Probe]) -> bool:

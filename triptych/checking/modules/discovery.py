@@ -95,7 +95,7 @@ def _record(subject: Subject, call: Call) -> tuple[tuple[Stack, ...], dict[Stack
 
 
 def _takes_one_input(model: Any) -> bool:
-    """A second parameter with a default is usually a mask or labels, unless it is named a target."""
+    """A second parameter with a default is a mask or labels, unless it is named as a target."""
     parameters = list(inspect.signature(getattr(model, "forward", model)).parameters.values())
     if len(parameters) < 2:
         return not parameters or parameters[0].kind != parameters[0].VAR_POSITIONAL

@@ -55,7 +55,7 @@ def find_units(tensors: Mapping[str, Tensor], uses: Sequence[Use], width: int) -
                 last.ids = use.ids if last.ids is None else last.ids
                 continue
         leaf = tensor.name.rpartition(".")[2]
-        if len(dims(tensor)) <= 1 and tensor.kind != "table" or _is_head_bias(tensor, width):
+        if (len(dims(tensor)) <= 1 and tensor.kind != "table") or _is_head_bias(tensor, width):
             _add_vector(units, tensor, leaf, width)
         elif _is_table(tensor, use, leaf, units):
             units.append(Unit("table", (matrix(tensor, _rows(tensor, width), False),), ids=use.ids))
