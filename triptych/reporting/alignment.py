@@ -78,8 +78,9 @@ def _match(left: list[list[str]], right: list[list[str]]) -> dict[int, int]:
 
 
 def _likeness(a: list[str], b: list[str]) -> float:
-    """The share of words in common. Lines that start alike, such as "def name", get a bonus."""
-    return len({*a} & {*b}) / max(len({*a, *b}), 1) + (a[:2] == b[:2]) / 2
+    """The share of words in common, and more for blank lines or the starts of one function."""
+    start_alike = a[:2] == b[:2] and a[:1] in ([], ["def"])
+    return len({*a} & {*b}) / max(len({*a, *b}), 1) + start_alike
 
 
 def _words(line: Line) -> list[str]:

@@ -10,6 +10,7 @@ from triptych.comparing import Comparison
 from triptych.reporting.evidence import format_error, format_limit
 
 _MOST_TICKS = 16
+_STYLES = 6  # the colours in figures.css
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,23 @@ class Chart:
     bands: dict[str, tuple[float, float]] = field(default_factory=dict)  # named stretches of x
 
 
-def linear_axis(title: str, values: Sequence[float]) -> Axis:
+def numbered_style(index: int) -> str:
+    return f"series-{index % _STYLES}"
+
+
+def linear_chart(x_title: str, y_title: str, series: list[Series]) -> Chart:
+    points = [point for line in series for point in line.points]
+    x, y = ([point[axis] for point in points] for axis in (0, 1))
+    return Chart(_linear_axis(x_title, x), _linear_axis(y_title, y), series)
+
+
+def _linear_axis(title: str, values: Sequence[float]) -> Axis:
     """From zero to the first round number above the values."""
-    most = max(values, default=0) or 1
+    most = max([*values, 1])
     unit = 10 ** math.floor(math.log10(most / 5))
-    step = next(unit * n for n in (1, 2, 5, 10) if unit * n * 5 >= most)
+    step = next(unit * n for n in (1, 2, 5, 10, 20) if unit * n * 5 >= most)
     ticks = [n * step for n in range(math.ceil(most / step) + 1)]
-    return Axis(title, 0, ticks[-1], {tick: f"{tick:,g}" for tick in ticks})
+    return Axis(title, 0, ticks[-1], {tick: f"{tick:,.10g}" for tick in ticks})
 
 
 def depth_chart(comparison: Comparison) -> Chart:
@@ -68,7 +79,7 @@ def depth_chart(comparison: Comparison) -> Chart:
     steps = [(index + side, limit) for index, limit in enumerate(limits) for side in (-0.5, 0.5)]
     series.append(Series("tolerance", "limit", steps))
 
-    bands = {}
+    bands: dict[str, tuple[float, float]] = {}
     for stack in comparison.config.stacks:
         inside = [index for index, name in enumerate(depths) if name.startswith(stack)]
         bands[stack] = (inside[0] - 0.5, inside[-1] + 0.5)
@@ -78,7 +89,8 @@ def depth_chart(comparison: Comparison) -> Chart:
         for index, name in enumerate(depths)
         if (len(depths) - 1 - index) % every == 0
     }
-    x = Axis("depth: embedding (e), layer by number, output", -0.5, len(depths) - 0.5, ticks)
+    norm = "final norm (n), " if comparison.config.final_norm else ""
+    x = Axis(f"embedding (e), layer, {norm}output", -0.5, len(depths) - 0.5, ticks)
     return Chart(x, _error_axis([y for line in series for _, y in line.points]), series, bands)
 
 

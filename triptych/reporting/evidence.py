@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from triptych.agreement import TOLERANCES
 from triptych.batches import Batch
@@ -38,7 +38,11 @@ def gather(
     if concept.name == "cache":
         return _cache(comparison, measured)
     assert concept.steps is not None
-    return _traced(comparison, concept.steps)
+    evidence = _traced(comparison, concept.steps)
+    if concept.name == "positions" and comparison.config.positions == "learned":
+        caveat = "This model's positions are learned, so `sinusoids` did not run."
+        return replace(evidence, method=f"{evidence.method} {caveat}")
+    return evidence
 
 
 def format_error(error: float) -> str:

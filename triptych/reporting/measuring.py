@@ -11,6 +11,7 @@ from shared.weights import Weight
 from triptych.agreement import step_error
 from triptych.backends import IMPLEMENTATIONS, Backend, device_for, get_backend
 from triptych.batches import Batch
+from triptych.comparing import Comparison
 from triptych.sources import Source
 from triptych.terminal import Progress
 
@@ -24,6 +25,12 @@ class Measurements:
     attention: dict[str, Float[np.ndarray, "heads queries keys"]]  # of the first row, by step
     cache_errors: dict[str, float]  # empty without a decoder
     cached_tokens: int
+
+
+def input_sizes(comparison: Comparison) -> tuple[int, int, int]:
+    """The batch size and both lengths. A model with one stack has the same length twice."""
+    shapes = list(comparison.input_shapes.values())
+    return shapes[0][0], shapes[0][1], shapes[-1][1]
 
 
 def measure(

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass, replace
 from datetime import date
 from importlib.metadata import version
-from typing import Any
 
 import jinja2
 from markupsafe import Markup, escape
@@ -24,7 +23,9 @@ from triptych.reporting.concepts import CONCEPTS
 from triptych.reporting.diagram import Column
 from triptych.reporting.equations import typeset
 from triptych.reporting.evidence import Evidence, format_error, format_limit
-from triptych.reporting.measuring import Measurements
+from triptych.reporting.measuring import Measurements, input_sizes
+from triptych.reporting.runs import Training
+from triptych.reporting.speed import Speed
 from triptych.sources import Source
 from triptych.terminal import printable
 
@@ -51,11 +52,10 @@ class Findings:
         return self.comparison.first_divergence(impl) or in_cache
 
 
-def render(findings: Findings, speed: Any, training: Any) -> str:
+def render(findings: Findings, speed: list[Speed], training: Training | None) -> str:
     comparison, config = findings.comparison, findings.source.config
     labels = grids.label_tokens(findings.batch, findings.source.tokenizer)
-    shapes = list(comparison.input_shapes.values())
-    steps = walk_shapes(config, shapes[0][0], shapes[0][1], shapes[-1][1])
+    steps = walk_shapes(config, *input_sizes(comparison))
     template = _environment().get_template("page.html")
     return template.render(
         findings=findings,

@@ -18,8 +18,10 @@ from triptych.comparing.compare import DEFAULT_TEXTS
 from triptych.display import Displayable
 from triptych.reporting.concepts import CONCEPTS
 from triptych.reporting.evidence import Evidence, gather
-from triptych.reporting.measuring import measure
+from triptych.reporting.measuring import input_sizes, measure
 from triptych.reporting.page import Findings, render
+from triptych.reporting.runs import read_training
+from triptych.reporting.speed import read_speed
 from triptych.sources import ModelName, resolve
 from triptych.terminal import Progress, format_bytes, printable, quiet, table
 from triptych.text_batches import teacher_forced_batch
@@ -79,7 +81,8 @@ def report(
     """
     path = Path(output).expanduser()
     _check_output(path)
-    speed, runs = _paths(benchmarks), _paths(training)
+    speed = [read_speed(file) for file in _paths(benchmarks)]
+    runs = read_training(_paths(training)) if training else None
 
     comparison = compare(
         model,
@@ -93,8 +96,7 @@ def report(
     )
     source = resolve(model, overrides)
     if source.tokenizer is None:
-        texts, shapes = [], list(comparison.input_shapes.values())
-        batch = random_batch(source.config, *shapes[0], shapes[-1][1], seed)
+        texts, batch = [], random_batch(source.config, *input_sizes(comparison), seed)
     else:
         texts = _listed(DEFAULT_TEXTS if text is None else text)
         batch = teacher_forced_batch(source, texts, _listed(target or ()))

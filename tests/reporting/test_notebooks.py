@@ -1,0 +1,41 @@
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+import impl_numpy
+import triptych
+from tests.reporting.support import MARKUP, NAME, parse
+from triptych.display import to_html
+
+
+def rows_of(result):
+    document = parse(result._repr_html_())
+    return [[cell.words for cell in row.children] for row in document.all("tr")]
+
+
+def test_a_count_displays_as_tables():
+    assert ["total", "63,082,496"] in [[row[0], row[-1]] for row in rows_of(triptych.count("base"))]
+
+
+def test_a_comparison_displays_as_tables_and_its_name_as_text(full_report):
+    assert ["masks", "equal", "equal", "equal", ""] in rows_of(full_report.comparison)
+    document = parse(full_report.comparison._repr_html_())
+    assert NAME in document.text
+    assert not document.all("img")
+
+
+def test_a_diagnosis_displays_its_causes_as_tables():
+    def port(config, weights, src, tgt):
+        model = impl_numpy.Transformer.from_weights(config.replace(activation="silu"), weights)
+        return model(src, tgt)
+
+    fields = dict(rows_of(triptych.check(port)))
+    assert "silu" in fields["fix"].lower()
+
+
+def test_text_stays_text_in_every_part_of_a_table():
+    table = Table(MARKUP, title=MARKUP, caption=MARKUP)
+    table.add_row(Text(MARKUP, style="bold red"))
+    document = parse(to_html(Group(Text(MARKUP), table)))
+    assert document.text == MARKUP * 5
+    assert "font-weight: bold" in document.one("td").one("span").attributes["style"]
