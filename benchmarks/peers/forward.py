@@ -17,7 +17,9 @@ def build_stock(task: Forward, seat: Seat, fused: bool = True, compiled: bool = 
 
     from benchmarks.peers.stock_torch import StockTransformer
 
-    torch.backends.mha.set_fastpath_enabled(fused)
+    attention = torch.backends.mha
+    seat.for_life.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+    attention.set_fastpath_enabled(fused)
     weights = task.model.source().weights()
     model: Any = StockTransformer(task.model.config, weights).to(seat.device).eval()
     if compiled:

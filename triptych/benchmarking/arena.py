@@ -35,7 +35,14 @@ class Arena:
         require_at_least(1, threads=self.threads, rounds=self.rounds)
         if not 0 < self.time_limit <= 1e6:
             raise InputError(f"time_limit must be above 0 and at most 1e6, not {self.time_limit}")
-        get_backend("torch", self.device)
+        try:
+            get_backend("torch", self.device)
+        except InputError as error:
+            # One framework with the device is enough: the other is then shown as failed.
+            try:
+                get_backend("flax", self.device)
+            except InputError:
+                raise error from None
         cores = usable_cores()
         if self.threads is not None and self.threads > len(cores):
             raise InputError(f"threads is {self.threads}, but there are {len(cores)} cores to use")

@@ -32,12 +32,12 @@ class Seat:
     device: str
     threads: int
     scratch: Path  # a folder that all share until the run ends
-    _for_life: ExitStack = field(default_factory=ExitStack)
+    for_life: ExitStack = field(default_factory=ExitStack)  # settings that last as long as it does
 
     def backend(self, impl: str) -> Backend:
         """An implementation on the device, with no gradients and no TF32 from now on."""
         backend = get_backend(impl, device_for(impl, self.device))
-        self._for_life.enter_context(backend.running())
+        self.for_life.enter_context(backend.running())
         return backend
 
     def finished(self, array: Any) -> Any:

@@ -28,6 +28,8 @@ def start_results(arena: Arena, contestants: Iterable[Contestant], command: str 
     """Results with no workloads yet. Products are timed in the libraries that take part."""
     imported = {"numpy", *(module for one in contestants for module in one.imports)}
     products = [product for product in _PRODUCTS if imported.issuperset(product.imports)]
+    if arena.device != "cpu":
+        products = [product for product in products if product.name != "onednn"]
     rates, facts = _time_products(arena, products)
     arena.machine = Machine(
         cpu=cpu_name(),

@@ -1,0 +1,118 @@
+"""`triptych bench`, and the workloads behind it."""
+
+import pytest
+
+from tests.benchmarking.support import output_of
+from tests.support import TINY, run_cli
+from triptych.batches import make_batch
+from triptych.benchmarking import load_results
+from triptych.benchmarking.contest import choose, parse_only
+from triptych.benchmarking.forward import build_forward, forward_workload, useful_flops
+from triptych.benchmarking.generating import Generation, build_generation, generation_workload
+from triptych.benchmarking.models import Stored, ours
+from triptych.benchmarking.profiling import profile
+from triptych.sources import resolve
+
+BATCH = make_batch(TINY, {"encoder": [[3, 4, 5], [6]], "decoder": [[7, 8], [9]]})
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    return Stored.of(resolve("tiny"), tmp_path_factory.mktemp("weights"))
+
+
+def test_the_command_times_checks_and_saves(tmp_path):
+    sizes = "--batch-size", 2, "--src-len", 6, "--tgt-len", 4, "--padded", "--set", "d_ff=16"
+    options = "--only", "numpy", "--threads", 1, "--rounds", 1, "--out", tmp_path, "--json"
+    run = run_cli("bench", "tiny", *sizes, *options)
+    assert run.status == 0, run.err
+    machine, (race,) = run.json["machine"], run.json["workloads"]
+    assert (machine["threads"], list(machine["matmul_flops_per_second"])) == (1, ["NumPy"])
+    assert machine["blas"] != "unknown"
+    assert race["title"] == "tiny, forward, batch 2 × length 6 + 4, padded"
+    assert [entry["name"] for entry in race["entries"]] == ["numpy-written", "numpy-tuned"]
+    for entry in race["entries"]:
+        assert 0 < entry["error"] < 1e-5
+        rate = race["useful_flops"] / entry["median_seconds"]
+        assert entry["share_of_matmul"] == rate / machine["matmul_flops_per_second"]["NumPy"]
+    assert load_results(tmp_path).to_dict() == run.json
+    assert {path.name for path in tmp_path.iterdir()} == {"bench.json", "bench.md", "bench.svg"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["tiny", "--only", "tourch"], ["'tourch'", "did you mean 'torch'"]),
+        (["tiny", "--threads", 0], ["threads", "at least 1"]),
+        (["tiny", "--threads", 100_000], ["threads is 100000", "cores"]),
+        (["tiny", "--rounds", 0], ["rounds"]),
+        (["tiny", "--time-limit", "nan"], ["time_limit"]),
+        (["tiny", "--device", "tpu"], ["cpu or cuda"]),
+        (["tiny", "--src-len", 65], ["max_len is 64"]),
+        (["tiny", "--batch-size", 10**12], ["memory"]),
+        (["tiny", "--num-beams", 2], ["new_tokens"]),
+        (["tiny", "--new-tokens", 64], ["max_len 64"]),
+        (["tiny", "--new-tokens", 2, "--tgt-len", 3], ["tgt_len"]),
+        (["encoder", "--new-tokens", 2], ["no decoder"]),
+        (["tiny", "--out", f"{__file__}/folder"], ["cannot make the folder"]),
+    ],
+)
+def test_bad_input_is_refused_before_anything_runs(arguments, words):
+    run = run_cli("bench", *arguments)
+    run.assert_refused(*words)
+    assert len(run.err.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("only", "names"),
+    [
+        ("tuned", ["torch-tuned", "flax-tuned", "numpy-tuned"]),
+        ("flax", ["flax-written", "flax-tuned"]),
+        (["numpy-tuned, torch", "torch-tuned"], ["torch-written", "torch-tuned", "numpy-tuned"]),
+    ],
+)
+def test_contestants_are_chosen_by_name_library_or_kind(only, names):
+    everyone = ours(build_forward, "written", "tuned")
+    assert [one.name for one in choose(everyone, parse_only(only, everyone))] == names
+
+
+def test_useful_flops_leave_out_the_padding():
+    config = TINY.replace(num_encoder_layers=1, num_decoder_layers=0)
+    batch = make_batch(config, {"encoder": [[3, 4, 5], [6]]})
+    linear_maps = 4 * (4 * 24 * 24 + 2 * 24 * 56)  # four real tokens
+    attention = 2 * 24 * (3 * 3 + 1 * 1)
+    assert useful_flops(config, batch) == 2 * (linear_maps + attention)
+
+
+@pytest.mark.parametrize("impl", ["torch", "flax", "numpy"])
+def test_a_forward_contestant_passes_the_check_and_one_with_other_weights_fails(
+    impl, stored, tmp_path
+):
+    workload = forward_workload("forward", "", stored, BATCH)
+    other = forward_workload("forward", "", Stored.of(resolve("tiny"), tmp_path, seed=1), BATCH)
+    output = output_of(build_forward, workload.task, impl, "written")
+    assert output.shape == (3, 41)
+    assert workload.error(output) < workload.tolerance < other.error(output)
+
+
+def test_bfloat16_is_really_rounded(stored):
+    workload = forward_workload("forward", "", stored, BATCH)
+    error = workload.error(output_of(build_forward, workload.task, "torch", "bfloat16"))
+    assert 1e-4 < error < 1e-1
+
+
+def test_generation_is_checked_token_for_token(stored):
+    workload = generation_workload("generate", "", Generation(stored, [[3, 4, 5], [6]], 5, 2))
+    rows = output_of(build_generation, workload.task, "numpy", "written")
+    assert list(map(len, rows)) == [5, 5]
+    assert workload.error(rows) == 0
+    assert workload.error([rows[0], [*rows[1][:-1], rows[1][-1] + 1]]) == 0.5
+    assert workload.error([rows[0], rows[1][:-1]]) == float("inf")
+
+
+def test_a_profile_shares_a_call_among_the_projects_functions(stored):
+    model = stored.load("numpy", "written").model
+    shares = profile(lambda: model(**BATCH.arguments), count=1000)
+    assert "layers.FeedForward.__call__" in shares
+    assert sum(shares.values()) == pytest.approx(1)
+    assert list(shares.values()) == sorted(shares.values(), reverse=True)

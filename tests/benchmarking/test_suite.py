@@ -1,0 +1,152 @@
+"""The scripts in benchmarks/: their peers, their targets and their command line."""
+
+import gzip
+import importlib
+import pickle
+
+import pytest
+
+from benchmarks import WORKLOADS, document, suite, targets
+from benchmarks.peers.forward import PEERS
+from benchmarks.sentences import MODEL_WRITTEN, read_sentences
+from shared.errors import InputError
+from tests.benchmarking.support import MACHINE, entry, output_of, race, results
+from tests.support import TINY
+from triptych.batches import random_batch
+from triptych.benchmarking import load_results
+from triptych.benchmarking.contest import choose, parse_only
+from triptych.benchmarking.forward import forward_workload
+from triptych.benchmarking.models import Stored
+from triptych.sources import resolve
+
+PAPER = TINY.replace(tgt_vocab_size=37, tie_embeddings="all", output_bias=False)
+SMALL_ENCODER = TINY.replace(num_decoder_layers=0)
+EAGER_PEERS = [peer for peer in PEERS if peer.name != "nn-compiled"]
+TIMES = race(
+    entry("torch-tuned", 1),
+    entry("flax-tuned", 2),
+    entry("numpy-tuned", 4),
+    entry("torch-bfloat16", 0.1),
+    entry("nn-fused", 5),
+    entry("nn-compiled", 3),
+    entry("transformers", 6),
+    useful_flops=75 * 10**9,
+)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("decoders", [0, 3])
+@pytest.mark.parametrize("peer", EAGER_PEERS, ids=lambda peer: peer.name)
+def test_a_peer_holds_our_weights_and_computes_our_model(peer, decoders, tmp_path):
+    model = Stored.of(resolve(PAPER.replace(num_decoder_layers=decoders)), tmp_path)
+    workload = forward_workload("", "", model, random_batch(model.config, 3, 7, 5))
+    assert workload.error(output_of(peer.build, workload.task)) < 1e-5
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_every_workload_has_contestants_that_can_be_sent_to_a_process(name):
+    contestants = importlib.import_module(f"benchmarks.{name}").CONTESTANTS
+    names = [one.name for one in pickle.loads(pickle.dumps(contestants))]
+    assert len(set(names)) == len(names)
+    assert choose(contestants, parse_only(WORKLOADS[name], contestants))
+
+
+def test_a_speedup_is_against_the_fastest_variant_of_a_peer_and_ignores_bfloat16():
+    met, missed = (targets.speedup(TIMES, "", factor, ["nn", "transformers"]) for factor in (3, 4))
+    assert (met.met, missed.met) == (True, False)
+    assert met.measured == "torch-tuned 3.00×, against nn-compiled at 3.00 s"
+
+
+def test_a_target_for_all_three_is_decided_by_the_slowest():
+    assert targets.speedup(TIMES, "", 1.5, ["transformers"], targets.ALL_THREE).met is True
+    assert targets.speedup(TIMES, "", 1, ["nn"], targets.ALL_THREE).met is False
+
+
+def test_a_target_is_never_met_in_the_absence_of_a_contestant_that_it_names():
+    assert targets.speedup(TIMES, "", 1, ["ctranslate2"]).met is None
+    assert targets.speedup(TIMES, "", 1, ["nn", "ctranslate2"]).met is None
+    assert targets.speedup(TIMES, "", 1, ["nn"], ["torch-tuned", "other-tuned"]).met is None
+
+
+def test_the_share_is_of_the_best_librarys_rate():
+    assert targets.share_of_products(TIMES, MACHINE, 0.7).met is True
+    assert targets.share_of_products(TIMES, MACHINE, 0.8).met is False
+
+
+@pytest.mark.parametrize(
+    ("power", "longest", "met"), [(1, 5120, True), (2, 5120, False), (1, 8192, None)]
+)
+def test_linear_memory_tells_linear_from_quadratic(power, longest, met):
+    entries = [
+        entry(name, length=n, call_bytes=1000 + n ** (power if name == "flax-tuned" else 1))
+        for name in targets.ALL_THREE
+        for n in (512, 2048, 5120)
+    ]
+    assert targets.linear_memory(race(*entries), longest).met is met
+
+
+@pytest.mark.parametrize(("peak", "met"), [(1690, True), (1710, False)])
+def test_loading_is_judged_without_the_imports(peak, met):
+    entries = [entry(name, peak_bytes=peak, import_bytes=200) for name in targets.ALL_THREE]
+    assert targets.weights_held_once(race(*entries), 1000, 1.5).met is met
+
+
+def test_our_sentences_are_32_pairs_of_unequal_length():
+    for rows in MODEL_WRITTEN.word_ids():
+        lengths = list(map(len, rows))
+        assert len(rows) == 32
+        assert 0.35 < 1 - sum(lengths) / (32 * max(lengths)) < 0.5
+        assert min(map(min, rows)) > 0
+
+
+def test_sentences_can_come_from_a_folder(tmp_path):
+    with pytest.raises(InputError, match="holds no file"):
+        read_sentences(tmp_path)
+    (tmp_path / "val.en.gz").write_bytes(gzip.compress(b"A cat.\n" * 40))
+    (tmp_path / "val.de.gz").write_bytes(gzip.compress(b"Eine Katze.\n" * 31))
+    with pytest.raises(InputError, match="has 31 lines"):
+        read_sentences(tmp_path)
+    (tmp_path / "val.de.gz").write_bytes(gzip.compress(b"Eine Katze.\n" * 32))
+    sentences = read_sentences(tmp_path)
+    assert (sentences.english, sentences.german) == (["A cat."] * 32, ["Eine Katze."] * 32)
+
+
+def run_suite(*arguments):
+    with pytest.raises(SystemExit) as exit_info:
+        suite.main(arguments=list(map(str, arguments)))
+    return exit_info.value.code
+
+
+def test_a_workload_that_cannot_start_is_shown_as_failed_and_the_rest_go_on(
+    tmp_path, monkeypatch, capsys
+):
+    def refuse(*_):
+        raise InputError("the hub cannot be reached")
+
+    monkeypatch.setattr("benchmarks.greedy_single.run", refuse)
+    monkeypatch.setattr("benchmarks.lineups.resolve", lambda _: resolve(SMALL_ENCODER))
+    options = "--only", "numpy-tuned", "--threads", 1, "--quick", "--out", tmp_path
+    assert run_suite("greedy_single", "encoder_short", *options) == 0
+    failed, timed = load_results(tmp_path).workloads
+    assert [(x.status, x.detail) for x in failed.entries] == [
+        ("failed", "the hub cannot be reached")
+    ]
+    assert [x.name for x in timed.timed()] == ["numpy-tuned"]
+    assert [target.met for target in timed.targets] == [None] * 3
+    assert "not judged: our best reaches 70%" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("arguments", [["encoder_shot"], ["beam_search", "--only", "nn"]])
+def test_an_unknown_workload_or_contestant_is_refused(arguments, capsys):
+    assert run_suite(*arguments) == 2
+    assert repr(arguments[-1]) in capsys.readouterr().err
+
+
+def test_the_docs_figures_are_replaced_and_its_prose_is_kept():
+    page = document.PAGE.read_text("utf-8")
+    once = document.with_figures(page, results(race(title="First run")))
+    twice = document.with_figures(once, results(TIMES))
+    assert "First run" in once
+    assert "First run" not in twice
+    assert twice.startswith(page[:500])
+    assert twice.endswith(page[-500:])
