@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install compare test test-pretrained test-browser test-packaging lint bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# The paper's base model, with random weights, in all three.
+compare: $(INSTALLED)
+	$(BIN)/triptych compare
+
+# Downloads no model.
+test: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Downloads 3 GB of real checkpoints.
+test-pretrained: $(INSTALLED)
+	$(BIN)/pytest -m pretrained
+
+# Needs Chromium, and says how to get it if there is none.
+test-browser: $(INSTALLED)
+	$(BIN)/pytest -m browser
+
+# Installs a wheel and the last commit, and runs each outside the checkout.
+test-packaging: $(INSTALLED)
+	$(BIN)/pytest -m packaging
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Options go in ARGS, as in `make bench ARGS=--quick`.
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(ARGS)
