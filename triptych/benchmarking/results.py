@@ -126,7 +126,7 @@ class Results(Displayable, Record):
         return all(entry.status != "wrong" for race in self.workloads for entry in race.entries)
 
     def to_dict(self) -> dict[str, Any]:
-        table = self.model_dump(mode="json") | {"ok": self.ok}
+        table: dict[str, Any] = self.model_dump(mode="json") | {"ok": self.ok}
         for race, race_table in zip(self.workloads, table["workloads"], strict=True):
             for entry, entry_table in zip(race.entries, race_table["entries"], strict=True):
                 entry_table["flops_per_second"] = race.rate(entry)

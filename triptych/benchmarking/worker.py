@@ -1,5 +1,7 @@
 """A contestant's process. Run as a script, so that it is pinned before any library counts cores."""
 
+import ctypes
+import gc
 import importlib
 import os
 import resource
@@ -78,6 +80,10 @@ def _peak_memory() -> int:
 
 def _restart_peak() -> int | None:
     """Forget the peak so far, where the system allows it, and say what is resident."""
+    # A call that reused what loading has freed would seem to need no memory.
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
     try:
         Path("/proc/self/clear_refs").write_text("5")
     except OSError:
