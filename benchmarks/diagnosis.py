@@ -38,12 +38,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--singles", action="store_true", help="try each fault alone instead")
     options = parser.parse_args()
     generator = random.Random(options.seed)
     exact = wrong = named = planted = 0
     seconds = []
-    for trial in range(1, options.trials + 1):
-        faults, start = draw(generator), time.process_time()
+    trials = [draw(generator) for _ in range(options.trials)]
+    trials = [[fault] for fault in FAULTS] if options.singles else trials
+    for trial, faults in enumerate(trials, 1):
+        start = time.process_time()
         result = triptych.check(port(*faults))
         seconds.append(time.process_time() - start)
         expected, found = {FAULTS[fault] for fault in faults}, {cause.id for cause in result.causes}
@@ -58,7 +61,7 @@ def main() -> None:
                 f"{sorted(found - expected)}{', unexplained' * bool(result.unexplained)}",
                 flush=True,
             )
-    print(f"every cause and no other: {exact} of {options.trials} ports")
+    print(f"every cause and no other: {exact} of {len(trials)} ports")
     print(f"causes named: {named} of {planted}; ports with a wrong cause: {wrong}")
     print(f"CPU seconds: median {statistics.median(seconds):.1f}, longest {max(seconds):.1f}")
 

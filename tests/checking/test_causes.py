@@ -35,7 +35,12 @@ def ids(result):
     return {cause.id for cause in result.causes}
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+# A fault for each cause, and those that take a path of their own. The benchmark tries them all.
+ONE_EACH = {cause: fault for fault, cause in FAULTS.items()}
+SPECIAL = ["tanh GELU for erf", "cross-attention to itself", "source mask inverted", "float16"]
+
+
+@pytest.mark.parametrize("fault", [*ONE_EACH.values(), *SPECIAL])
 def test_each_fault_is_named_and_nothing_else_is(fault):
     result = triptych.check(port(fault), SMALL)
     assert (result.ok, ids(result), result.unexplained) == (False, {FAULTS[fault]}, None)

@@ -147,8 +147,7 @@ def leaks(lab: Lab, variant: Variant) -> Iterator[Cause]:
     if not lab.usable(unpadded) or not lab.confirms(variant, unpadded):
         return
     for stack in config.stacks:
-        ids = unpadded.ids | {stack: probe.ids[stack]}
-        padded = replace(probe, ids=ids)
+        padded = replace(probe, ids=unpadded.ids | {stack: probe.ids[stack]})
         if probe.padding(stack).any() and lab.usable(padded) and not lab.confirms(variant, padded):
             evidence = (
                 f"it matches the reference to {figure(lab.error(variant, unpadded))} without "

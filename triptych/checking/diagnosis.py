@@ -20,7 +20,7 @@ from triptych.checking.probes import TOLERANCE, Probe
 from triptych.checking.result import Cause, Diagnosis, Unexplained, figure
 from triptych.checking.search import Search
 from triptych.checking.variant import Impossible, Run
-from triptych.terminal import Progress
+from triptych.terminal import Progress, quiet
 
 MOST_SCANNED = 130  # tensors, each of which costs a call of the port
 
@@ -79,7 +79,7 @@ def _first_divergence(
 
 def _magnified_divergence(lab: Lab) -> tuple[str | None, float | None]:
     """For a fault that ordinary weights do not show."""
-    for probe in Search(lab, print).whole({}):
+    for probe in Search(lab, quiet).whole({}):
         if not lab.confirms({}, probe) and probe is not lab.ladder.leading:
             return _first_divergence(probe, lab.port(probe), _reference(probe))
     return None, None
@@ -89,6 +89,7 @@ def _investigate(
     result: Diagnosis, raw: Lab, prepared: Preparation, progress: Progress, variant: Variant
 ) -> tuple[Diagnosis, Variant]:
     lab, causes = prepared.lab, list(prepared.causes)
+    rest: Unexplained | None
     if not prepared.comparable:
         rest = Unexplained(result.error, ("ordinary weights",), tuple(prepared.ruled_out))
         note = "Its output is NaN or random on every input, so nothing more could be compared."
@@ -121,6 +122,8 @@ def _investigate(
         rest = Unexplained(result.error, where or ("ordinary weights",), (*prepared.ruled_out,))
     causes = [replace(cause, size=_size(cause, lab, left, complete)) for cause in causes]
     notes = tuple(_notes(lab, variant)) if complete else ()
+    if lab.config != raw.config:
+        notes += ("Its output is all NaN, so the causes were found with one decoder layer.",)
     return replace(result, ok=False, causes=tuple(causes), unexplained=rest, notes=notes), variant
 
 
@@ -217,7 +220,7 @@ def _notes(lab: Lab, variant: Variant) -> Iterator[str]:
     config, ordinary, leading = lab.config, lab.ladder.ordinary, lab.ladder.leading
     if lab.noise:
         yield f"Its rounding would hide any fault smaller than {figure(lab.noise)}."
-    if config != lab.ladder.ordinary.config or lab.softmax or lab.noise or variant:
+    if lab.softmax or lab.noise or variant:
         return
     places = {
         "Its values at padded positions differ from ours. Nothing should read them.": (

@@ -217,6 +217,8 @@ class Search:
     def _best(self, variants: list[Variant], probes: list[Probe]) -> Variant:
         """The one that matches most probes. Isolating probes cost little, so they go first."""
         variants = sorted(variants, key=_complexity)[:MOST_TIES]
+        if ("residual", "none") in groups(variants[0]):  # only its own ladder sees past that
+            probes = list(dict.fromkeys(probes + self.probes(variants[0])))
         for whole in (False, True):
             chosen = [probe for probe in probes if probe.whole == whole]
             misses = [[p for p in chosen if not self.lab.matches(v, p)] for v in variants]

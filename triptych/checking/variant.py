@@ -119,7 +119,7 @@ class Run:
 
     def stack(self, stack: Stack, states: dict[str, States]) -> States:
         site, table, ids = f"{stack}.embedding", self.tokens(stack), self.probe.ids[stack]
-        x = table.take(ids, axis=0, mode="clip").astype(self.dtype)
+        x: States = table.take(ids, axis=0, mode="clip").astype(self.dtype)
         x = x * self.knob("token_scale", site) + self.positions(stack)
         if self.knob("embedding_norm", f"{site}.norm"):
             x = self.norm(f"{site}.norm", x)

@@ -14,7 +14,10 @@ from triptych.backends import HostArray
 from triptych.batches import Ids
 from triptych.checking.modules.inventory import Call, Subject, Tensor, Use, holds_sinusoids
 
-_KINDS = {nn.Embedding: "table", (nn.Linear, nn.MultiheadAttention, nn.Conv1d): "out_first"}
+_KINDS: dict[Any, str] = {
+    nn.Embedding: "table",
+    (nn.Linear, nn.MultiheadAttention, nn.Conv1d): "out_first",
+}
 
 
 class TorchSubject(Subject):
