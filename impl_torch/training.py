@@ -75,12 +75,8 @@ class Trainer:
         device: str = "cpu",
         tuned: bool = True,
     ) -> None:
-        self._config, self._settings, self._device, self._step = (
-            config,
-            settings,
-            device,
-            state.step,
-        )
+        self._config, self._settings, self._step = config, settings, state.step
+        self._device = device
         grouped = distributed.is_available() and distributed.is_initialized()
         self._shard = distributed.get_rank() if grouped else 0
         self._shards = distributed.get_world_size() if grouped else 1

@@ -56,7 +56,8 @@ class Packer:
         # Widths in the ratio of the mean lengths, so that both sides of a row fill up together.
         sentences = max(_SENTENCES_IN_A_ROW, *(self._lengths.max(axis=1) / means))
         src_width, tgt_width = (4 * math.ceil(sentences * mean / 4) for mean in means)
-        self.shape = BatchShape(max(batch_tokens // tgt_width, 1), src_width, tgt_width)
+        rows = min(max(batch_tokens // tgt_width, 1), len(sources))
+        self.shape = BatchShape(rows, src_width, tgt_width)
         self._last_gap = _LAST_GAP * means.sum()
         self._pool_size = math.ceil(self.shape.rows * sentences) + _SPARE_PAIRS
 
