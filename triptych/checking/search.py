@@ -120,13 +120,8 @@ class Search:
             ranked = _most_promising(level, [lab.fit(parent, probe) for parent in parents])
             if depth == 0 and not thorough:
                 moves = [m for m in moves if self._is_worth_pairing(start, m, probe)]
-            # A fitted number could stand in for a named cause, so those come first.
-            if depth == 1:
-                yield [
-                    v
-                    for p in (start, *parents[:3], *ranked[:1])
-                    for v in self._tuned(p, probe, focus)
-                ]
+            if depth < 2:  # a fitted number could stand in for a named one, so those come first
+                yield [v for parent in parents[:3] for v in self._tuned(parent, probe, focus)]
 
     def _is_worth_pairing(self, start: Variant, move: Variant, probe: Probe) -> bool:
         here = self.lab.fit(start, probe)
@@ -184,7 +179,7 @@ class Search:
         for knob in NUMBERS:
             every = sites_of(self.config, knob)
             sites = [site for site in every if (knob, site) in read and site.startswith(focus)]
-            if not sites or self.lab.work > self._limit:
+            if not sites:
                 continue
             value = self._fitted(start, probe, knob, sites)
             for digits in range(1, 8):
@@ -264,7 +259,7 @@ def _most_promising(level: list[tuple[Fit, Variant]], parents: list[Fit]) -> lis
     """The closest variant for each set of knobs, so that one knob's values cannot fill the beam."""
     best: dict[frozenset[str], Variant] = {}
     scores = {fit.score for fit in parents}
-    for fit, variant in sorted(level, key=lambda pair: pair[0].score):
+    for fit, variant in sorted(level, key=lambda x: (round(x[0].score, 3), _complexity(x[1]))):
         if fit.score not in scores:
             scores.add(fit.score)
             best.setdefault(frozenset(knob for knob, _ in variant), variant)
