@@ -127,8 +127,9 @@ class FastAttention(MultiHeadAttention):
     ) -> States:
         """For the cache, whose rows are not packed."""
         query = self.split_heads(self.query(x))
-        heads = _attend_block(*(y.swapaxes(1, 2) for y in (query, key, value)), mask)
-        return self.output(heads.swapaxes(1, 2).reshape(x.shape))
+        query, key, value = (y.swapaxes(1, 2) for y in (query, key, value))
+        heads = _attend_block(query, key, value, mask).swapaxes(1, 2)
+        return self.output(heads.reshape(x.shape))
 
 
 class FastTransformer:
@@ -152,8 +153,9 @@ class FastTransformer:
             setattr(self, stack, getattr(model, stack))
         if self.config.has_decoder:
             output = model.output
-            tied = isinstance(output, TiedOutput)
-            weight = output.tokens.embedding.get_value() if tied else output.kernel.T
+            weight = (
+                output.tokens.embedding[...] if isinstance(output, TiedOutput) else output.kernel.T
+            )
             self.output = FastLinear(weight, output.bias, dtype)
 
     encoder: Any

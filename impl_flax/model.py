@@ -28,6 +28,8 @@ Logits = Float[Array, "batch tgt_len vocab"]
 
 
 class Encoder(nnx.Module):
+    """The left half of figure 1: source tokens to the states that the decoder attends to."""
+
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         depth = config.num_encoder_layers
         self.embedding = Embedding(config, "encoder", rngs=rngs)
@@ -49,6 +51,8 @@ class Encoder(nnx.Module):
 
 
 class Decoder(nnx.Module):
+    """The right half of figure 1, up to the output layer."""
+
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         depth = config.num_decoder_layers
         self.embedding = Embedding(config, "decoder", rngs=rngs)
@@ -81,15 +85,11 @@ class Transformer(nnx.Module):
             self.decoder = Decoder(config, rngs=rngs)
             if config.shares_token_table:
                 self.decoder.embedding.tokens = self.encoder.embedding.tokens
+            vocab, bias = config.vocab_size("decoder"), config.output_bias
             self.output = (
-                Linear(
-                    config.d_model,
-                    config.vocab_size("decoder"),
-                    use_bias=config.output_bias,
-                    rngs=rngs,
-                )
+                Linear(config.d_model, vocab, use_bias=bias, rngs=rngs)
                 if config.tie_embeddings == "none"
-                else TiedOutput(self.decoder.embedding.tokens, config.output_bias)
+                else TiedOutput(self.decoder.embedding.tokens, bias)
             )
 
     def __call__(
@@ -106,6 +106,7 @@ class Transformer(nnx.Module):
         """Logits for the token after each of `tgt`; without a decoder, the encoder's states.
 
         `src_padding` and `tgt_padding` (True means padding) take the place of the config's pad ids.
+        `record` is for `trace` alone.
         """
         source = {"src_padding": src_padding, "src_types": src_types}
         target = {"tgt_padding": tgt_padding, "tgt_positions": tgt_positions}
@@ -127,6 +128,7 @@ class Transformer(nnx.Module):
         src_types: SourceIds | None = None,
         record: Record = no_record,
     ) -> Memory:
+        """The encoder's states."""
         check_x64(self.encoder.embedding.tokens.embedding.dtype)
         check_source(self.config, peek, src, src_padding, src_types)
         src_mask = padding_mask(src, self.config.src_pad_id, src_padding)
@@ -142,6 +144,7 @@ class Transformer(nnx.Module):
         tgt_positions: TargetIds | None = None,
         record: Record = no_record,
     ) -> Logits:
+        """Logits, given the encoder's states and the source's padding mask."""
         check_x64(self.decoder.embedding.tokens.embedding.dtype)
         check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
         check_memory(self.config, tgt, memory, src_mask)
@@ -176,8 +179,9 @@ def count_parameters(config: TransformerConfig) -> ParameterCount:
 
 
 def padding_mask(
-    ids: Ids, pad_id: int | None, padding: Bool[Array, "batch len"] | None
+    ids: Integer[Array, "batch len"], pad_id: int | None, padding: Bool[Array, "batch len"] | None
 ) -> Bool[Array, "batch 1 1 len"]:
+    """The mask for a call: from `padding` if that was given, else from the pad id."""
     if padding is None:
         return create_padding_mask(ids, pad_id)
     return padding[:, None, None, :]

@@ -26,6 +26,8 @@ Logits = Float[ndarray, "batch tgt_len vocab"]
 
 
 class Encoder(Module):
+    """The left half of figure 1: source tokens to the states that the decoder attends to."""
+
     def __init__(self, config: TransformerConfig) -> None:
         d_model, depth = config.d_model, config.num_encoder_layers
         self.embedding = Embedding(config, "encoder")
@@ -47,6 +49,8 @@ class Encoder(Module):
 
 
 class Decoder(Module):
+    """The right half of figure 1, up to the output layer."""
+
     def __init__(self, config: TransformerConfig) -> None:
         d_model, depth = config.d_model, config.num_decoder_layers
         self.embedding = Embedding(config, "decoder")
@@ -82,10 +86,11 @@ class Transformer(Module):
             self.decoder = Decoder(config)
             if config.shares_token_table:
                 self.decoder.embedding.tokens = self.encoder.embedding.tokens
+            vocab, bias = config.vocab_size("decoder"), config.output_bias
             self.output = (
-                Linear(config.d_model, config.vocab_size("decoder"), config.output_bias)
+                Linear(config.d_model, vocab, bias)
                 if config.tie_embeddings == "none"
-                else TiedOutput(self.decoder.embedding.tokens, config.output_bias)
+                else TiedOutput(self.decoder.embedding.tokens, bias)
             )
 
     def __call__(
@@ -102,6 +107,7 @@ class Transformer(Module):
         """Logits for the token after each of `tgt`; without a decoder, the encoder's states.
 
         `src_padding` and `tgt_padding` (True means padding) take the place of the config's pad ids.
+        `record` is for `trace` alone.
         """
         source = {"src_padding": src_padding, "src_types": src_types}
         target = {"tgt_padding": tgt_padding, "tgt_positions": tgt_positions}
@@ -123,6 +129,7 @@ class Transformer(Module):
         src_types: SourceIds | None = None,
         record: Record = no_record,
     ) -> Memory:
+        """The encoder's states."""
         check_source(self.config, peek, src, src_padding, src_types)
         src_mask = padding_mask(src, self.config.src_pad_id, src_padding)
         return self.encoder(src, src_mask, None, src_types, record)
@@ -137,6 +144,7 @@ class Transformer(Module):
         tgt_positions: TargetIds | None = None,
         record: Record = no_record,
     ) -> Logits:
+        """Logits, given the encoder's states and the source's padding mask."""
         check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
         check_memory(self.config, tgt, memory, src_mask)
         tgt_mask = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
@@ -169,8 +177,11 @@ def count_parameters(config: TransformerConfig) -> ParameterCount:
 
 
 def padding_mask(
-    ids: Ids, pad_id: int | None, padding: Bool[ndarray, "batch len"] | None
+    ids: Integer[ndarray, "batch len"],
+    pad_id: int | None,
+    padding: Bool[ndarray, "batch len"] | None,
 ) -> Bool[ndarray, "batch 1 1 len"]:
+    """The mask for a call: from `padding` if that was given, else from the pad id."""
     if padding is None:
         return create_padding_mask(ids, pad_id)
     return padding[:, None, None, :]

@@ -27,6 +27,8 @@ Logits = Float[Tensor, "batch tgt_len vocab"]
 
 
 class Encoder(nn.Module):
+    """The left half of figure 1: source tokens to the states that the decoder attends to."""
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         d_model, depth = config.d_model, config.num_encoder_layers
@@ -49,6 +51,8 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
+    """The right half of figure 1, up to the output layer."""
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         d_model, depth = config.d_model, config.num_decoder_layers
@@ -83,10 +87,11 @@ class Transformer(nn.Module):
             self.decoder = Decoder(config)
             if config.shares_token_table:
                 self.decoder.embedding.tokens = self.encoder.embedding.tokens
+            vocab, bias = config.vocab_size("decoder"), config.output_bias
             self.output = (
-                nn.Linear(config.d_model, config.vocab_size("decoder"), config.output_bias)
+                nn.Linear(config.d_model, vocab, bias)
                 if config.tie_embeddings == "none"
-                else TiedOutput(self.decoder.embedding.tokens, config.output_bias)
+                else TiedOutput(self.decoder.embedding.tokens, bias)
             )
         initialize(self)
 
@@ -104,6 +109,7 @@ class Transformer(nn.Module):
         """Logits for the token after each of `tgt`; without a decoder, the encoder's states.
 
         `src_padding` and `tgt_padding` (True means padding) take the place of the config's pad ids.
+        `record` is for `trace` alone.
         """
         source = {"src_padding": src_padding, "src_types": src_types}
         target = {"tgt_padding": tgt_padding, "tgt_positions": tgt_positions}
@@ -125,6 +131,7 @@ class Transformer(nn.Module):
         src_types: SourceIds | None = None,
         record: Record = no_record,
     ) -> Memory:
+        """The encoder's states."""
         check_source(self.config, peek, src, src_padding, src_types)
         src_mask = padding_mask(src, self.config.src_pad_id, src_padding)
         return self.encoder(src, src_mask, None, src_types, record)
@@ -139,6 +146,7 @@ class Transformer(nn.Module):
         tgt_positions: TargetIds | None = None,
         record: Record = no_record,
     ) -> Logits:
+        """Logits, given the encoder's states and the source's padding mask."""
         check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
         check_memory(self.config, tgt, memory, src_mask)
         tgt_mask = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
@@ -173,8 +181,9 @@ def count_parameters(config: TransformerConfig) -> ParameterCount:
 
 
 def padding_mask(
-    ids: Ids, pad_id: int | None, padding: Bool[Tensor, "batch len"] | None
+    ids: Integer[Tensor, "batch len"], pad_id: int | None, padding: Bool[Tensor, "batch len"] | None
 ) -> Bool[Tensor, "batch 1 1 len"]:
+    """The mask for a call: from `padding` if that was given, else from the pad id."""
     if padding is None:
         return create_padding_mask(ids, pad_id)
     return torch.as_tensor(padding)[:, None, None, :]

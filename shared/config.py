@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from shared.validated import Validated
 
 Stack = Literal["encoder", "decoder"]
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 
 
 class TransformerConfig(Validated):
@@ -26,7 +27,7 @@ class TransformerConfig(Validated):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     src_pad_id: NonNegativeInt | None = 0
     tgt_pad_id: NonNegativeInt | None = 0
-    activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = "relu"
+    activation: Activation = "relu"
     norm_first: bool = False
     final_norm: bool = False
     embedding_norm: bool = False

@@ -35,8 +35,9 @@ def read_table(path: Path) -> dict[str, Any]:
 
 def make_config(fields: Mapping[str, Any]) -> TransformerConfig:
     """A config from written fields, where "none" stands for None, which TOML lacks."""
-    nones = {key: None for key in _OPTIONAL_FIELDS if fields.get(key) in ("none", "None", "null")}
-    return TransformerConfig(**{**fields, **nones})
+    fields = dict(fields)
+    fields |= {key: None for key in _OPTIONAL_FIELDS if fields.get(key) in ("none", "None", "null")}
+    return TransformerConfig(**fields)
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:

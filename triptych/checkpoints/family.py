@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from shared.config import TransformerConfig
+from shared.config import Activation, TransformerConfig
 from shared.errors import InputError
 from triptych.checkpoints.files import Files
 
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from triptych.checkpoints.tokenization import Tokenizer
     from triptych.generation.settings import GenerationSettings
 
-_ACTIVATIONS = {
+_FIXED_FOR_ALL: dict[str, Any] = {"auto_map": None, "quantization_config": None, "pruned_heads": {}}
+_ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
@@ -45,8 +46,7 @@ class Family(ABC):
 
     def __init__(self, table: Mapping[str, Any]) -> None:
         self.table = {**self.defaults, **table}
-        unsupported = {"auto_map": None, "quantization_config": None, "pruned_heads": {}}
-        for key, value in {**unsupported, **self.fixed}.items():
+        for key, value in (_FIXED_FOR_ALL | self.fixed).items():
             if self.table.get(key) not in (value, None):
                 raise InputError(f"config.json sets {key} to {table[key]!r}, which is unsupported")
         try:
@@ -80,7 +80,7 @@ class Family(ABC):
         return from_transformers(self.table if newer is None else newer)
 
 
-def activation(name: object) -> str:
+def activation(name: object) -> Activation:
     """Our name for one of transformers' activations."""
     if str(name) not in _ACTIVATIONS:
         raise InputError(f"the activation {name!r} is not one of {', '.join(_ACTIVATIONS)}")

@@ -27,7 +27,7 @@ class _Language:
 
     def encode(self, text: str) -> list[int]:
         check_text(text)
-        pieces = []
+        pieces: list[str] = []
         # A leading >>fra<< picks a multilingual model's target language.
         for index, part in enumerate(re.split(f"(^>>.*?<<|{'|'.join(_SPECIALS)})", text)):
             pieces += [part] if index % 2 else self.model.encode(part, out_type=str)

@@ -29,7 +29,7 @@ def check_settings(config: TransformerConfig, settings: GenerationSettings) -> N
         raise InputError("this model has no decoder, so it cannot generate")
     if config.has_encoder and settings.decoder_start_token_id is None:
         raise InputError("decoder_start_token_id is required: the model's settings have none")
-    named = {
+    named: dict[str, Sequence[int | None]] = {
         "decoder_start_token_id": [settings.decoder_start_token_id] if config.has_encoder else [],
         "forced_bos_token_id": [settings.forced_bos_token_id],
         "forced_eos_token_id": [settings.forced_eos_token_id],

@@ -77,7 +77,8 @@ class BeamSearch(Search):
         # Enough candidates that `width` stay open even if every beam ends.
         candidates = top(scores, width * max(2, 1 + len(self.settings.eos_token_ids)))
         parents: list[int] = []
-        beams, log_probabilities = [], []
+        beams: list[list[int]] = []
+        log_probabilities = []
         for rank, index in enumerate(candidates.tolist()):
             parent, token = divmod(index, logits.shape[1])
             tokens, log_probability = [*self.beams[parent], token], float(scores[index])

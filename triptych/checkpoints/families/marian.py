@@ -1,7 +1,7 @@
 """Marian (opus-mt): the paper's own architecture, stored under BART's names."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from shared.config import TransformerConfig
 from triptych.checkpoints.families.bart import Bart
@@ -25,7 +25,7 @@ class Marian(Bart):
 
     def read_config(self, table: Mapping[str, Any]) -> TransformerConfig:
         shared = table["share_encoder_decoder_embeddings"]
-        tie = "all" if shared else "decoder"
+        tie: Literal["all", "decoder"] = "all" if shared else "decoder"
         own_vocab_size = None if shared else table.get("decoder_vocab_size")
         return TransformerConfig(
             **self.read_stacks(table),
