@@ -100,6 +100,11 @@ def test_choices_and_three_mistakes_are_found_together():
     assert "3 mistakes and 2 choices" in result.verdict
 
 
+def test_a_skipped_sublayer_is_not_taken_for_pre_norm():
+    faults = ("eps 1e-6", "sinusoid halves", "one cross-attention skipped")
+    assert ids(triptych.check(port(*faults))) == {FAULTS[fault] for fault in faults}
+
+
 def test_a_fault_in_one_place_is_placed_there():
     (cause,) = triptych.check(port("one query matrix transposed")).causes
     assert cause.where == ("decoder.layers.0.cross_attention.query.weight",)

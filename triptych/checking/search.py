@@ -240,7 +240,7 @@ class Search:
         """Prune, and give each difference the widest natural set of sites that does as well."""
         probes = self.probes(variant)
         matched = [probe for probe in probes if self.lab.confirms(variant, probe)]
-        variant = self._pruned(variant, matched, probes)
+        variant = self._pruned(_without_idle_pre_norms(variant), matched, probes)
         for (knob, value), group in groups(variant).items():
             if knob in TENSOR_KNOBS or len(matched) < len(probes):
                 continue
@@ -253,6 +253,16 @@ class Search:
         # A site that no matching probe has seen is not accused.
         seen = set().union(*(self.lab.fit(variant, probe).read for probe in matched))
         return without(variant, set(variant) - seen)
+
+
+def _without_idle_pre_norms(variant: Variant) -> Variant:
+    """A pre-norm that feeds only a skipped sublayer is a skipped norm."""
+    pre_norms = groups(variant).get(("norm_first", True), {})
+    if any(
+        ("skipped", site) not in variant or ("residual", site) in variant for _, site in pre_norms
+    ):
+        return variant
+    return {**without(variant, pre_norms), **{("skipped", f"{s}_norm"): True for _, s in pre_norms}}
 
 
 def _most_promising(level: list[tuple[Fit, Variant]], parents: list[Fit]) -> list[Variant]:
