@@ -1,20 +1,33 @@
 """The memory that one call of the encoder adds, as its input grows longer."""
 
+import ctypes
+import platform
+
 from benchmarks import targets
 from benchmarks.suite import Options, main
 from triptych.batches import random_batch
 from triptych.benchmarking.arena import Arena
-from triptych.benchmarking.contest import Contestant
-from triptych.benchmarking.forward import build_forward, forward_workload
+from triptych.benchmarking.contest import Contestant, Kind, Runner, Seat
+from triptych.benchmarking.forward import Forward, build_forward, forward_workload
 from triptych.benchmarking.models import Stored, ours
 from triptych.benchmarking.results import Race
 from triptych.sources import resolve
 
-# PyTorch as written holds all of attention's scores, and shows what the target would catch.
-CONTESTANTS = [*ours(build_forward, "tuned"), ours(build_forward, "written")[0]]
-
 LENGTHS, QUICK_LENGTHS = (512, 2048, 5120), (256, 512)
 LONGEST_AS_WRITTEN = 2048
+
+_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+
+
+def build(impl: str, kind: Kind, task: Forward, seat: Seat) -> Runner:
+    """Left to itself, glibc keeps freed blocks of up to 32 MB, which would count as needed."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 128 * 1024)
+    return build_forward(impl, kind, task, seat)
+
+
+# PyTorch as written holds all of attention's scores, and shows what the target would catch.
+CONTESTANTS = [*ours(build, "tuned"), ours(build, "written")[0]]
 
 
 def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
