@@ -17,6 +17,8 @@ function thumbnail(canvas, levels, keys) {
   const colour = getComputedStyle(canvas).color.match(/\d+/g).slice(0, 3);
   levels.forEach((level, cell) => image.data.set([...colour, 255 * shade(level)], 4 * cell));
   Object.assign(canvas, { width: image.width, height: image.height });
+  // Shrinking with sharp pixels would drop whole rows and columns.
+  if (Math.max(image.width, image.height) <= 24) canvas.style.imageRendering = "pixelated";
   canvas.getContext("2d").putImageData(image, 0, 0);
 }
 
