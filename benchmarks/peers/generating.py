@@ -24,6 +24,7 @@ def build_transformers(task: Generation, seat: Seat) -> Runner:
         num_beams=settings.num_beams,
         min_new_tokens=settings.min_new_tokens,
         max_new_tokens=settings.max_new_tokens,
+        renormalize_logits=settings.renormalize_logits,
         eos_token_id=list(settings.eos_token_ids),
         forced_bos_token_id=settings.forced_bos_token_id,
         decoder_start_token_id=settings.decoder_start_token_id,

@@ -29,6 +29,8 @@ class Generation:
             num_beams=self.num_beams,
             min_new_tokens=self.new_tokens,
             max_new_tokens=self.new_tokens,
+            # CTranslate2 bans the end token before the softmax, which changes the beams' scores.
+            renormalize_logits=self.num_beams > 1,
             eos_token_ids=own.eos_token_ids,
             forced_bos_token_id=own.forced_bos_token_id,
             decoder_start_token_id=_start_token(own, source.config),
