@@ -15,7 +15,7 @@ from triptych.training.toy import toy_corpora
 
 
 def test_with_no_files_it_learns_the_toy_task_and_all_three_run_the_result(tmp_path):
-    run = run_cli("train", "--out", tmp_path, "--steps=220")
+    run = run_cli("train", "--out", tmp_path)
     assert run.status == 0, run.err
     assert "tokens a second" in run.err
     for impl in ("numpy", "torch", "flax"):

@@ -24,7 +24,7 @@ class Validation:
         return {"validation_loss": self.loss, "bleu": self.bleu, "bleu_signature": self.signature}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class TrainingResult(Displayable):
     folder: Path
     impl: str
