@@ -31,6 +31,7 @@ from triptych.terminal import Progress
 
 BEAM = (1, 5, 3, 2)  # the variants that are extended by a first move, a second, and so on
 MOST_TIES = 60
+_RARE = ("logit_scale", "output")  # without a last norm, it mimics the embedding's scale
 COMMON = ("norm_first", "final_norm", "empty")
 NUMBERS = ("token_scale", "divisor", "base", "eps", "logit_scale")  # these may take any value
 
@@ -270,7 +271,7 @@ def _most_promising(level: list[tuple[Fit, Variant]], parents: list[Fit]) -> lis
     best: dict[frozenset[str], Variant] = {}
     scores = {fit.score for fit in parents}
     for fit, variant in sorted(level, key=lambda x: (round(x[0].score, 3), _complexity(x[1]))):
-        if fit.score not in scores:
+        if fit.score not in scores and _RARE not in variant:
             scores.add(fit.score)
             best.setdefault(frozenset(knob for knob, _ in variant), variant)
     return list(best.values())
@@ -278,7 +279,7 @@ def _most_promising(level: list[tuple[Fit, Variant]], parents: list[Fit]) -> lis
 
 def _complexity(variant: Variant) -> float:
     """Two common choices are likelier than one mistake."""
-    return sum(0.4 if knob in COMMON else 1 for knob, _ in groups(variant))
+    return sum(0.4 if knob in COMMON else 1 for knob, _ in groups(variant)) + (_RARE in variant)
 
 
 def _is_hopeless(probe: Probe, failed: list[Probe]) -> bool:
