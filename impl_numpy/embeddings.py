@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float, Integer
 from numpy import ndarray
 
-from impl_numpy.primitives import LayerNorm, Module, Table, unset
+from impl_numpy.primitives import LayerNorm, Module, Table, loaded, unset
 from shared.config import Stack, TransformerConfig
 from shared.tracing import Record, no_record
 
@@ -26,7 +26,7 @@ def look_up(
     table: Float[ndarray, "rows d_model"], ids: Ids
 ) -> Float[ndarray, "#batch len d_model"]:
     """The table's rows. NumPy would read -1 as the last, but the model has refused that id."""
-    return table[ids]
+    return loaded(table)[ids]
 
 
 class Embedding(Module):

@@ -8,12 +8,21 @@ from jaxtyping import Float
 from numpy import ndarray
 from scipy.special import erf
 
+from shared.errors import InputError
+
 Values = Float[ndarray, "*shape"]
 
 
 def unset(*shape: int) -> Float[ndarray, "..."]:
     """A weight that is still to be loaded: it has a shape, takes no memory and reads as NaN."""
     return np.broadcast_to(np.float32(np.nan), shape)
+
+
+def loaded(weight: Values) -> Values:
+    """The weight, unless it is still `unset`."""
+    if not any(weight.strides):
+        raise InputError("this NumPy model has no weights: build it with Transformer.from_weights")
+    return weight
 
 
 class Module:

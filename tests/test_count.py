@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -120,6 +121,17 @@ main(["count", "encoder", "--set", "num_encoder_layers=1000000000", "--expect", 
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert f"{10**9 * (3_150_336 + 2048) + 5_120_000:,} parameters" in output
     assert output.endswith("set()\n")
+
+
+def test_an_ascii_terminal_and_a_closed_pipe_are_no_crash():
+    command = [sys.executable, "-m", "triptych", "count", "tiny"]
+    output = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert b"parameters" in output
+    reader, writer = os.pipe()
+    os.close(reader)
+    run = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (run.returncode, run.stderr) == (141, b"")
 
 
 def test_sizes_must_fit_the_model():

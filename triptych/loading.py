@@ -17,7 +17,7 @@ from triptych.generation.decoding import decode
 from triptych.generation.lines import Generated, Lines
 from triptych.generation.request import Request
 from triptych.generation.settings import GenerationSettings
-from triptych.sources import ModelName, resolve
+from triptych.sources import ModelName, Source, resolve
 from triptych.text_batches import Text, input_batch
 
 
@@ -98,7 +98,10 @@ class LoadedModel:
     def generate_tokens(
         self, inputs: Iterable[Sequence[int]], *, batch_size: int = 32, **settings: Any
     ) -> list[list[int]]:
-        """As `generate`, from token ids to new token ids. It needs no tokenizer."""
+        """As `generate`, from token ids to new token ids. It needs no tokenizer.
+
+        Rows may be of unequal length, or padded with the config's pad id.
+        """
         lines = Lines(self.config, self.settings.overridden(**settings), None)
         results = lines.generate(lines.read_ids(inputs), self._decode, batch_size)
         return [result.tokens for result in results]
@@ -130,9 +133,15 @@ def load(
     that, and all else stays float32.
     """
     backend = get_backend(impl, device)
-    if dtype == "bfloat16" and (impl == "numpy" or not optimize):
+    return load_source(resolve(model, overrides), backend, dtype, optimize)
+
+
+def load_source(
+    source: Source, backend: Backend, dtype: str | None = None, optimize: bool = True
+) -> LoadedModel:
+    """As `load`, for a model that has been found already."""
+    if dtype == "bfloat16" and (backend.name == "numpy" or not optimize):
         raise InputError("dtype bfloat16 is for the tuned PyTorch and Flax models only")
-    source = resolve(model, overrides)
     if dtype is None:
         dtype = "float64" if source.checkpoint and source.checkpoint.is_float64 else "float32"
     dtype = dtype if dtype == "bfloat16" else check_dtype(dtype)

@@ -36,6 +36,11 @@ class Source:
         return self.checkpoint.weights(self.config, check_dtype(dtype))
 
     @property
+    def has_weights(self) -> bool:
+        """Whether stored weights are at hand."""
+        return self.checkpoint is not None and self.checkpoint.has_weights
+
+    @property
     def tokenizer(self) -> "Tokenizer | None":
         return self.checkpoint.tokenizer if self.checkpoint else None
 

@@ -23,8 +23,13 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # for the command line to handle; rich would exit with 1
+
+
 def console(stderr: bool = False, **options: Any) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, **options)
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False, **options)
 
 
 def table(*headers: str, left: int = 1) -> Table:

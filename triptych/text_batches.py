@@ -15,6 +15,10 @@ def input_batch(config: TransformerConfig, tokenizer: Tokenizer, texts: Sequence
     """The texts as the first stack's arguments."""
     if not texts:
         raise InputError("there are no texts")
+    for text in texts:
+        is_pair = isinstance(text, tuple | list) and [type(part) for part in text] == [str, str]
+        if not isinstance(text, str) and not is_pair:
+            raise InputError(f"each text must be a string or a pair of strings, not {text!r:.60}")
     encodings = [tokenizer.encode(*((text,) if isinstance(text, str) else text)) for text in texts]
     batch = _checked_batch(config, config.stacks[0], [encoding.ids for encoding in encodings])
     if config.has_encoder and config.type_vocab_size:

@@ -20,6 +20,8 @@ def read_lines(path: Path) -> Iterator[str]:
 def decode_lines(lines: Iterable[bytes], name: str) -> Iterator[str]:
     """Only a newline ends a line. A BOM and the CR of a CRLF are dropped."""
     for number, line in enumerate(lines, start=1):
+        if number == 1 and not line.endswith(b"\n") and b"\r" in line.rstrip(b"\r"):
+            raise InputError(f"{name} has carriage returns and no newline: save it with LF or CRLF")
         try:
             yield line.decode("utf-8-sig").rstrip("\r\n")
         except UnicodeDecodeError as error:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import run_cli
 from tests.tiny_checkpoints import FAMILIES, TEXTS, load_reference, reference_output, save_tiny
-from triptych import count, load
+from triptych import InputError, count, load
 from triptych.agreement import step_error
 from triptych.backends import get_backend
 from triptych.sources import resolve
@@ -130,7 +130,10 @@ def test_count_accounts_for_every_stored_number_and_needs_only_the_config(copy, 
     kinds = {"bart": {"buffer"}, "bert": {"pooler", "task head"}}.get(family, set())
     assert {tensor.kind for tensor in result.stored.unused} == kinds
     assert f"{stored:,}" in str(result)
-    (folder / "model.safetensors").unlink()
+    assert count(folder, expect=stored).explanations
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(InputError, match="Git LFS pointer"):
+        load(folder, "numpy")
     assert count(folder).parameters == count(folder / "config.json").parameters == result.parameters
 
 
@@ -152,7 +155,7 @@ def generate(folder):
         ("bert", "config", {"position_embedding_type": "relative_key"}, "relative_key"),
         ("bert", "config", {}, "no decoder"),
         ("gpt2", "config", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
-        ("gpt2", "generation_config", {"typical_p": 0.5}, "typical_p"),
+        ("gpt2", "generation_config", {"do_sample": True, "typical_p": 0.5}, "typical_p"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(copy, family, file, changes, words):

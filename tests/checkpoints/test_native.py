@@ -70,6 +70,14 @@ def test_nothing_is_overwritten_unasked_or_half_written(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [folder]
 
 
+def test_a_model_whose_files_have_changed_is_not_saved_as_another(tmp_path):
+    save(tiny(0), tmp_path / "first")
+    loaded = load(tmp_path / "first", "numpy")
+    save(tiny(1), tmp_path / "first", overwrite=True)
+    with pytest.raises(InputError, match="has changed"):
+        save(loaded, tmp_path / "second")
+
+
 def test_a_stored_sample_of_format_1_still_gives_what_it_gave():
     expected = json.loads(SAMPLE.with_suffix(".json").read_text())
     loaded = load(SAMPLE, "numpy")

@@ -93,6 +93,18 @@ def test_a_sample_depends_on_the_seed_and_the_input_alone(checkpoints):
     assert len(set(numpy.generate(["A"] * 3, do_sample=True))) == 3
 
 
+def test_ids_may_come_padded_and_a_forced_token_can_be_switched_off(checkpoints):
+    loaded, (reference, tokenizer) = (
+        load(checkpoints["bart"], "numpy"),
+        load_reference(checkpoints["bart"]),
+    )
+    settings = {"forced_eos_token_id": None, "eos_token_id": 2, "max_new_tokens": 6}
+    expected = [reference_tokens(reference, tokenizer, text, **settings) for text in TEXTS]
+    assert loaded.generate_tokens(loaded.tokenize(TEXTS)["src"], **settings) == expected
+    with pytest.raises(InputError, match="whole token ids"):
+        loaded.generate_tokens([[5.7]])
+
+
 def test_top_finds_the_highest_of_many_scores():
     scores = np.random.default_rng(0).standard_normal(50_000)
     for count in (1, 8, 500):
@@ -105,6 +117,7 @@ def test_top_finds_the_highest_of_many_scores():
         ({"num_beam": 2}, "did you mean 'num_beams'"),
         ({"num_beams": 0}, "num_beams should be greater than or equal to 1"),
         ({"num_beams": 2, "top_k": 5}, "sampling takes one beam"),
+        ({"decoder_start_token_id": 1}, "would hide the start token"),
         ({"max_new_tokens": 96}, "max_len 96"),
         ({"min_new_tokens": 9, "max_new_tokens": 8}, "exceeds"),
         ({"forced_bos_token_id": 999}, "tgt_vocab_size"),

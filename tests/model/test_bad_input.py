@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+import impl_numpy
 from tests.configs import VARIANTS
 from tests.support import TINY
 from triptych import InputError, init_weights
@@ -59,6 +60,11 @@ def test_arguments_for_a_stack_that_is_absent(backend):
         encoder(ids, ids)
     with refused("src was given, but this model has no encoder: call it as model(tgt=...)"):
         decoder(ids)
+
+
+def test_a_numpy_model_without_weights_says_so():
+    with refused("from_weights"):
+        impl_numpy.Transformer(TINY)(IDS, IDS)
 
 
 def test_bad_weights(backend):

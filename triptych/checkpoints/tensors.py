@@ -28,7 +28,7 @@ class TensorFile(ABC):
 
 class SafetensorsFile(TensorFile):
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._version = path, _version(path)
         with self._open() as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             self.shapes = {name: tuple(part.get_shape()) for name, part in slices.items()}
@@ -37,6 +37,8 @@ class SafetensorsFile(TensorFile):
     def read(self, name: str) -> Stored:
         if self._dtypes[name] not in ("F16", "BF16", "F32", "F64"):
             raise _unsupported(name, self._dtypes[name])
+        if _version(self._path) != self._version:
+            raise InputError(f"{self._path} has changed since the model was loaded from it")
         # Opened anew each time: while it is open, every page that was read stays in memory.
         with self._open() as file:
             return file.get_tensor(name)
@@ -88,7 +90,10 @@ def open_tensors(files: Files, required: bool) -> TensorFile | None:
         ("pytorch_model.bin", PytorchFile),
     ):
         if path := files.find(filename, download=required):
-            return reader(path)
+            if not _is_lfs_pointer(path):
+                return reader(path)
+            if required:
+                raise InputError(f"{path} is only a Git LFS pointer: run `git lfs pull`")
         if index := files.find(f"{filename}.index.json", download=required):
             paths = {name: files.find(name, download=required) for name in _shard_names(index)}
             missing = [name for name, path in paths.items() if path is None]
@@ -108,6 +113,15 @@ def _shard_names(index: Path) -> list[str]:
         if not isinstance(name, str) or Path(name).name != name:
             raise InputError(f"{index} names {name!r}, which is not a file beside it")
     return sorted(set(weight_map.values()))
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    """What a clone made without Git LFS holds in place of a large file."""
+    return path.stat().st_size < 200 and path.read_bytes().startswith(b"version https://git-lfs")
 
 
 def _unsupported(name: str, dtype: str) -> InputError:

@@ -1,9 +1,12 @@
 """The command line. Each module in `commands` is one command: the function of the same name."""
 
+import functools
 import importlib
+import io
+import os
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import typer
@@ -13,11 +16,14 @@ from triptych.cli import commands
 from triptych.terminal import printable
 
 BAD_INPUT = 2
+BROKEN_PIPE = 141  # as a shell reports it
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Exit with 0 if all is fine, 1 if a disagreement was found and 2 on bad input."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack some characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _app()(arguments, prog_name="triptych", standalone_mode=False)
     except InputError as error:
@@ -32,8 +38,22 @@ def _app() -> typer.Typer:
     app.callback(help="One Transformer, written three times and proven to be the same.")(_nothing)
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")
-        app.command()(getattr(module, found.name))
+        app.command()(_ending_on_broken_pipe(getattr(module, found.name)))
     return app
+
+
+def _ending_on_broken_pipe(command: Callable[..., None]) -> Callable[..., None]:
+    """After `| head`, typer would exit with 1, which here means a disagreement."""
+
+    @functools.wraps(command)
+    def wrapped(**options: object) -> None:
+        try:
+            command(**options)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the last flush
+            raise typer.Exit(BROKEN_PIPE) from None
+
+    return wrapped
 
 
 def _nothing() -> None:

@@ -1,7 +1,7 @@
 """Why two honest counts of one model differ: the search behind `--expect`."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -24,23 +24,31 @@ _TIES = {
 
 @dataclass(frozen=True)
 class Convention:
-    """A different model (`changes`), or a part that is there and is not counted (`omits`)."""
+    """A different model (`changes`), a part that is not counted (`omits`), or stored numbers
+    that are no part of the model and are counted all the same (`adds`)."""
 
     description: str
     changes: dict[str, Any] = field(default_factory=dict)
     omits: str | None = None
+    adds: int = 0
 
     def __str__(self) -> str:
         fields = ", ".join(f"{key}={str(value).lower()}" for key, value in self.changes.items())
         return f"{self.description} ({fields})" if fields else self.description
 
 
-def explain(config: TransformerConfig, expected: int) -> list[tuple[Convention, ...]]:
+def explain(
+    config: TransformerConfig, expected: int, unused: Mapping[str, int]
+) -> list[tuple[Convention, ...]]:
     """Every smallest set of conventions under which the total is `expected`.
 
-    That is `[()]` if it already is, and `[]` if no set will do.
+    That is `[()]` if it already is, and `[]` if no set will do. `unused` has the sizes of a
+    checkpoint's unused tensors, by kind.
     """
     conventions = list(_conventions(config))
+    conventions += [
+        Convention(f"the stored {kind} tensors counted", adds=n) for kind, n in unused.items()
+    ]
     for size in range(len(conventions) + 1):
         found = [
             chosen
@@ -87,7 +95,10 @@ def _total(config: TransformerConfig, conventions: tuple[Convention, ...]) -> in
         return None
     parts = _parts(config, frozenset(changes))
     omitted = {convention.omits for convention in conventions}
-    return None if parts is None else sum(n for part, n in parts.items() if part not in omitted)
+    if parts is None:
+        return None
+    added = sum(convention.adds for convention in conventions)
+    return added + sum(n for part, n in parts.items() if part not in omitted)
 
 
 @lru_cache(maxsize=1024)

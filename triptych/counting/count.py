@@ -1,5 +1,6 @@
 """`count`, and its result."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
@@ -118,6 +119,10 @@ def count(
     largest = None
     if budget is not None:
         largest = {d: largest_batches(config, src_len, tgt_len, d, budget) for d in dtypes}
+    stored = None if overrides else _account_for_tensors(source)
+    unused: Counter[str] = Counter()
+    for tensor in stored.unused if stored else []:
+        unused[tensor.kind] += tensor.size
     notes = []
     if source.name in _PAPER_TOTALS and not overrides:
         notes.append(
@@ -140,9 +145,9 @@ def count(
         activations=saved["float32"],
         budget=budget,
         largest_batch=largest,
-        stored=None if overrides else _account_for_tensors(source),
+        stored=stored,
         expected=expect,
-        explanations=[] if expect is None else explain(config, expect),
+        explanations=[] if expect is None else explain(config, expect, unused),
         notes=notes,
     )
 

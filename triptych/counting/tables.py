@@ -157,5 +157,5 @@ def _expectation(count: Count) -> Iterator[RenderableType]:
             "the output layer. Check the vocabulary sizes."
         )
     for index, conventions in enumerate(count.explanations):
-        yield Text("Or with:" if index else f"{gap} It is exact with:")
+        yield Text("Or:" if index else f"{gap} It is exact for this model, but:")
         yield from (Text(f"  - {convention}") for convention in conventions)

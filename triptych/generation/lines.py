@@ -1,5 +1,6 @@
 """A stream of inputs to a stream of results: in order, in batches, and in bounded memory."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -42,7 +43,7 @@ class Lines:
         return self._requests(self._encode(text, truncate) for text in texts)
 
     def read_ids(self, inputs: Iterable[Sequence[int]]) -> Iterator[Line]:
-        return self._requests((list(ids), False) for ids in inputs)
+        return self._requests((self._without_padding(ids), False) for ids in inputs)
 
     def generate(
         self, lines: Iterator[Line], decode: Decode, batch_size: int
@@ -74,6 +75,13 @@ class Lines:
             return encoding.ids, False
         # A prompt goes on from its end, so that is the part to keep.
         return encoding.cut(limit) if self._config.has_encoder else encoding.ids[-limit:], True
+
+    def _without_padding(self, ids: Sequence[int]) -> list[int]:
+        pad_id = self._config.pad_id(self._config.stacks[0])
+        try:
+            return [token for token in map(operator.index, ids) if token != pad_id]
+        except TypeError:
+            raise InputError("each input must be a sequence of whole token ids") from None
 
     def _requests(self, inputs: Iterable[tuple[list[int] | None, bool]]) -> Iterator[Line]:
         previous, repeat = None, 0

@@ -29,6 +29,11 @@ def check_settings(config: TransformerConfig, settings: GenerationSettings) -> N
         raise InputError("this model has no decoder, so it cannot generate")
     if config.has_encoder and settings.decoder_start_token_id is None:
         raise InputError("decoder_start_token_id is required: the model's settings have none")
+    if config.has_encoder and settings.decoder_start_token_id == config.tgt_pad_id:
+        raise InputError(
+            f"decoder_start_token_id and tgt_pad_id are both {config.tgt_pad_id}, which would hide "
+            "the start token: set tgt_pad_id to none"
+        )
     named: dict[str, Sequence[int | None]] = {
         "decoder_start_token_id": [settings.decoder_start_token_id] if config.has_encoder else [],
         "forced_bos_token_id": [settings.forced_bos_token_id],
@@ -68,11 +73,11 @@ def make_request(
         why = f"{limit_name} less {_least_new_tokens(settings)} new"
         why = "max_len" if config.has_encoder else why
         raise InputError(
-            f"has {len(ids)} tokens, over the limit of {limit} ({why}): see --truncate"
+            f"has {len(ids)} tokens, over the limit of {limit} ({why}); --truncate cuts text"
         )
     vocab_size = config.vocab_size(config.stacks[0])
     for token in ids:
-        if not hasattr(token, "__index__") or not 0 <= token < vocab_size:
+        if not 0 <= token < vocab_size:
             raise InputError(f"has the token id {token!r}, outside 0 to {vocab_size - 1}")
 
     start = settings.decoder_start_token_id

@@ -46,9 +46,14 @@ class GenerationSettings(Validated):
         return value
 
     def overridden(self, **changes: Any) -> Self:
-        """These settings with a caller's on top. None leaves a setting as it is."""
+        """These settings with a caller's on top.
+
+        None leaves a setting as it is, except that it switches a forced token off.
+        """
+        if "eos_token_id" in changes:
+            changes["eos_token_ids"] = _as_list(changes.pop("eos_token_id"))
         self.replace(**{key: 0 for key in changes if key not in type(self).model_fields})
-        changes = {key: value for key, value in changes.items() if value is not None}
+        changes = {k: v for k, v in changes.items() if v is not None or k.startswith("forced_")}
         implied: dict[str, Any] = {}
         if changes.keys() & {"temperature", "top_k", "top_p"}:
             implied["do_sample"] = True
@@ -91,11 +96,16 @@ _UNSUPPORTED: dict[str, Any] = {
     "typical_p": 1,
     "watermarking_config": None,
 }
+_SAMPLING = ("epsilon_cutoff", "eta_cutoff", "min_p", "top_h", "typical_p")
 
 
 def from_transformers(table: Mapping[str, Any]) -> GenerationSettings:
     """The settings in a generation_config.json, or in an older config.json."""
     table = {key: value for key, value in table.items() if value is not None}
+    if not table.get("do_sample"):  # then these do nothing
+        table = {
+            k: v for k, v in table.items() if k not in _SAMPLING and (k, v) != ("temperature", 0)
+        }
     for key, neutral in _UNSUPPORTED.items():
         if table.get(key, neutral) != neutral:
             raise InputError(f"the generation setting {key} = {table[key]!r} is unsupported")
@@ -103,6 +113,13 @@ def from_transformers(table: Mapping[str, Any]) -> GenerationSettings:
     fields.setdefault("decoder_start_token_id", table.get("bos_token_id"))
     if fields.get("do_sample"):
         fields.setdefault("top_k", 50)  # what its author saw in transformers
-    ends = table.get("eos_token_id", [])
-    fields["eos_token_ids"] = ends if isinstance(ends, list) else [ends]
-    return GenerationSettings(**fields)
+    fields["eos_token_ids"] = _as_list(table.get("eos_token_id"))
+    try:
+        return GenerationSettings(**fields)
+    except InputError as error:
+        raise InputError(f"the checkpoint's generation setting {error}") from None
+
+
+def _as_list(ids: Any) -> Any:
+    """transformers takes no end token, one, or a list."""
+    return [] if ids is None else ids if isinstance(ids, list | tuple) else [ids]

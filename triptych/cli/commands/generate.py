@@ -1,10 +1,10 @@
 """`triptych generate`."""
 
-import itertools
 import sys
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -38,22 +38,27 @@ def generate(
     seed: Annotated[int | None, typer.Option(help="Seed for sampling. [default: 0]")] = None,
     batch_size: Annotated[int, typer.Option(help="The most inputs to run together.")] = 32,
     truncate: Annotated[bool, typer.Option("--truncate", help="Cut over-long inputs.")] = False,
-    dtype: Annotated[str, typer.Option(help="float32, float64 or bfloat16.")] = "float32",
+    dtype: Annotated[str | None, typer.Option(help="float32, float64 or bfloat16.")] = None,
     device: Device = "cpu",
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Generate text, with the checkpoint's own settings unless you override them."""
-    from triptych.backends import IMPLEMENTATIONS, device_for
+    from triptych.backends import IMPLEMENTATIONS, device_for, get_backend
     from triptych.generation.lines import Lines
-    from triptych.loading import load
+    from triptych.generation.together import stream_together
+    from triptych.loading import load_source
     from triptych.sources import resolve
     from triptych.textfiles import decode_lines, read_lines
 
     if text and input_file:
         raise InputError("give --text or --input, not both")
     require_at_least(1, batch_size=batch_size)
-    settings = {
+    if impl == "all":
+        backends = [get_backend(name, device_for(name, device)) for name in IMPLEMENTATIONS]
+    else:
+        backends = [get_backend(impl, device)]
+    settings: dict[str, Any] = {
         "num_beams": num_beams,
         "min_new_tokens": min_new_tokens,
         "max_new_tokens": max_new_tokens,
@@ -83,16 +88,11 @@ def generate(
         texts = decode_lines(sys.stdin.buffer, "standard input")
         batch_size = 1 if sys.stdin.isatty() else batch_size  # answer each line as it is typed
 
-    devices = {impl: device}
-    if impl == "all":
-        devices = {name: device_for(name, device) for name in IMPLEMENTATIONS}
-    streams = [
-        load(model, name, dtype=dtype, device=where, overrides=changes).stream(
-            copy, batch_size=batch_size, truncate=truncate, **settings
-        )
-        for (name, where), copy in zip(devices.items(), _copies(texts, len(devices)), strict=True)
-    ]
-    results = (dict(zip(devices, row, strict=True)) for row in zip(*streams, strict=True))
+    if not source.has_weights:  # now that the input is known to be good, download them
+        source = resolve(model, changes)
+    options = {"batch_size": batch_size, "truncate": truncate, **settings}
+    streams = {b.name: partial(load_source(source, b, dtype).stream, **options) for b in backends}
+    results = stream_together(streams, texts)
     if not _print_all(results, total, as_json):
         raise typer.Exit(1)
 
@@ -100,24 +100,6 @@ def generate(
 def _check_all(lines: "Lines", texts: Iterable[str], truncate: bool) -> int:
     """Refuse a bad line before any work is done. Returns the number of lines."""
     return sum(1 for _ in lines.read(texts, truncate))
-
-
-def _copies(texts: Iterable[str], count: int) -> list[Iterator[str]]:
-    """As `itertools.tee`, except that a reading error reaches every copy at the same place."""
-
-    def with_error() -> Iterator[str | InputError]:
-        try:
-            yield from texts
-        except InputError as error:
-            yield error
-
-    def raising(items: Iterator[str | InputError]) -> Iterator[str]:
-        for item in items:
-            if isinstance(item, InputError):
-                raise item
-            yield item
-
-    return [raising(copy) for copy in itertools.tee(with_error(), count)]
 
 
 def _print_all(results: Iterator[dict[str, "Generated"]], total: int | None, as_json: bool) -> bool:
