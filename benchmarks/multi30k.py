@@ -68,4 +68,7 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    try:
+        typer.run(main)
+    except triptych.InputError as error:
+        raise SystemExit(f"error: {error}") from None

@@ -14,9 +14,10 @@ from shared.config import Stack, TransformerConfig
 from shared.tracing import Record, no_record
 
 Ids = Integer[Array | np.ndarray, "#batch len"]
+Vectors = Float[Array, "#batch len d_model"]
 
 
-def sinusoids(positions: Ids, config: TransformerConfig) -> Float[Array, "#batch len d_model"]:
+def sinusoids(positions: Ids, config: TransformerConfig) -> Vectors:
     """PE(pos, 2i) = sin(pos / 10000^(2i / d_model)), and PE(pos, 2i + 1) is the cosine."""
     # In float64, because float32 angles are off by 4e-5 at position 512. JAX has no float64 by
     # default, so NumPy makes a table: under jit, of every position that might be asked for.
@@ -29,7 +30,7 @@ def sinusoids(positions: Ids, config: TransformerConfig) -> Float[Array, "#batch
     return look_up(jnp.asarray(table), positions)
 
 
-def look_up(table: Float[Array, "rows d_model"], ids: Ids) -> Float[Array, "#batch len d_model"]:
+def look_up(table: Float[Array, "rows d_model"], ids: Ids) -> Vectors:
     """The table's rows. Compiled code cannot refuse a bad id, so that gives NaN."""
     # Calling nnx.Embed would read -1 as the last row, and round float64 weights to float32.
     ids = jnp.asarray(ids).astype(int)

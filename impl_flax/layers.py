@@ -17,6 +17,7 @@ from shared.tracing import Record, no_record
 States = Float[Array, "batch len d_model"]
 Memory = Float[Array, "batch src_len d_model"]
 SourceMask = Bool[Array, "batch 1 1 src_len"]
+CrossMask = Bool[Array, "batch 1 #len src_len"]  # that, or one with a row for each query
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -99,7 +100,7 @@ class DecoderLayer(nnx.Module):
         x: States,
         tgt_mask: Mask,
         memory: Memory | None,
-        src_mask: Mask | None,
+        src_mask: CrossMask | None,
         record: Record = no_record,
     ) -> States:
         h = self.self_attention_norm.before(x, record)

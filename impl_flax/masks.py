@@ -1,7 +1,6 @@
 """Masks say which keys a query may not see. They are boolean, and True means hidden."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Integer
@@ -22,7 +21,9 @@ def create_padding_mask(
     return (seq.astype(int) == pad_token_id)[:, None, None, :]
 
 
-def create_future_mask(size: int, device: Any = None) -> Bool[Array, "1 1 size size"]:
+def create_future_mask(
+    size: int, device: jax.Device | jax.sharding.Sharding | None = None
+) -> Bool[Array, "1 1 size size"]:
     """Hide from each query the keys that come after it (section 3.2.3)."""
     position = jnp.arange(size, device=device)
     return (position[None, :] > position[:, None])[None, None]

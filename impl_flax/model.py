@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Integer, Shaped
 
 from impl_flax import params
 from impl_flax.embeddings import Embedding, Ids, TiedOutput
-from impl_flax.layers import DecoderLayer, EncoderLayer, Memory, SourceMask, States
+from impl_flax.layers import CrossMask, DecoderLayer, EncoderLayer, Memory, SourceMask, States
 from impl_flax.masks import Mask, create_future_mask, create_padding_mask
 from impl_flax.primitives import LayerNorm, Linear, check_x64, named_modules
 from shared.config import TransformerConfig
@@ -64,7 +64,7 @@ class Decoder(nnx.Module):
         tgt: Ids,
         tgt_mask: Mask,
         memory: Memory | None,
-        src_mask: Mask | None,
+        src_mask: CrossMask | None,
         positions: Ids | None = None,
         record: Record = no_record,
     ) -> States:

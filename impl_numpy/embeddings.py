@@ -11,9 +11,10 @@ from shared.config import Stack, TransformerConfig
 from shared.tracing import Record, no_record
 
 Ids = Integer[ndarray, "#batch len"]
+Vectors = Float[ndarray, "#batch len d_model"]
 
 
-def sinusoids(positions: Ids, config: TransformerConfig) -> Float[ndarray, "#batch len d_model"]:
+def sinusoids(positions: Ids, config: TransformerConfig) -> Vectors:
     """PE(pos, 2i) = sin(pos / 10000^(2i / d_model)), and PE(pos, 2i + 1) is the cosine."""
     # In float64, because float32 angles are off by 4e-5 at position 512.
     two_i = np.arange(0, config.d_model, 2, dtype=np.float64)
@@ -22,9 +23,7 @@ def sinusoids(positions: Ids, config: TransformerConfig) -> Float[ndarray, "#bat
     return np.stack([np.sin(angles), np.cos(angles)], axis=axis).reshape(*positions.shape, -1)
 
 
-def look_up(
-    table: Float[ndarray, "rows d_model"], ids: Ids
-) -> Float[ndarray, "#batch len d_model"]:
+def look_up(table: Float[ndarray, "rows d_model"], ids: Ids) -> Vectors:
     """The table's rows. NumPy would read -1 as the last, but the model has refused that id."""
     return loaded(table)[ids]
 

@@ -14,16 +14,18 @@ from jaxtyping import Bool, Float, Shaped
 from numpy import ndarray
 
 from impl_numpy.attention import MultiHeadAttention, PerKey, PerQuery
-from impl_numpy.embeddings import TiedOutput
+from impl_numpy.embeddings import Embedding, TiedOutput, sinusoids
 from impl_numpy.layers import ACTIVATIONS, AddAndNorm, FeedForward, States
 from impl_numpy.masks import Mask
 from impl_numpy.model import Transformer, padding_mask, peek
+from impl_numpy.primitives import Table
 from shared.errors import InputError
 from shared.inputs import check_memory, check_source, check_target
 
 Rows = Shaped[ndarray, "batch len ..."]
 Packed = Shaped[ndarray, "1 tokens ..."]
 
+_LARGEST_TABLE = 1 << 23
 _SCORES_PER_BLOCK = 1 << 20
 _VALUES_PER_BLOCK = 1 << 15  # an activation makes many passes: these stay in the cache
 
@@ -149,6 +151,7 @@ class FastTransformer:
                     elif isinstance(part, AddAndNorm):
                         setattr(layer, name, _FastAddAndNorm(part))
                 layer.feed_forward = FastFeedForward(layer.feed_forward)
+            _tabulate(getattr(model, stack).embedding)
             setattr(self, stack, getattr(model, stack))
         if self.config.has_decoder:
             output = model.output
@@ -194,6 +197,15 @@ class FastTransformer:
 def optimize(model: Transformer, dtype: str | None = None) -> FastTransformer:
     """A faster copy of the model for inference. BLAS has no bfloat16, so `dtype` must be None."""
     return FastTransformer(copy.deepcopy(model), dtype)
+
+
+def _tabulate(embedding: Embedding) -> None:
+    """Compute the sinusoids once and not for every token of every call, if the table is small."""
+    config, tokens = embedding.config, embedding.tokens.weight
+    if embedding.positions is None and config.max_len * config.d_model <= _LARGEST_TABLE:
+        positions = np.arange(-config.position_offset, config.max_len)
+        embedding.positions = Table(len(positions), config.d_model)
+        embedding.positions.weight = sinusoids(positions[None], config)[0].astype(tokens.dtype)
 
 
 def _attention(

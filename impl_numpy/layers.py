@@ -22,6 +22,7 @@ from shared.tracing import Record, no_record
 States = Float[ndarray, "batch len d_model"]
 Memory = Float[ndarray, "batch src_len d_model"]
 SourceMask = Bool[ndarray, "batch 1 1 src_len"]
+CrossMask = Bool[ndarray, "batch 1 #len src_len"]  # that, or one with a row for each query
 
 ACTIVATIONS: dict[str, Callable[[ndarray], ndarray]] = {
     "relu": relu,
@@ -103,7 +104,7 @@ class DecoderLayer(Module):
         x: States,
         tgt_mask: Mask,
         memory: Memory | None,
-        src_mask: Mask | None,
+        src_mask: CrossMask | None,
         record: Record = no_record,
     ) -> States:
         h = self.self_attention_norm.before(x, record)

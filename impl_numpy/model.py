@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from impl_numpy import params
 from impl_numpy.embeddings import Embedding, Ids, TiedOutput
-from impl_numpy.layers import DecoderLayer, EncoderLayer, Memory, SourceMask, States
+from impl_numpy.layers import CrossMask, DecoderLayer, EncoderLayer, Memory, SourceMask, States
 from impl_numpy.masks import Mask, create_future_mask, create_padding_mask
 from impl_numpy.primitives import LayerNorm, Linear, Module
 from shared.config import TransformerConfig
@@ -62,7 +62,7 @@ class Decoder(Module):
         tgt: Ids,
         tgt_mask: Mask,
         memory: Memory | None,
-        src_mask: Mask | None,
+        src_mask: CrossMask | None,
         positions: Ids | None = None,
         record: Record = no_record,
     ) -> States:

@@ -11,9 +11,10 @@ from shared.config import Stack, TransformerConfig
 from shared.tracing import Record, no_record
 
 Ids = Integer[Tensor, "#batch len"]
+Vectors = Float[Tensor, "#batch len d_model"]
 
 
-def sinusoids(positions: Ids, config: TransformerConfig) -> Float[Tensor, "#batch len d_model"]:
+def sinusoids(positions: Ids, config: TransformerConfig) -> Vectors:
     """PE(pos, 2i) = sin(pos / 10000^(2i / d_model)), and PE(pos, 2i + 1) is the cosine."""
     # In float64, because float32 angles are off by 4e-5 at position 512.
     two_i = torch.arange(0, config.d_model, 2, dtype=torch.float64, device=positions.device)
@@ -22,7 +23,7 @@ def sinusoids(positions: Ids, config: TransformerConfig) -> Float[Tensor, "#batc
     return torch.stack([angles.sin(), angles.cos()], dim=axis).flatten(-2)
 
 
-def look_up(table: Float[Tensor, "rows d_model"], ids: Ids) -> Float[Tensor, "#batch len d_model"]:
+def look_up(table: Float[Tensor, "rows d_model"], ids: Ids) -> Vectors:
     """The table's rows. Compiled code cannot refuse a bad id, so that gives NaN."""
     ids = torch.as_tensor(ids).long()
     outside = (ids < 0) | (ids >= len(table))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from impl_torch import onednn
 from impl_torch.attention import MultiHeadAttention, PerKey, PerQuery
-from impl_torch.embeddings import TiedOutput
+from impl_torch.embeddings import Embedding, TiedOutput, sinusoids
 from impl_torch.layers import ACTIVATIONS, FeedForward, States
 from impl_torch.masks import Mask
 from impl_torch.model import Transformer, padding_mask, peek
@@ -23,6 +23,8 @@ from shared.inputs import check_memory, check_product_dtype, check_source, check
 
 Rows = Shaped[Tensor, "batch len ..."]
 Packed = Shaped[Tensor, "1 tokens ..."]
+
+_LARGEST_TABLE = 1 << 23
 
 
 class Packing:
@@ -137,6 +139,7 @@ class FastTransformer:
                     if isinstance(part, MultiHeadAttention):
                         setattr(layer, name, FastAttention(part, dtype))
                 layer.feed_forward = FastFeedForward(layer.feed_forward, dtype)
+            _tabulate(getattr(model, stack).embedding)
             setattr(self, stack, getattr(model, stack))
         if self.config.has_decoder:
             output = model.output
@@ -188,6 +191,15 @@ def optimize(model: Transformer, dtype: str | None = None) -> FastTransformer:
     float32's tolerance.
     """
     return FastTransformer(copy.deepcopy(model), dtype)
+
+
+def _tabulate(embedding: Embedding) -> None:
+    """Compute the sinusoids once and not for every token of every call, if the table is small."""
+    config, tokens = embedding.config, embedding.tokens.weight
+    if embedding.positions is None and config.max_len * config.d_model <= _LARGEST_TABLE:
+        positions = torch.arange(-config.position_offset, config.max_len, device=tokens.device)
+        table = sinusoids(positions[None], config)[0].to(tokens.dtype)
+        embedding.positions = nn.Embedding.from_pretrained(table)
 
 
 def _attention(

@@ -15,6 +15,7 @@ from shared.tracing import Record, no_record
 States = Float[Tensor, "batch len d_model"]
 Memory = Float[Tensor, "batch src_len d_model"]
 SourceMask = Bool[Tensor, "batch 1 1 src_len"]
+CrossMask = Bool[Tensor, "batch 1 #len src_len"]  # that, or one with a row for each query
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -100,7 +101,7 @@ class DecoderLayer(nn.Module):
         x: States,
         tgt_mask: Mask,
         memory: Memory | None,
-        src_mask: Mask | None,
+        src_mask: CrossMask | None,
         record: Record = no_record,
     ) -> States:
         h = self.self_attention_norm.before(x, record)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from impl_torch import params
 from impl_torch.embeddings import Embedding, Ids, TiedOutput
-from impl_torch.layers import DecoderLayer, EncoderLayer, Memory, SourceMask, States
+from impl_torch.layers import CrossMask, DecoderLayer, EncoderLayer, Memory, SourceMask, States
 from impl_torch.masks import Mask, create_future_mask, create_padding_mask
 from impl_torch.primitives import initialize, unallocated
 from shared.config import TransformerConfig
@@ -65,7 +65,7 @@ class Decoder(nn.Module):
         tgt: Ids,
         tgt_mask: Mask,
         memory: Memory | None,
-        src_mask: Mask | None,
+        src_mask: CrossMask | None,
         positions: Ids | None = None,
         record: Record = no_record,
     ) -> States:

@@ -1,4 +1,4 @@
-"""Writing a folder so that it is either whole or absent, whenever the process dies."""
+"""Writing a folder or a file so that it is either whole or absent, whenever the process dies."""
 
 import os
 import shutil
@@ -40,6 +40,14 @@ def atomic_folder(path: Path, overwrite: bool = False) -> Iterator[Path]:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Give a file new content, so that a reader finds the old or the new and never a part."""
+    partial = path.with_name(f".{path.name}")
+    partial.write_text(text, encoding="utf-8")
+    _flush(partial)
+    partial.replace(path)
 
 
 def _flush(path: Path) -> None:

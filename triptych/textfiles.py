@@ -22,6 +22,10 @@ def decode_lines(lines: Iterable[bytes], name: str) -> Iterator[str]:
     for number, line in enumerate(lines, start=1):
         if number == 1 and not line.endswith(b"\n") and b"\r" in line.rstrip(b"\r"):
             raise InputError(f"{name} has carriage returns and no newline: save it with LF or CRLF")
+        if b"\0" in line:
+            raise InputError(
+                f"{name} is not UTF-8 text: line {number} has a NUL byte, as UTF-16 has"
+            )
         try:
             yield line.decode("utf-8-sig").rstrip("\r\n")
         except UnicodeDecodeError as error:

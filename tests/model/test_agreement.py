@@ -142,7 +142,7 @@ def test_the_three_export_the_same_names(backend):
 
 _WITH_AXES_ENFORCED = """
 import jax, jaxtyping, numpy as np
-files = "masks", "attention", "embeddings", "layers", "model"
+files = "masks", "attention", "embeddings", "layers"  # beartype cannot wrap model.py's `Self`
 modules = [f"impl_{impl}.{file}" for impl in ("torch", "flax", "numpy") for file in files]
 jaxtyping.install_import_hook(modules, "beartype.beartype")
 import torch

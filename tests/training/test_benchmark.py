@@ -59,7 +59,8 @@ def test_packed_and_padded_batches_of_the_benchmark_hold_the_same_sentences(tmp_
     trainer = Trainer(model.config, TrainingState.start(init_weights(model.config)), StepSettings())
     labels = [batch.num_labels for batch in task.packed]
     loss = sum(trainer.loss(b) * n for b, n in zip(task.packed, labels, strict=True)) / sum(labels)
-    assert workload.error((loss, [5.0])) < workload.tolerance < workload.error((loss + 0.01, [5.0]))
+    assert workload.error((loss, 1.0)) < workload.tolerance < workload.error((loss + 0.01, 1.0))
+    assert workload.error((loss, loss)) > workload.tolerance  # it learned nothing
     assert workload.error((loss, [math.nan])) == math.inf
 
 

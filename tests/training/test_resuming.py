@@ -23,6 +23,25 @@ def test_the_folder_alone_is_enough_to_resume(project, unbroken):
     assert_same_run(run, unbroken)
 
 
+def test_what_is_changed_on_resuming_holds_even_if_no_checkpoint_follows(
+    project, unbroken, monkeypatch
+):
+    def die(*_):
+        raise SystemExit(137)
+
+    project.train("--steps=7")
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "log", die)
+        assert project.train("--resume", "--steps=12").status == 137
+    assert run_cli("train", "--resume", "--out", project.path / "run").status == 0
+    assert_same_run(project.path / "run", unbroken)
+
+
+def test_a_model_that_cannot_fit_is_refused_before_anything_is_written(project):
+    project.train("--set", "d_ff=100000000000").assert_refused("needs about")
+    assert not (project.path / "run").exists()
+
+
 def test_a_run_goes_from_pytorch_to_flax_and_back_even_with_dropout(project, unbroken):
     project.train("--steps=3")
     in_flax = project.train("--resume", "--steps=9", "--impl=flax")

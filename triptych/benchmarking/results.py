@@ -172,9 +172,9 @@ def load_results(path: str | os.PathLike[str]) -> Results:
     """Read and validate a bench.json, or the one in a folder."""
     path = Path(path).expanduser()
     path = path / "bench.json" if path.is_dir() else path
-    table = read_table(path)
+    table = read_table(path) if path.suffix.lower() == ".json" else {}
     if "workloads" not in table or "format_version" not in table:
-        raise InputError(f"{path} does not hold benchmark results")
+        raise InputError(f"{path} does not hold benchmark results, as a bench.json does")
     if (version := table["format_version"]) != FORMAT_VERSION or isinstance(version, bool):
         raise InputError(
             f"{path} has format_version {version!r}, but this Triptych reads {FORMAT_VERSION}"

@@ -34,9 +34,9 @@ def training_workload(name: str, title: str, task: Training) -> Workload:
     config, weights = task.model.config, task.model.source().weights("float64")
     reference = mean_loss(partial(reference_loss, config, dict(weights)), task.padded)
 
-    def error(output: tuple[float, list[float]]) -> float:
-        before, of_steps = output
-        return abs(before - reference) / reference if math.isfinite(sum(of_steps)) else math.inf
+    def error(output: tuple[float, float]) -> float:
+        before, after = output  # steps that did not lower the loss are not worth timing
+        return abs(before - reference) / reference if after < before else math.inf
 
     flops = sum(
         training_flops(config, 1, *(_length(rows, row) for rows in (batch.src, batch.tgt)))
@@ -49,7 +49,6 @@ def training_workload(name: str, title: str, task: Training) -> Workload:
 
 
 def _build_ours(impl: str, task: Training, seat: Seat) -> Runner:
-    _FOR_LIFE.enter_context(reusing_memory())  # as `train` does
     module = seat.backend(impl).module("training")
     state = TrainingState.start(dict(task.model.source().weights()))
     return _runner(module.Trainer(task.model.config, state, SETTINGS, seat.device), task.packed)
@@ -64,10 +63,11 @@ def _build_stock(task: Training, seat: Seat) -> Runner:
 
 
 def _runner(trainer: Any, batches: Sequence[PackedBatch]) -> Runner:
+    _FOR_LIFE.enter_context(reusing_memory())  # as `train` does, and the peer gains from it too
     before = mean_loss(trainer.loss, batches)
     return Runner(
         lambda: [trainer.step(batch, _LEARNING_RATE) for batch in batches],
-        lambda losses: (before, losses),
+        lambda _: (before, mean_loss(trainer.loss, batches)),
     )
 
 

@@ -51,6 +51,13 @@ class Native(Family):
         return GenerationSettings(**settings)
 
 
+def config_json(config: TransformerConfig, generation: "GenerationSettings | None") -> str:
+    table = {"format_version": FORMAT_VERSION, **config.model_dump()}
+    if generation is not None:
+        table["generation"] = generation.model_dump(exclude_defaults=True)
+    return json.dumps(table, indent=2) + "\n"
+
+
 def write_checkpoint(
     folder: Path,
     config: TransformerConfig,
@@ -65,10 +72,7 @@ def write_checkpoint(
 
     from shared.weights import checked_weights
 
-    table = {"format_version": FORMAT_VERSION, **config.model_dump()}
-    if generation is not None:
-        table["generation"] = generation.model_dump(exclude_defaults=True)
-    (folder / "config.json").write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
+    (folder / "config.json").write_text(config_json(config, generation), encoding="utf-8")
     # safetensors writes an array's memory as it lies, which scrambles a transposed one.
     tensors = {name: np.ascontiguousarray(x) for name, x in checked_weights(config, weights)}
     try:

@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _app()(arguments, prog_name="triptych", standalone_mode=False)
-    except InputError as error:
+    except (InputError, OSError) as error:
         _refuse(str(error))
     except typer.TyperException as error:
         _refuse(error.format_message())

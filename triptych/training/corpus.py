@@ -39,7 +39,9 @@ class PairCounts:
     too_long: int
 
     def __str__(self) -> str:
-        return f"{self.kept:,} pairs (skipped: {self.empty:,} empty, {self.too_long:,} too long)"
+        skipped = f"skipped: {self.empty:,} empty, {self.too_long:,} too long"
+        advice = "; raise longest_sentence and max_len" if self.too_long > self.kept / 20 else ""
+        return f"{self.kept:,} pairs ({skipped}{advice})"
 
 
 @dataclass(frozen=True)

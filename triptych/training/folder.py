@@ -24,8 +24,8 @@ from shared.errors import InputError
 from shared.shapes import weight_shapes
 from shared.training import TrainingState
 from shared.weights import checked_weights
-from triptych.atomic import atomic_folder
-from triptych.checkpoints.native import write_checkpoint
+from triptych.atomic import atomic_folder, replace_text
+from triptych.checkpoints.native import config_json, write_checkpoint
 from triptych.checkpoints.tokenization import JsonTokenizer, reading
 from triptych.generation.settings import GenerationSettings
 from triptych.terminal import to_json
@@ -147,31 +147,32 @@ class RunFolder:
 
     def save(self, snapshot: Snapshot, generation: GenerationSettings) -> None:
         state = snapshot.state
-        table = {
-            "format_version": FORMAT_VERSION,
-            "step": state.step,
-            "position": asdict(snapshot.position),
-            **{key: getattr(snapshot, key) for key in ("seconds", "tokens", "files", "digest")},
-            "recipe": snapshot.recipe.model_dump(),
-        }
         moments = {f"{kind}.{n}": x for kind in _MOMENTS for n, x in getattr(state, kind).items()}
-        path = self._checkpoints / f"step-{state.step:07}"
+        path = self._checkpoint(state.step)
         with atomic_folder(path) as partial:
             tokenizer = JsonTokenizer(snapshot.tokenizer)
             write_checkpoint(partial, snapshot.config, state.weights, tokenizer, generation)
             (partial / "optimizer.safetensors").write_bytes(save(moments))
-            (partial / "training.json").write_text(to_json(table, 2) + "\n", encoding="utf-8")
+            (partial / "training.json").write_text(_training_json(snapshot), encoding="utf-8")
         with self._refusing_on_failure():
             self._point_to(path)
             for old in self.checkpoints()[:-_CHECKPOINTS_KEPT]:
                 self._discard(old)
 
+    def amend(self, snapshot: Snapshot, generation: GenerationSettings) -> None:
+        """Store what was changed on resuming, so that it holds even if no checkpoint follows."""
+        path = self._checkpoint(snapshot.state.step)
+        if self.checkpoints()[-1:] != [path]:
+            raise InputError(f"another process has trained in {self.path} meanwhile: resume again")
+        with self._refusing_on_failure():
+            replace_text(path / "training.json", _training_json(snapshot))
+            replace_text(path / "config.json", config_json(snapshot.config, generation))
+
+    def _checkpoint(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step:07}"
+
     def _point_to(self, checkpoint: Path) -> None:
-        partial = self.path / ".latest"
-        with partial.open("w", encoding="utf-8") as file:
-            print(checkpoint.relative_to(self.path).as_posix(), file=file, flush=True)
-            os.fsync(file.fileno())
-        partial.replace(self.path / "latest")
+        replace_text(self.path / "latest", checkpoint.relative_to(self.path).as_posix() + "\n")
 
     def _discard(self, checkpoint: Path) -> None:
         """Hide it first, so that half of one is never taken for a checkpoint."""
@@ -185,3 +186,14 @@ class RunFolder:
             yield
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror or error}") from None
+
+
+def _training_json(snapshot: Snapshot) -> str:
+    table = {
+        "format_version": FORMAT_VERSION,
+        "step": snapshot.state.step,
+        "position": asdict(snapshot.position),
+        **{key: getattr(snapshot, key) for key in ("seconds", "tokens", "files", "digest")},
+        "recipe": snapshot.recipe.model_dump(),
+    }
+    return to_json(table, 2) + "\n"

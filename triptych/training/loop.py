@@ -35,6 +35,7 @@ class Loop:
     device: str
     folder: RunFolder | None
     progress: Progress
+    alone: bool  # no other process takes part
 
     def run(self) -> Validation | None:
         start, recipe = self.snapshot, self.snapshot.recipe
@@ -47,7 +48,8 @@ class Loop:
                 saving = step % recipe.checkpoint_every == 0 or step == recipe.steps
                 if not (validating or saving or interrupted.is_set()):
                     continue
-                if validating or saving:
+                # The loss takes every process, and a Ctrl-C may have reached only this one.
+                if validating or saving or self.alone:
                     self._check_weights(step)
                 self.snapshot = replace(start, state=self.trainer.state(), **standing)
                 if validating and (validation := self._validate()):

@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from shared.costs import BYTES_PER_NUMBER
 from shared.counts import count_parameters
 from shared.errors import InputError
 from shared.training import TrainingState
+from triptych.comparing.memory import require_memory
 from triptych.generation.settings import GenerationSettings
 from triptych.sources import ModelName
 from triptych.terminal import Progress, quiet
@@ -28,6 +30,8 @@ from triptych.training.toy import toy_corpora
 from triptych.training.validation import Validator
 
 File = str | os.PathLike[str]
+
+_COPIES_OF_THE_WEIGHTS = 7  # weights, gradients and two moments; then a snapshot of three of those
 
 
 @reusing_memory()
@@ -77,9 +81,8 @@ def train(
         snapshot = _to_start(chosen, files, training)
 
     config, chosen = snapshot.config, snapshot.recipe
-    pairs = encode_corpus(
-        training, snapshot.tokenizer, min(chosen.longest_sentence, config.max_len)
-    )
+    longest = min(chosen.longest_sentence, config.max_len)
+    pairs = encode_corpus(training, snapshot.tokenizer, longest)
     held_out = encode_corpus(validation, snapshot.tokenizer, config.max_len)
     progress(f"training on {pairs.counts}")
     progress(f"validating on {held_out.counts}")
@@ -102,6 +105,7 @@ def train(
             device,
             folder if group.is_first else None,
             progress,
+            alone=group.count == 1,
         )
         validated = loop.run()
     if validated is None:
@@ -141,6 +145,8 @@ def _to_start(recipe: Recipe, files: list[str] | None, training: Corpus) -> Snap
     text = training.without_empty_pairs()
     tokenizer = train_tokenizer(text.sources + text.targets, recipe.vocab_size)
     config = recipe.config(tokenizer.get_vocab_size())
+    weight_bytes = count_parameters(config).total * BYTES_PER_NUMBER[recipe.dtype]
+    require_memory(_COPIES_OF_THE_WEIGHTS * weight_bytes)
     state = TrainingState.start(
         initial_weights(config, recipe.seed, recipe.dtype, recipe.init_scale)
     )
@@ -171,7 +177,9 @@ def _open(
     overwrite: bool,
 ) -> None:
     """Make the folder hold the run up to `first`. Look again: it was not locked the first time."""
-    if not resume:
+    if resume:
+        folder.amend(first, generation)
+    else:
         folder.check_free(overwrite)
         folder.clear()
         folder.save(first, generation)
