@@ -15,9 +15,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 compare: $(INSTALLED)
 	$(BIN)/triptych compare
 
-# Downloads no model.
+# Downloads no model. Each of the two workers keeps to one core.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Downloads 3 GB of real checkpoints.
 test-pretrained: $(INSTALLED)

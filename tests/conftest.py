@@ -4,7 +4,6 @@ import pytest
 from hypothesis import settings
 
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # each worker has one core
     # Tiny models spend their time compiling. The tests on real models run with XLA's defaults.
     os.environ.setdefault(
         "XLA_FLAGS",

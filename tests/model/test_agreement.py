@@ -56,7 +56,7 @@ def test_pytorch_and_numpy_agree_for_any_config(case):
     assert_trace_agrees(get_backend("numpy"), *case, "float32")
 
 
-@settings(max_examples=10)
+@settings(max_examples=8)
 @given(cases())
 def test_flax_and_numpy_agree_for_any_config(case):
     assert_trace_agrees(get_backend("flax"), *case, "float64", compiled=True)

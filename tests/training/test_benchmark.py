@@ -61,7 +61,7 @@ def test_packed_and_padded_batches_of_the_benchmark_hold_the_same_sentences(tmp_
     loss = sum(trainer.loss(b) * n for b, n in zip(task.packed, labels, strict=True)) / sum(labels)
     assert workload.error((loss, 1.0)) < workload.tolerance < workload.error((loss + 0.01, 1.0))
     assert workload.error((loss, loss)) > workload.tolerance  # it learned nothing
-    assert workload.error((loss, [math.nan])) == math.inf
+    assert workload.error((loss, math.nan)) == math.inf
 
 
 def test_bench_reports_training_tokens_a_second():
