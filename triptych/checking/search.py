@@ -5,13 +5,11 @@ moves that make it match, and lets the other probes choose among those that do. 
 comes closer is never kept.
 """
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from shared.counts import count_parameters
+from triptych.checking.fitting import tuned
 from triptych.checking.knobs import (
     TENSOR_KNOBS,
     Variant,
@@ -26,20 +24,34 @@ from triptych.checking.knobs import (
 from triptych.checking.lab import Fit, Lab
 from triptych.checking.moves import all_moves, sites_of
 from triptych.checking.probes import Probe, is_blank
-from triptych.checking.variant import Run
 from triptych.terminal import Progress
 
 BEAM = (1, 5, 3, 2)  # the variants that are extended by a first move, a second, and so on
-MOST_TIES = 60
+MOST_TIES = 60  # each variant that matches is then run on every probe, which is the costly part
+FINALISTS = 8  # of those, the ones that go on to the probes of the whole model
+CLEAR_LEAD = 1.5  # powers of ten. Closer scores are noise from the faults not yet found
+SAME_SCORE = 1e-6  # a move that changes a score by less did nothing but round
+NEAR = 3  # tolerances. A whole model's float32 error can be this far off, so float64 decides
+COMMON_COST = 0.4  # of a mistake's, so that two common choices are likelier than one, three not
+
+# Work is in `Lab.work`'s rough seconds. A larger model needs more, but the user is waiting.
+LEAST_WORK, MOST_WORK, PARAMETERS_PER_WORK = 8, 150, 3e5
+# The share of the budget that one probe may take, so that a hopeless one cannot starve the rest.
+QUICK, THOROUGH = 0.25, 0.4
+MOST_SHARES = 2.5  # earlier attempts are likelier, so each gets at least 1/2.5 of what is left
+
+# Fitting a number, which takes several float64 runs for each variant.
+FITTED_DEPTHS, FITTED_PARENTS = 2, 3  # so only the first few of the beam get it
+
 _RARE = ("logit_scale", "output")  # without a last norm, it mimics the embedding's scale
 COMMON = ("norm_first", "final_norm", "empty")
-NUMBERS = ("token_scale", "divisor", "base", "eps", "logit_scale")  # these may take any value
 
 
 class Search:
     def __init__(self, lab: Lab, progress: Progress) -> None:
         self.lab, self.config, self.progress = lab, lab.config, progress
-        self.budget = min(8 + count_parameters(self.config).total / 3e5, 150)
+        parameters = count_parameters(self.config).total
+        self.budget = min(LEAST_WORK + parameters / PARAMETERS_PER_WORK, MOST_WORK)
         self._limit = 0.0
         self._moves: dict[tuple[Probe, tuple[str, ...]], list[Variant]] = {}
 
@@ -59,13 +71,13 @@ class Search:
         """The simplest variant found that matches the most probes."""
         self.progress("Running the port with one part switched on at a time")
         # A second pass digs deeper where the first gave up, with what the first has learnt.
-        for patience in (0.25, 0.4):
+        for patience in (QUICK, THOROUGH):
             failed: list[Probe] = []
             seen = [variant]
             while self.lab.work < self.budget and (probe := self._next(variant, failed)):
                 self.progress(f"Explaining the difference on {probe.label}")
                 self._limit = min(self.lab.work + patience * self.budget, self.budget)
-                better = self._repair(variant, probe, thorough=patience > 0.25)
+                better = self._repair(variant, probe, thorough=patience == THOROUGH)
                 if better is None or better in seen:
                     failed.append(probe)
                 else:
@@ -84,14 +96,13 @@ class Search:
         keep = [p for p in probes[: probes.index(probe)] if self.lab.matches(variant, p)]
         keep = [p for p in keep if not p.whole]
         attempts = [(variant, probe.focus)]
-        if (
-            thorough and not probe.whole
-        ):  # the fault may lie in a part that seemed right, or in an earlier verdict
+        if thorough and not probe.whole:
+            # The fault may lie in a part that seemed right, or in an earlier verdict.
             attempts.append((variant, ("",)))
             attempts += [(without(variant, g), probe.focus) for g in groups(variant).values()][::-1]
         limit = self._limit
         for index, (start, focus) in enumerate(attempts):
-            share = min(len(attempts) - index, 2.5)
+            share = min(len(attempts) - index, MOST_SHARES)
             self._limit = self.lab.work + (limit - self.lab.work) / share
             for found in self._matching(start, probe, focus, thorough):
                 found = [v for v in found if all(self.lab.matches(v, p) for p in keep)]
@@ -105,7 +116,7 @@ class Search:
         """The variants that match the probe: one move away, then two, and so on."""
         lab, moves = self.lab, self._moves_for(probe, focus)
         ranked, tried = [start], {frozenset(start.items())}
-        near = lab.tolerance(probe) * (3 if probe.whole else 1)
+        near = lab.tolerance(probe) * (NEAR if probe.whole else 1)
         for depth, width in enumerate(BEAM):
             level, parents = [], ranked[:width]
             for parent in parents:
@@ -121,8 +132,9 @@ class Search:
             ranked = _most_promising(level, [lab.fit(parent, probe) for parent in parents])
             if depth == 0 and not thorough:
                 moves = [m for m in moves if self._is_worth_pairing(start, m, probe)]
-            if depth < 2:  # a fitted number could stand in for a named one, so those come first
-                yield [v for parent in parents[:3] for v in self._tuned(parent, probe, focus)]
+            # A fitted number could stand in for a named one, so those come first.
+            if depth < FITTED_DEPTHS:
+                yield [v for p in parents[:FITTED_PARENTS] for v in tuned(lab, p, probe, focus)]
 
     def _is_worth_pairing(self, start: Variant, move: Variant, probe: Probe) -> bool:
         here = self.lab.fit(start, probe)
@@ -130,7 +142,8 @@ class Search:
             return False
         if here.read.isdisjoint(move):  # another move may bring its sites into play
             return True
-        return abs(self.lab.fit(changed(self.config, start, move), probe).score - here.score) > 1e-6
+        there = self.lab.fit(changed(self.config, start, move), probe)
+        return abs(there.score - here.score) > SAME_SCORE
 
     def _ends_search(self, variant: Variant) -> bool:
         return all(self.lab.matches(variant, probe) for probe in self.whole(variant))
@@ -174,42 +187,6 @@ class Search:
             ]
         return self._moves[probe, focus]
 
-    def _tuned(self, start: Variant, probe: Probe, focus: tuple[str, ...]) -> Iterator[Variant]:
-        """Variants that match once a number is fitted."""
-        read = self.lab.fit(start, probe).read
-        for knob in NUMBERS:
-            every = sites_of(self.config, knob)
-            sites = [site for site in every if (knob, site) in read and site.startswith(focus)]
-            if not sites:
-                continue
-            value = self._fitted(start, probe, knob, sites)
-            for digits in range(1, 8):
-                setting = {(knob, site): float(f"{value:.{digits}g}") for site in sites}
-                if self.lab.matches(changed(self.config, start, setting), probe):
-                    for scope in (*scopes(every), sites):
-                        move = {(knob, site): setting[knob, sites[0]] for site in scope}
-                        if self.lab.matches(found := changed(self.config, start, move), probe):
-                            yield found
-                    break
-
-    def _fitted(self, start: Variant, probe: Probe, knob: str, sites: list[str]) -> float:
-        """Gauss-Newton on the logarithm of one number."""
-
-        def residual(log: float) -> np.ndarray:
-            variant = {**start, **{(knob, site): math.exp(log) for site in sites}}
-            return self.lab.residual(Run(self.config, variant, probe, np.float64)).ravel()
-
-        log = math.log(start.get((knob, sites[0]), defaults(self.config)[knob, sites[0]]))
-        for _ in range(8):
-            here = residual(log)
-            with np.errstate(all="ignore"):
-                slope = (residual(log + 1e-4) - here) / 1e-4
-                step = -(slope @ here) / (slope @ slope)
-            if not abs(step) > 1e-7:
-                break
-            log += float(np.clip(step, -1.5, 1.5))
-        return math.exp(log)
-
     def _best(self, variants: list[Variant], probes: list[Probe]) -> Variant:
         """The one that matches most probes. Isolating probes cost little, so they go first."""
         variants = sorted(variants, key=_complexity)[:MOST_TIES]
@@ -224,9 +201,8 @@ class Search:
                 for variant, missed in zip(variants, misses, strict=True)
                 if len(missed) == fewest
             ]
-            # Scores that other faults dominate are noise, unless they are far apart.
             lowest = min(score for score, _ in scored)
-            variants = [variant for score, variant in scored if score < lowest + 1.5][:8]
+            variants = [v for score, v in scored if score < lowest + CLEAR_LEAD][:FINALISTS]
         return variants[0]
 
     def _pruned(self, variant: Variant, needed: list[Probe], probes: list[Probe]) -> Variant:
@@ -278,8 +254,8 @@ def _most_promising(level: list[tuple[Fit, Variant]], parents: list[Fit]) -> lis
 
 
 def _complexity(variant: Variant) -> float:
-    """Two common choices are likelier than one mistake."""
-    return sum(0.4 if knob in COMMON else 1 for knob, _ in groups(variant)) + (_RARE in variant)
+    costs = (COMMON_COST if knob in COMMON else 1 for knob, _ in groups(variant))
+    return sum(costs) + (_RARE in variant)
 
 
 def _is_hopeless(probe: Probe, failed: list[Probe]) -> bool:
