@@ -61,10 +61,21 @@ FAULTS = {
     "log-probabilities": "softmax-output",
 }
 CHOICES = ("eps 1e-6", "gelu", "pre-norm", "final norm", "unscaled tokens", "sinusoid halves")
+# Faults that the benchmark does not draw.
+UNSCORED = (
+    "rotary",
+    "cubic",
+    "hides itself",
+    "sees itself",
+    "padded queries hidden",
+    "no target padding mask",
+    "target padding along queries",
+    "relu at the end",
+)
 
 
 def port(*faults):
-    assert set(faults) <= {*FAULTS, "rotary", "cubic", "hides itself"}
+    assert set(faults) <= {*FAULTS, *UNSCORED}
     return lambda config, weights, src, tgt: Faulty(config, weights, faults).run(src, tgt)["output"]
 
 
@@ -182,7 +193,8 @@ class Faulty:
             h = h * (0.5 + 0.5 * np.tanh(h / 2))
         else:
             h = np.tanh(h) ** 3 if kind == "cubic" else h * 0.5 * (1 + erf(h * 0.5**0.5))
-        return self.dense(f"{name}.output", h)
+        y = self.dense(f"{name}.output", h)
+        return y * (y > 0) if "relu at the end" in self.faults else y
 
     def wrap(self, name, x, sublayer):
         if (
@@ -208,7 +220,12 @@ class Faulty:
         hidden, ones = pad, np.ones((ids.shape[1],) * 2, bool)
         if stack == "decoder" and "no future mask" not in self.faults:
             future = np.triu(ones, self.pick(1, {"future mask shifted": 2, "hides itself": 0}))
-            hidden = pad | (future.T if "future mask transposed" in self.faults else future)
+            others = {"no target padding mask": False, "target padding along queries": pad.mT}
+            future = future.T if "future mask transposed" in self.faults else future
+            hidden = self.pick(pad, others) | future
+            hidden = hidden & ~np.diag(ones[0]) if "sees itself" in self.faults else hidden
+        if "padded queries hidden" in self.faults:
+            hidden = hidden | pad.mT
 
         def own(name, h):
             return self.attention(name, h, h, h, hidden, stack == "encoder")

@@ -8,11 +8,16 @@ import triptych
 from tests.checking.faulty import FAULTS, port, tracing_port
 from tests.support import TINY
 from triptych.backends import get_backend
+from triptych.checking import behaviour
+from triptych.checking.lab import Lab
 from triptych.checking.ladder import Ladder
+from triptych.checking.port import Port
 from triptych.checking.probes import Sizes
 from triptych.checking.variant import Run
+from triptych.terminal import quiet
 
 SMALL = TINY.replace(num_encoder_layers=1, num_decoder_layers=2)
+ONE_DECODER_LAYER = TINY.replace(num_encoder_layers=0, num_decoder_layers=1)
 DESIGNS = [
     TINY,
     TINY.replace(
@@ -128,9 +133,9 @@ def test_a_mask_that_makes_everything_nan_is_still_named():
 
 
 def test_an_unknown_fault_is_located_and_not_named_but_a_known_one_beside_it_is():
-    config = TINY.replace(num_encoder_layers=0, num_decoder_layers=1)
-    result = triptych.check(port("cubic", "unscaled scores"), config)
-    assert ids(result) == {"attention-scale"}
+    result = triptych.check(port("cubic", "unscaled scores", "unscaled tokens"), ONE_DECODER_LAYER)
+    assert ids(result) == {"attention-scale", "embedding-scale"}
+    assert result.verdict.endswith("1 mistake, 1 choice and an unexplained difference.")
     assert result.unexplained.where[0] == "decoder.layers.0.feed_forward alone"
     assert "every self_attention sublayer" in " ".join(result.unexplained.ruled_out)
 
@@ -142,10 +147,53 @@ def test_a_tensor_that_was_never_loaded_is_named():
     def forward(config, weights, src, tgt):
         return ours(config, weights | {name: initial}, src, tgt)
 
-    (cause,) = triptych.check(
-        forward, TINY.replace(num_encoder_layers=0, num_decoder_layers=1)
-    ).causes
+    (cause,) = triptych.check(forward, ONE_DECODER_LAYER).causes
     assert (cause.id, cause.where) == ("unused-weight", (name,))
+    assert cause.size > 0.1
+
+
+def test_a_port_that_reads_rows_as_positions_still_uses_its_queries():
+    def forward(config, weights, src, tgt):
+        return ours(config, weights, None, tgt.T).swapaxes(0, 1)
+
+    lab = Lab(Port(forward, row_by_row=True), Ladder(ONE_DECODER_LAYER, Sizes(5, 7, 7), dict))
+    names = ["decoder.layers.0.self_attention.query.weight"]
+    assert not list(behaviour.unused(lab, {}, names, quiet))
+
+
+@pytest.mark.parametrize(
+    ("fault", "words", "size"),
+    [
+        ("padded queries hidden", "hides padded queries too", np.inf),
+        ("sees itself", "on a source that is all padding", 0),
+    ],
+)
+def test_nan_is_traced_to_the_query_that_has_no_key(fault, words, size):
+    result = triptych.check(port(fault, "fills with -inf"), SMALL)
+    (cause,) = result.causes
+    assert (cause.id, cause.size, result.unexplained) == ("masked-row-nan", size, None)
+    assert words in cause.evidence
+
+
+def test_a_target_needs_no_padding_mask():
+    forward = port("no target padding mask")
+    result = triptych.check(forward, SMALL)
+    assert result.verdict.endswith("a correct Transformer, with --set tgt_pad_id=none")
+    assert triptych.check(forward, SMALL.replace(**result.settings)).ok
+
+
+@pytest.mark.parametrize(
+    ("fault", "harmless"),
+    [("target padding along queries", True), ("no mask in cross-attention", False)],
+)
+def test_a_mask_that_is_right_on_right_padded_rows_is_said_to_be(fault, harmless):
+    (cause,) = triptych.check(port(fault), SMALL).causes
+    assert (cause.size == 0, "only if padding comes before" in cause.summary) == (harmless,) * 2
+
+
+def test_an_activation_after_the_second_map_is_named():
+    (cause,) = triptych.check(port("relu at the end"), ONE_DECODER_LAYER).causes
+    assert "after the second feed-forward map" in cause.summary
 
 
 def test_the_first_step_that_differs_is_the_first_computed():

@@ -1,10 +1,12 @@
 """`triptych check`, and ports that behave badly."""
 
+import os
 import sys
 import textwrap
 
 import pytest
 
+import impl_numpy
 import triptych
 from tests.support import run_cli
 
@@ -42,6 +44,17 @@ def test_a_port_may_import_siblings_print_and_change_its_arguments(write, tmp_pa
     assert capfd.readouterr().out == ""
     assert "my_sibling" not in sys.modules
     assert str(tmp_path) not in sys.path
+
+
+def test_a_port_may_treat_standard_output_as_the_file_it_usually_is(capfd):
+    def forward(config, weights, src, tgt):
+        sys.stdout.reconfigure(line_buffering=True)
+        sys.stdout.buffer.write(b"bytes")
+        os.write(sys.stdout.fileno(), b"more")
+        return impl_numpy.Transformer.from_weights(config, weights)(src, tgt)
+
+    assert triptych.check(forward).ok
+    assert capfd.readouterr().out == ""
 
 
 def test_a_difference_exits_1_until_the_config_allows_for_it(write):

@@ -1,6 +1,7 @@
 """Models as they are, under their own names."""
 
 import copy
+import threading
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ from flax import nnx
 
 import impl_torch
 from examples import check_stock_flax, check_stock_torch, check_tutorial
-from tests.checking.zoo import HEADS, WIDTH, Gpt, HeadList, Packed, ValuesFirst
+from tests.checking.zoo import HEADS, WIDTH, Gpt, HeadList, Packed, Reader, ScalarNorm, ValuesFirst
 from tests.support import TINY
 from triptych import InputError, check_module
 
@@ -32,6 +33,8 @@ def test_stock_pytorch_is_correct_and_is_left_as_it_was():
     before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     result = check_module(model)
     assert (result.ok, result.settings) == (True, {"final_norm": True})
+    assert result.verdict == "The port is a correct Transformer, with final_norm=True"
+    assert result.causes[0].size > 0.01
     assert result.pairing["decoder.layers.1.cross_attention.key.weight"] == (
         "core.decoder.layers.1.multihead_attn.in_proj_weight (part 2 of 3)"
     )
@@ -59,6 +62,7 @@ def test_flax_defaults_fail_a_model_that_was_meant_to_have_others():
     assert not result.ok
     assert result.settings == {"layer_norm_eps": 1e-6, "activation": "gelu_tanh"}
     assert mistakes(result) == set()
+    assert "pass activation='gelu_tanh' if" in " ".join(cause.fix for cause in result.causes)
     assert model.words.embedding[...] is before
 
 
@@ -91,6 +95,31 @@ def test_a_mistake_in_a_model_is_named(options, cause):
     assert (result.ok, mistakes(result)) == (False, {cause})
 
 
+@pytest.mark.parametrize(
+    "norm", [partial(torch.nn.LayerNorm, WIDTH, elementwise_affine=False), ScalarNorm]
+)
+def test_a_norm_may_learn_nothing_or_two_numbers(norm):
+    result = check_module(Reader(norm))
+    assert (result.ok, result.causes) == (True, ())
+
+
+def test_a_model_that_is_as_it_was_declared_has_no_causes():
+    result = check_module(Gpt(), **GPT)
+    assert (result.ok, result.causes) == (True, ())
+
+
+def test_a_masked_language_model_is_told_to_return_its_states():
+    result = check_module(Reader(head=True))
+    assert result.causes[0].fix.startswith("none if it is meant to read both ways")
+    assert "have `call` return the states" in " ".join(result.notes)
+
+
+def test_a_model_that_mixes_rows_is_offered_a_transposing_call():
+    result = check_module(Reader(batch_first=False), src_pad_id=None)
+    assert mistakes(result) == {"batch-mixing"}
+    assert "model(src.T).swapaxes(0, 1)" in result.causes[0].fix
+
+
 def test_the_config_is_recovered_from_the_model():
     config = TINY.replace(
         positions="learned",
@@ -103,6 +132,9 @@ def test_the_config_is_recovered_from_the_model():
     )
     result = check_module(impl_torch.Transformer(config))
     assert (result.ok, result.config) == (True, config)
+    sizes = {field: cause.size for cause in result.causes for field in cause.settings}
+    assert sizes["src_pad_id"] > 0.01
+    assert sizes["tgt_pad_id"] is not None
     assert all(ours == theirs for ours, theirs in result.pairing.items())
 
 
@@ -114,12 +146,22 @@ def test_an_override_is_obeyed_even_if_it_is_wrong():
     assert mistakes(result) == {"swapped-weights"}
 
 
+def with_lock(model):
+    model.lock = threading.Lock()
+    return model
+
+
 @pytest.mark.parametrize(
     ("model", "options", "words"),
     [
         (object(), {}, "torch.nn.Module"),
         (torch.nn.Embedding(9, 4), {}, "its tables and layers"),
         (Gpt(ValuesFirst), {}, "pass num_heads"),
+        (Reader(container=list), {}, r"plain Python container \(layers\).*nn.ModuleList"),
+        (Reader(head=True), {"num_decoder_layers": 0}, "return the states before that layer"),
+        (Gpt().to("meta"), {}, "meta device"),
+        (with_lock(Gpt()), {}, "copy.deepcopy failed"),
+        (Gpt(), {"pairing": ["a"]}, "pairing must be a dict"),
         (Gpt(), {"num_heads": 5}, "does not divide"),
         (Gpt(), {"d_ff": 7}, "its tensors show 96"),
         (Gpt(), {"activaton": "gelu"}, "did you mean 'activation'"),

@@ -9,9 +9,9 @@ import torch
 from flax import nnx
 
 import impl_numpy
-from tests.checking.faulty import FAULTS, Faulty
+from tests.checking.faulty import FAULTS, Faulty, port
 from tests.support import ROOT, TINY
-from triptych import init_weights
+from triptych import check, init_weights
 from triptych.agreement import relative_error
 from triptych.batches import random_batch
 
@@ -23,9 +23,9 @@ def size(fault):
     config = TINY.replace(activation="gelu") if fault == "tanh GELU for erf" else TINY
     batch, weights = random_batch(config, 4, 8, 8), init_weights(config, dtype="float64")
     reference = impl_numpy.Transformer.from_weights(config, weights)
-    port = Faulty(config, weights, [fault], seed=0)
+    faulty = Faulty(config, weights, [fault], seed=0)
     real = ~batch.tgt_padding
-    output = port.run(**batch.arguments)["output"]
+    output = faulty.run(**batch.arguments)["output"]
     return relative_error(output[real], reference(**batch.arguments)[real])
 
 
@@ -37,6 +37,11 @@ def test_every_cause_has_a_trap():
 def test_each_trap_has_the_stated_size(fault, cause, stated):
     assert FAULTS[fault] == cause
     assert size(fault) == pytest.approx(float(stated), rel=0.1, abs=5e-7)
+
+
+def test_a_check_reports_the_size_that_the_guide_does():
+    (cause,) = check(port("unscaled tokens")).causes
+    assert cause.size == pytest.approx(size("unscaled tokens"), rel=1e-4)
 
 
 def test_the_frameworks_have_the_stated_defaults():

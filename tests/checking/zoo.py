@@ -64,6 +64,34 @@ class ValuesFirst(nn.Module):
         return F.linear(y.transpose(1, 2).flatten(2), self.w3)
 
 
+class ScalarNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.alpha, self.bias = nn.Parameter(torch.ones(1)), nn.Parameter(torch.zeros(1))
+
+    def forward(self, x):
+        return self.alpha * F.layer_norm(x, (WIDTH,)) + self.bias
+
+
+class Reader(nn.Module):
+    """One stock encoder layer with other norms or a head, whose layer may be kept in any list."""
+
+    def __init__(self, norm=None, head=False, batch_first=True, container=nn.ModuleList):
+        super().__init__()
+        self.words, self.places = nn.Embedding(VOCAB, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 40, batch_first=batch_first)
+        if norm:
+            layer.norm1, layer.norm2 = norm(), norm()
+            layer.activation_relu_or_gelu = 0  # keeps it off the fused path, which needs LayerNorm
+        self.layers = container([layer])
+        self.head = nn.Linear(WIDTH, VOCAB) if head else nn.Identity()
+
+    def forward(self, ids):
+        x = self.words(ids) * WIDTH**0.5 + self.places(torch.arange(ids.shape[1]))
+        padding = ids == 0 if self.layers[0].self_attn.batch_first else None
+        return self.head(self.layers[0](x, src_key_padding_mask=padding))
+
+
 class GptBlock(nn.Module):
     def __init__(self, attention, bias, one_norm):
         super().__init__()

@@ -14,6 +14,7 @@ from triptych.checking.lab import Lab, Output, Softmax
 from triptych.checking.port import Port
 from triptych.checking.probes import TOLERANCE, Probe, neutral, plain_ids
 from triptych.checking.result import Cause, figure
+from triptych.checking.sizes import size_of_stale
 from triptych.checking.variant import Run
 from triptych.terminal import Progress
 
@@ -142,7 +143,7 @@ def leaks(lab: Lab, variant: Variant) -> Iterator[Cause]:
                 "and not at all with self-attention switched off"
             )
             does = "lets a later token reach an earlier one through self-attention"
-            yield Cause("future-mask", does, evidence, "hide key k from query q where k > q")
+            yield Cause("future-mask", does, evidence, "hide key k from query q where k > q", moved)
     unpadded = replace(probe, ids=lab.ladder.tokens("none"))
     if not lab.usable(unpadded) or not lab.confirms(variant, unpadded):
         return
@@ -155,7 +156,7 @@ def leaks(lab: Lab, variant: Variant) -> Iterator[Cause]:
             )
             does = f"treats the {stack}'s padding in some other way"
             fix = "hide exactly the keys whose id is the pad id"
-            yield Cause("padding-mask", does, evidence, fix, where=(stack,))
+            yield Cause("padding-mask", does, evidence, fix, lab.error(variant, padded), (stack,))
 
 
 def _moves_only_port(lab: Lab, variant: Variant, other: Probe, where: np.ndarray) -> float:
@@ -173,16 +174,16 @@ def _movements(lab: Lab, variant: Variant, other: Probe, where: np.ndarray) -> t
 
 def unused(lab: Lab, variant: Variant, names: Sequence[str], progress: Progress) -> Iterator[Cause]:
     """The tensors that matter to the variant and not at all to the port."""
-    probe, before = lab.ladder.ordinary, lab.output(lab.ladder.ordinary)
-    assert before is not None
-    ignored, random = [], np.random.default_rng(0)
+    # To a port that reads rows as positions, a lone row is one key, which makes queries idle.
+    port, probe = replace(lab.port, row_by_row=False), lab.ladder.ordinary
+    before, ignored, random = port(probe)["output"], [], np.random.default_rng(0)
     for count, name in enumerate(names):
         if count % 40 == 0:
             progress(f"Changing one tensor at a time ({count} of {len(names)})")
         noise = random.standard_normal(probe.weights[name].shape, dtype=np.float32)
-        weights = lab.port.constrain(probe.weights | {name: probe.weights[name] + noise})
+        weights = port.constrain(probe.weights | {name: probe.weights[name] + noise})
         other = replace(probe, weights=weights)
-        if np.array_equal(lab.port(other)["output"], before, equal_nan=True) and (
+        if np.array_equal(port(other)["output"], before, equal_nan=True) and (
             _movements(lab, variant, other, probe.real)[1] > 100 * TOLERANCE
         ):
             ignored.append(name)
@@ -193,5 +194,6 @@ def unused(lab: Lab, variant: Variant, names: Sequence[str], progress: Progress)
             f"never reads {first_few(ignored, 6)}",
             "with other values in any one of them, its output is the same bit for bit",
             "load each into the model, and check that the forward pass uses it",
-            where=tuple(ignored),
+            size_of_stale(lab.config, lab.ladder.weights, ignored, lab.ladder.seed),
+            tuple(ignored),
         )

@@ -2,16 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from impl_numpy.layers import ACTIVATIONS
 from shared.config import TransformerConfig
 from shared.errors import first_few
 from shared.shapes import weight_shapes
-from triptych.agreement import relative_error
 from triptych.checking.knobs import (
     TENSOR_KNOBS,
     Variant,
@@ -24,11 +20,12 @@ from triptych.checking.knobs import (
 from triptych.checking.lab import Lab
 from triptych.checking.moves import sites_of
 from triptych.checking.probes import Probe
-from triptych.checking.result import Cause, figure, set_options
-from triptych.checking.variant import Impossible, Run
+from triptych.checking.result import Cause, figure, keywords, set_options
+from triptych.checking.sizes import right_padded, size_of
 from triptych.checking.wording import words
 
 MASK_KNOBS = ("padding", "future", "pad_id", "join")
+ROUNDING = 1e-12  # of float64, in which sizes are measured
 
 
 def explain(lab: Lab, variant: Variant, matched: Sequence[Probe], complete: bool) -> list[Cause]:
@@ -42,14 +39,14 @@ def explain(lab: Lab, variant: Variant, matched: Sequence[Probe], complete: bool
         settings = _settings(config, variant, part, lab.port.follows_config)
         fix = "; ".join(dict.fromkeys(one.fix for one in said))
         if settings:
-            fix = f"pass {set_options(settings)} if that is meant. Otherwise: {fix}"
+            spell = set_options if lab.port.follows_config else keywords
+            fix = f"pass {spell(settings)} if that is meant. Otherwise: {fix}"
         sites = _relevant(config, variant, knob, [site for _, site in first])
         does = " and ".join(one.does for one in said) + _place(config, variant, knob, first)
-        if said[0].id == "padding-mask" and all(key_stack(site) == "decoder" for site in sites):
-            harmless = next(iter(first.values())) in ("none", "by length")
-            does += ", which does no harm while targets are padded on the right" * harmless
+        size = size_of(config, lab.ladder.weights, part)
+        if said[0].id == "padding-mask" and _needs_early_padding(lab, part, size):
+            does, size = f"{does}, which matters only if padding comes before a real token", 0.0
         evidence = _evidence(lab, variant, part, matched, complete)
-        size = _size(lab, part)
         causes.append(Cause(said[0].id, does, evidence, fix, size, tuple(sites), settings))
     return causes
 
@@ -173,7 +170,7 @@ def _settings(
     sites = {site for _, site in part}
     if len(knobs) > 1:
         return {}
-    if not follows_config and (knob == "pad_id" or (knob, value) == ("padding", "none")):
+    if (knob, value) == ("padding", "none") or (knob == "pad_id" and not follows_config):
         return _pad_settings(config, sites, None if value == "none" else value)
     if not sites >= set(_relevant(config, variant, knob, sites_of(config, knob))):
         return {}
@@ -192,7 +189,7 @@ def _settings(
 
 
 def _pad_settings(config: TransformerConfig, sites: set[str], pad_id: Any) -> dict[str, Any]:
-    """A built model was never told a pad id, so any that it uses is right."""
+    """A built model was never told a pad id, so any is right. A target needs none."""
     stacks = {key_stack(site) for site in sites}
     every = {site for site in sites_of(config, "pad_id") if key_stack(site) in stacks}
     # With no mask on the source, ordinary batches would come out wrong.
@@ -236,11 +233,9 @@ def _evidence(
     )
 
 
-def _size(lab: Lab, part: Variant) -> float | None:
-    probe = replace(lab.ladder.ordinary, weights=lab.ladder.weights)
-    try:
-        output = Run(lab.config, part, probe, np.float64).output()
-    except Impossible:
-        return None
-    reference = Run(lab.config, {}, probe, np.float64).output()
-    return relative_error(output[probe.real], reference[probe.real])
+def _needs_early_padding(lab: Lab, part: Variant, size: float | None) -> bool:
+    """Whether a difference in a padding mask leaves right-padded rows as they are."""
+    if size is None or size > ROUNDING or any(knob == "pad_id" for knob, _ in part):
+        return False
+    probe = right_padded(lab.config, lab.ladder.weights)
+    return all(probe.padding(key_stack(site)).any() for _, site in part)

@@ -13,13 +13,14 @@ from triptych.checking import behaviour
 from triptych.checking.causes import explain
 from triptych.checking.knobs import Variant
 from triptych.checking.lab import Lab
-from triptych.checking.moves import sites_of
+from triptych.checking.nans import nan_cause, nan_probes
 from triptych.checking.port import Port, Trace, check_shape
 from triptych.checking.preparation import Preparation, first_call, prepare
 from triptych.checking.probes import TOLERANCE, Probe
 from triptych.checking.result import Cause, Diagnosis, Unexplained, figure
 from triptych.checking.search import Search
-from triptych.checking.variant import Impossible, Run
+from triptych.checking.sizes import right_padded
+from triptych.checking.variant import Run
 from triptych.terminal import Progress, quiet
 
 MOST_SCANNED = 130  # tensors, each of which costs a call of the port
@@ -38,7 +39,7 @@ def diagnose(
     result = Diagnosis(True, config, error, TOLERANCE, step, step_miss)
 
     variant: Variant = {}
-    if error <= TOLERANCE and not _nan_probes(lab) and Search(lab, progress).explains({}):
+    if error <= TOLERANCE and not nan_probes(lab) and Search(lab, progress).explains({}):
         result = replace(result, ok=step is None, notes=tuple(_notes(lab, variant)))
     else:
         progress("Probing the port's behaviour")
@@ -105,8 +106,8 @@ def _investigate(
     progress("Measuring each cause")
     explained = explain(lab, variant, matched, complete) if matched else []
     causes = [c for c in causes if c.id not in {cause.id for cause in explained}] + explained
-    nan_cause, stray_nan = _nan_cause(raw, lab, variant)
-    causes += [nan_cause] if nan_cause else []
+    nan, stray_nan = nan_cause(raw, lab, variant)
+    causes += [nan] if nan else []
 
     rest = None
     left = lab.error(variant, lab.ladder.ordinary)
@@ -133,60 +134,10 @@ def _size(cause: Cause, lab: Lab, left: float, complete: bool) -> float | None:
         return left
     if cause.id != "softmax-output" or lab.softmax is None:
         return cause.size
-    probe = lab.ladder.ordinary
+    probe = right_padded(lab.config, lab.ladder.weights)
     logits = Run(lab.config, {}, probe, np.float64).output()
     log = logits - np.logaddexp.reduce(logits, axis=lab.softmax.axis, keepdims=True)
     return relative_error((log if lab.softmax.log else np.exp(log))[probe.real], logits[probe.real])
-
-
-def _nan_probes(lab: Lab) -> dict[Probe, np.ndarray]:
-    """The real positions at which the port is not finite."""
-    found = {}
-    for probe in lab.ladder.whole({}, lab.port.follows_config):
-        output = lab.output(probe)
-        if output is not None and probe.tolerance == TOLERANCE:
-            found[probe] = probe.real & ~np.isfinite(output).all(axis=2)
-    return {probe: where for probe, where in found.items() if where.any()}
-
-
-def _nan_cause(raw: Lab, lab: Lab, variant: Variant) -> tuple[Cause | None, list[Probe]]:
-    """NaN is put down to a query with no key only where such a query would spread it."""
-    variant = _in_every_layer(variant, lab.config, raw.config)
-    spreading = {**variant, **{("empty", site): "nan" for site in sites_of(raw.config, "empty")}}
-    explained, stray = {}, []
-    for probe, where in _nan_probes(raw).items():
-        try:
-            expected = np.isnan(Run(raw.config, spreading, probe).output()).any(axis=2)
-        except Impossible:
-            continue
-        if (where & ~expected).any() and not lab.port.row_by_row:
-            stray.append(probe)
-        elif (where & expected).any():
-            explained[probe] = int(where.sum())
-    if not explained:
-        return None, stray
-    probe, count = next(iter(explained.items()))
-    evidence = (
-        f"on {probe.label}, {count} real positions are NaN, all of them where the reference is "
-        "if it takes the softmax of a row of -inf"
-    )
-    fix = "fill with the dtype's lowest value, not -inf, or zero such a query's weights"
-    does = "lets NaN from a query with no visible key reach real positions"
-    size = np.inf if raw.ladder.ordinary in explained else 0.0
-    return Cause("masked-row-nan", does, evidence, fix, size), stray
-
-
-def _in_every_layer(
-    variant: Variant, shallow: TransformerConfig, full: TransformerConfig
-) -> Variant:
-    """A variant that was found with one decoder layer, for the whole model."""
-    if shallow == full:
-        return variant
-    return {
-        (knob, site.replace("decoder.layers.0", f"decoder.layers.{index}")): value
-        for (knob, site), value in variant.items()
-        for index in range(full.num_decoder_layers)
-    }
 
 
 def _suspects(lab: Lab, failed: list[Probe]) -> list[str]:

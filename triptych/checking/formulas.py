@@ -83,6 +83,8 @@ def merge_heads(x: Heads, how: str) -> States:
 def padding_mask(padding: Bool[ndarray, "batch len"], how: str) -> Hidden:
     if how == "queries":
         return padding[:, None, :, None]
+    if how == "queries too":
+        return padding[:, None, :, None] | padding[:, None, None, :]
     if how == "none":
         return np.zeros((1, 1, 1, 1), bool)
     if how == "inverted":

@@ -72,7 +72,7 @@ def defaults(config: TransformerConfig) -> dict[Key, Any]:
 
 def _inner_defaults(config: TransformerConfig, site: str) -> dict[str, Any]:
     if site.endswith("feed_forward"):
-        return {"activation": config.activation}
+        return {"activation": config.activation, "activated_output": False}
     knobs = {
         "divisor": math.sqrt(config.d_head),
         "late_division": False,

@@ -145,7 +145,8 @@ class Ladder:
             table = probe.weights[self._table(stack)].copy()
             if factor or self.config.tie_embeddings == "none" or len(table) > 32:
                 table[probe.ids[stack]] *= factor
-            return replace(probe, label=label, weights=probe.weights | {self._table(stack): table})
+            weights = self.constrain(probe.weights | {self._table(stack): table})
+            return replace(probe, label=label, weights=weights)
 
         return self._once(label, make)
 
@@ -175,7 +176,8 @@ class Ladder:
                 weights[name] = table
                 cancelled.add(name)
             label = f"activations of size {size:g}"
-            return replace(faint, label=label, optional=sizes != self.sizes)
+            held = self.constrain(weights)  # a gain that the port lacks cannot be made faint
+            return replace(faint, label=label, weights=held, optional=sizes != self.sizes)
 
         cancelled: set[str] = set()
         return self._once((probe, size, frozenset(embedding.items())), make)

@@ -73,6 +73,7 @@ def _settings(config: TransformerConfig) -> Iterator[dict[str, Any]]:
         "final_norm": [not config.final_norm],
         "embedding_norm": [not config.embedding_norm],
         "activation": list(formulas.ACTIVATIONS),
+        "activated_output": [True],
         "eps": EPSILONS,
         "variance": VARIANCES,
         "token_scale": list(token_scales(config)),

@@ -1,14 +1,15 @@
 """Somebody else's code, called so that nothing it does can corrupt the check."""
 
 import contextlib
-import io
+import os
 import random
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 from jaxtyping import Float
@@ -36,11 +37,21 @@ class PortCrash(InputError):
         return "".join(report.format())
 
 
+@cache
+def _null_descriptor() -> int:
+    return os.open(os.devnull, os.O_WRONLY)
+
+
+def _sink() -> TextIO:
+    """A real file that leads nowhere. A port may keep it, reconfigure it or close it."""
+    return open(_null_descriptor(), "w", encoding="utf-8", closefd=False)
+
+
 @contextlib.contextmanager
 def their_code(what: str, echo: bool = False) -> Iterator[None]:
     """Turn any failure into `PortCrash`. What is printed is dropped, or sent to standard error."""
     try:
-        with contextlib.redirect_stdout(sys.stderr if echo else io.StringIO()), np.errstate():
+        with contextlib.redirect_stdout(sys.stderr if echo else _sink()), np.errstate():
             yield
     except PortCrash:
         raise

@@ -27,6 +27,11 @@ def set_options(settings: Mapping[str, Any]) -> str:
     return " ".join(f"--set {key}={value.lower()}" for key, value in written.items())
 
 
+def keywords(settings: Mapping[str, Any]) -> str:
+    written = {k: figure(v, 7) if isinstance(v, float) else repr(v) for k, v in settings.items()}
+    return ", ".join(f"{key}={value}" for key, value in written.items())
+
+
 @dataclass(frozen=True)
 class Cause:
     """One difference between the port and the config. It is a choice if `settings` express it."""
@@ -35,7 +40,7 @@ class Cause:
     summary: str  # completes "the port ..."
     evidence: str
     fix: str
-    size: float | None = None  # the error that it alone causes on ordinary weights
+    size: float | None = None  # the error that it alone causes on a usual batch
     where: tuple[str, ...] = ()  # trace or weight names
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -77,7 +82,8 @@ class Diagnosis(Displayable):
         mistakes = sum(cause.kind == "mistake" for cause in self.causes)
         if self.causes and not mistakes and not self.unexplained:
             lead = "The port is" if self.ok else "The port differs from the config, but it is"
-            return f"{lead} a correct Transformer, with {set_options(self.settings)}"
+            spell = set_options if self.pairing is None else keywords
+            return f"{lead} a correct Transformer, with {spell(self.settings)}"
         if self.ok:
             return f"The port agrees with the reference, to {figure(self.error)}."
         if not self.causes and not self.unexplained:
@@ -85,7 +91,8 @@ class Diagnosis(Displayable):
         counts = {"mistake": mistakes, "choice": len(self.causes) - mistakes}
         found = [f"{n} {kind}{'s' * (n > 1)}" for kind, n in counts.items() if n]
         found += ["an unexplained difference"] if self.unexplained else []
-        return f"The port differs from the reference: {' and '.join(found)}."
+        listed = " and ".join(filter(None, [", ".join(found[:-1]), found[-1]]))
+        return f"The port differs from the reference: {listed}."
 
     def to_dict(self) -> dict[str, Any]:
         result = {
@@ -130,7 +137,7 @@ class Diagnosis(Displayable):
         usual = TransformerConfig.model_fields
         sizes = ("d_model", "num_heads", "d_ff", "num_encoder_layers", "num_decoder_layers")
         shown = {k: v for k, v in self.config if k in sizes or v != usual[k].default}
-        yield Text("Config: " + set_options(shown).replace("--set ", ""))
+        yield Text("Config: " + keywords(shown))
 
     def _headline(self) -> Iterator[Text]:
         yield Text(self.verdict, "bold green" if self.ok else "bold red")
@@ -146,7 +153,7 @@ class Diagnosis(Displayable):
             style = "bold yellow" if cause.settings else "bold red"
             title = Text.assemble((cause.id, style), f" ({cause.kind}): ")
             title.append(printable(f"the port {cause.summary}."))
-            size = "" if cause.size is None else f"{figure(cause.size)} on ordinary weights"
+            size = "" if cause.size is None else f"{figure(cause.size)} alone, on a usual batch"
             rows = [("evidence", cause.evidence), ("size", size), ("fix", cause.fix)]
             yield Group(title, Padding(_fields(rows), (0, 0, 0, 2), expand=False))
         if self.unexplained:

@@ -146,6 +146,7 @@ class Run:
         elif site.endswith("feed_forward"):
             activation = formulas.ACTIVATIONS[self.knob("activation", site)]
             y = self.linear(f"{site}.output", activation(self.linear(f"{site}.hidden", h)))
+            y = activation(y) if self.knob("activated_output", site) else y
         else:
             y = self.attention(site, h, x)
         if self.knob("skipped", site) and self.knob("skipped", norm):

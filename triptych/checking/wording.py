@@ -77,6 +77,11 @@ _CHOICES: dict[str, tuple[str, str, Mapping[Any, str]]] = {
             "twice": "adds the residual twice",
         },
     ),
+    "activated_output": (
+        "activation",
+        "apply the activation once, between the two maps",
+        {True: "applies the activation after the second feed-forward map too"},
+    ),
     "scaled_positions": (
         "embedding-scale",
         "scale the tokens first, then add the positions",
@@ -152,7 +157,7 @@ _CHOICES: dict[str, tuple[str, str, Mapping[Any, str]]] = {
             "inverted": "inverts the padding mask: it hides the real tokens",
             "early": "shifts the padding mask one key to the left",
             "late": "shifts the padding mask one key to the right",
-            "by length": "masks by length, which is right only if padding comes last",
+            "by length": "masks padding by length",
             "queries": "lays the padding mask along the queries, not the keys",
             "other stack": "uses the other stack's padding mask",
         },

@@ -7,18 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from shared.config import TransformerConfig
 from shared.errors import InputError, first_few, require_at_least
 from shared.shapes import weight_shapes
+from shared.weights import init_weights
 from triptych.checking.diagnosis import diagnose
-from triptych.checking.knobs import sublayer_sites
+from triptych.checking.knobs import key_stack, sublayer_sites
 from triptych.checking.modules.adapter import Adapter
-from triptych.checking.modules.discovery import default_call, discover
+from triptych.checking.modules.discovery import ENCODER_ADVICE, default_call, discover
 from triptych.checking.modules.inventory import Call, Subject
 from triptych.checking.modules.refinement import pad_ids, repaired, with_values_found
 from triptych.checking.modules.slots import describe
+from triptych.checking.moves import sites_of
 from triptych.checking.port import same_randomness
 from triptych.checking.preparation import first_call
-from triptych.checking.result import Cause, Diagnosis, set_options
+from triptych.checking.result import Cause, Diagnosis
+from triptych.checking.sizes import size_of
+from triptych.checking.wording import words
 from triptych.terminal import Progress, quiet
 
 
@@ -41,6 +46,10 @@ def check_module(
     require_at_least(0, seed=seed)
     if call is not None and not callable(call):
         raise InputError(f"call must be a function of (model, src, tgt), not {call!r}")
+    if not isinstance(pairing, Mapping | None) or not all(
+        isinstance(name, str) for pair in (pairing or {}).items() for name in pair
+    ):
+        raise InputError("pairing must be a dict from our weight names to the model's tensor names")
     given = fields | ({} if num_heads is None else {"num_heads": num_heads})
     with same_randomness():
         progress("Pairing the model's tensors with ours")
@@ -52,9 +61,7 @@ def check_module(
         result,
         ok=not result.unexplained and all(_is_free(cause, given) for cause in result.causes),
         notes=notes,
-        causes=tuple(
-            replace(c, fix="none needed") if _is_free(c, given) else c for c in result.causes
-        ),
+        causes=tuple(replace(c, fix=_fix(c, adapter, given)) for c in result.causes),
         pairing={name: describe(slot) for name, slot in adapter.slots.items()},
         parameters=adapter.count(),
     )
@@ -83,6 +90,28 @@ def _is_free(cause: Cause, given: Mapping[str, Any]) -> bool:
     return bool(cause.settings) and not set(cause.settings) & set(given)
 
 
+def _fix(cause: Cause, adapter: Adapter, given: Mapping[str, Any]) -> str:
+    """A correct model can look wrong through the wrong `call`, so that is mentioned first."""
+    config = adapter.config
+    if _is_free(cause, given):
+        return "none needed"
+    if cause.id == "batch-mixing":
+        ids = "src.T, tgt.T" if len(config.stacks) == 2 else "src.T"
+        return (
+            "if it takes (len, batch) ids on purpose, pass call=lambda model, src, tgt: "
+            f"model({ids}).swapaxes(0, 1). Otherwise: {cause.fix}"
+        )
+    if _may_be_masked_model(cause, adapter):
+        return f"none if it is meant to read both ways (see the note). Otherwise: {cause.fix}"
+    return cause.fix
+
+
+def _may_be_masked_model(cause: Cause, adapter: Adapter) -> bool:
+    """An encoder under a vocabulary head is the same code as a decoder that forgot its mask."""
+    alone = adapter.config.stacks == ("decoder",) and not adapter.headless
+    return alone and cause.summary.startswith(words(adapter.config, "future", "none").does)
+
+
 def _diagnose(
     adapter: Adapter,
     norm_first: bool,
@@ -92,13 +121,16 @@ def _diagnose(
     progress: Progress,
 ) -> tuple[Adapter, Diagnosis]:
     """Diagnose, take what was learnt into the config and the pairing, and do it again."""
-    choices = list(_visible_choices(adapter))
+    choices = [] if "final_norm" in given else list(_visible_choices(adapter, seed))
     for field, pad_id in pad_ids(adapter).items():
         if field not in given and pad_id != getattr(adapter.config, field):
+            size = _size_of_pad_id(adapter.config, field, pad_id, seed)
             adapter = replace(adapter, config=adapter.config.replace(**{field: pad_id}))
             does = f"takes id {pad_id} for padding in {field.partition('_')[0]}"
             evidence = "that token's embedding makes no difference at other positions"
-            choices.append(Cause("padding-mask", does, evidence, "", settings={field: pad_id}))
+            choices.append(
+                Cause("padding-mask", does, evidence, "", size, settings={field: pad_id})
+            )
     for turns_left in (2, 1, 0):
         known = dict(adapter.visible_differences())
         if norm_first and not adapter.config.norm_first:
@@ -118,20 +150,25 @@ def _diagnose(
     return adapter, replace(result, causes=(*choices, *result.causes))
 
 
-def _visible_choices(adapter: Adapter) -> Iterator[Cause]:
+def _size_of_pad_id(config: TransformerConfig, field: str, pad_id: int, seed: int) -> float | None:
+    """On rows padded with the model's id, the error of masking the config's instead."""
+    stack = "encoder" if field == "src_pad_id" else "decoder"
+    sites = [site for site in sites_of(config, "pad_id") if key_stack(site) == stack]
+    masking = {("pad_id", site): getattr(config, field) for site in sites}
+    return size_of(config.replace(**{field: pad_id}), init_weights(config, seed), masking)
+
+
+def _visible_choices(adapter: Adapter, seed: int) -> Iterator[Cause]:
     """A final norm is as easy to overlook as any choice that leaves no tensor behind."""
     names = [f"{stack}.norm.weight" for stack in adapter.config.stacks]
     if all(name in adapter.slots for name in names):
         tensors = " and ".join(describe(adapter.slots[name]) for name in names)
-        settings = {"final_norm": True}
-        yield Cause(
-            "final-norm",
-            "has a LayerNorm after the last layer",
-            f"it uses {tensors} there",
-            f"remove it, or pass {set_options(settings)}",
-            where=tuple(name.removesuffix(".weight") for name in names),
-            settings=settings,
+        config, sites = adapter.config, tuple(name.removesuffix(".weight") for name in names)
+        size = size_of(
+            config, init_weights(config, seed), {("final_norm", s): False for s in sites}
         )
+        does, evidence = words(config, "final_norm", True).does, f"it uses {tensors} there"
+        yield Cause("final-norm", does, evidence, "", size, sites, {"final_norm": True})
 
 
 def _notes(adapter: Adapter, result: Diagnosis) -> Iterator[str]:
@@ -146,6 +183,13 @@ def _notes(adapter: Adapter, result: Diagnosis) -> Iterator[str]:
         yield "It returns the decoder's states, so it was compared up to the output layer."
     if lacking:
         yield f"It has no {first_few(lacking)}, so ours were held at 0, or at 1 for a norm's gain."
+    if adapter.scalars:
+        yield (
+            "Its norms have one gain and one bias for all features, so ours were held uniform. "
+            "The paper's LayerNorm learns one of each for every feature."
+        )
+    if any(_may_be_masked_model(cause, adapter) for cause in result.causes):
+        yield f"Its layer over the vocabulary made us take it for a decoder. {ENCODER_ADVICE}."
     if any(cause.id == "padding-mask" and not cause.settings for cause in result.causes):
         yield "If it pads with an id that was not found, pass src_pad_id= and tgt_pad_id=."
     if subject.was_training:

@@ -18,7 +18,7 @@ from triptych.checking.knobs import Variant, layer_sites
 from triptych.checking.modules.inventory import Call, Subject
 from triptych.checking.modules.slots import Slot, fill
 from triptych.checking.port import Port, as_numpy
-from triptych.checking.probes import neutral
+from triptych.checking.probes import is_blank, neutral
 
 
 def output_of(result: Any) -> Any:
@@ -59,10 +59,18 @@ class Adapter:
         """Whether the model returns the decoder's states, so that we add the output layer."""
         return "output.weight" in weight_shapes(self.config) and "output.weight" not in self.slots
 
+    @property
+    def scalars(self) -> list[str]:
+        """The gains and biases of norms that have one number for all the features."""
+        return [name for name, slot in self.slots.items() if "norm." in name and slot[0].size == 1]
+
     def constrain(self, weights: Weights) -> Weights:
         """A tensor that the model lacks is neutral. It is no fault to share a table."""
         held = {*self.slots, "output.weight"}
         weights = {n: w if n in held else neutral(n, w) for n, w in weights.items()}
+        for name in self.scalars:
+            if not is_blank(weights[name]):
+                weights[name] = np.full_like(weights[name], weights[name][0])
         tables = {name: owner for name, owner in self.aliases.items() if ".embedding." in name}
         return weights | {name: weights[owner] for name, owner in tables.items()}
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from shared.config import Stack, TransformerConfig
 from shared.config_files import make_config
-from shared.errors import InputError, did_you_mean
+from shared.errors import InputError, did_you_mean, first_few
 from shared.shapes import weight_shapes
 from triptych.batches import Ids
 from triptych.checking.modules.adapter import Adapter, output_of
@@ -22,6 +22,10 @@ from triptych.checking.port import PortCrash, as_numpy, their_code
 from triptych.checking.preparation import SIZES
 
 BOTH: tuple[Stack, ...] = ("encoder", "decoder")
+ENCODER_ADVICE = (
+    "To check an encoder, such as a masked language model, have `call` return the states "
+    "before that layer"
+)
 
 
 def default_call(model: Any, src: Any, tgt: Any) -> Any:
@@ -33,6 +37,11 @@ def discover(
 ) -> tuple[Adapter, bool]:
     """The adapter, and whether the norms seem to come first."""
     sides, ids, uses = _record(subject, call)
+    if loose := dict.fromkeys(use.name for use in uses if use.name not in subject.tensors):
+        raise InputError(
+            f"the model keeps layers in a plain Python container ({first_few(loose)}), so they are "
+            "never trained, saved or moved: use nn.ModuleList, nn.ModuleDict or nn.ParameterList"
+        )
     uses = [use for use in uses if not subject.tensors[use.name].fixed]
     if not uses:
         raise InputError(
@@ -46,7 +55,9 @@ def discover(
     used = ids if len(sides) == 2 else dict.fromkeys(BOTH, ids[sides[0]])
     if len(sides) == 2 and (side := _only_side(subject, call, ids, uses)):
         sides, single, used = BOTH, side, dict.fromkeys(BOTH, ids[side])
-    pairing = pair(units, width, used, single)
+    pairing = pair(units, width, used, _declared_stack(given) or single)
+    if _declared_stack(given) == "encoder" and not pairing.fields["num_encoder_layers"]:
+        raise InputError(f"it ends in a layer over the vocabulary. {ENCODER_ADVICE}")
     config = _config(subject, pairing, given)
     adapter = Adapter(subject, call, sides, config, pairing.slots)
     changes = {name: _slot(adapter, name, theirs) for name, theirs in overrides.items()}
@@ -55,13 +66,19 @@ def discover(
     slots = {name: adapter.slots[name] for name in shapes if name in adapter.slots}
     for name, slot in slots.items():
         size = sum(piece.size for piece in slot)
-        if size != math.prod(shapes[name]) and not (
-            size > math.prod(shapes[name]) and "positions" in name
-        ):
+        spare_rows = size > math.prod(shapes[name]) and "positions" in name
+        if size != math.prod(shapes[name]) and not spare_rows and name not in adapter.scalars:
             raise InputError(
                 f"{slot[0]} has {size:,} values, but our {name} has shape {shapes[name]}"
             )
     return replace(adapter, slots=slots), pairing.norm_first
+
+
+def _declared_stack(given: Mapping[str, Any]) -> Stack | None:
+    """The only stack, if the caller said that the other has no layers."""
+    if given.get("num_decoder_layers") == 0:
+        return "encoder"
+    return "decoder" if given.get("num_encoder_layers") == 0 else None
 
 
 def _arguments(sides: tuple[Stack, ...], ids: dict[Stack, Ids]) -> tuple[Ids | None, Ids | None]:

@@ -45,7 +45,7 @@ class Subject(ABC):
 
     @abstractmethod
     def record(self, call: Call, src: Ids | None, tgt: Ids | None) -> list[Use]:
-        """Every use of a tensor during a call, in order."""
+        """Every use of a tensor during a call, in order, even of one that is not in `tensors`."""
 
     @abstractmethod
     def load(self, values: Mapping[str, HostArray]) -> None: ...

@@ -74,5 +74,6 @@ def fill(slots: Mapping[str, Slot], weights: Mapping[str, Weight]) -> dict[str, 
                 values[tensor.name] = np.zeros(tensor.shape, np.float32)
             view = piece.view(values[tensor.name])
             view = view[: len(share)] if share.ndim == 2 else view  # a table may have spare rows
+            share = share.flat[:1] if view.size == 1 else share  # one number for a whole norm
             view[...] = share.reshape(view.shape)
     return values

@@ -10,6 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from shared.errors import InputError
 from triptych.backends import HostArray
 from triptych.batches import Ids
 from triptych.checking.modules.inventory import Call, Subject, Tensor, Use, holds_sinusoids
@@ -27,8 +28,15 @@ class TorchSubject(Subject):
         # Tutorials keep their last attention weights, whose graph deepcopy refuses.
         kept = tree_leaves([dict(vars(module)) for module in model.modules()])
         memo = {id(x): x.detach() for x in kept if isinstance(x, torch.Tensor) and not x.is_leaf}
-        with torch.inference_mode(False):
-            self.model = copy.deepcopy(model, memo).eval()
+        if any(parameter.is_meta for parameter in model.parameters()):
+            raise InputError("the model is on the meta device, where it cannot compute anything")
+        try:
+            with torch.inference_mode(False):
+                self.model = copy.deepcopy(model, memo).eval()
+        except Exception as error:  # their attributes can fail to copy in any way
+            reason = str(error).partition("\n")[0]
+            message = f"the check runs a copy of the model, but copy.deepcopy failed: {reason}"
+            raise InputError(message) from error
         self._parameters = dict(self.model.named_parameters())
         self.tensors = {name: self._describe(name) for name in self._parameters}
         for parameter in self._parameters.values():
@@ -60,7 +68,9 @@ class TorchSubject(Subject):
             return self._call(call, src, tgt)
 
     def record(self, call: Call, src: Ids | None, tgt: Ids | None) -> list[Use]:
-        with _Recorder({id(tensor): name for name, tensor in self._parameters.items()}) as recorder:
+        names = _held_loosely(self.model)
+        names |= {id(tensor): name for name, tensor in self._parameters.items()}
+        with _Recorder(names) as recorder:
             self.run(call, src, tgt)
         return recorder.uses
 
@@ -68,6 +78,19 @@ class TorchSubject(Subject):
         with torch.no_grad():
             for name, value in values.items():
                 self._parameters[name].copy_(torch.from_numpy(value))
+
+
+def _held_loosely(model: nn.Module) -> dict[int, str]:
+    """For each parameter in a plain list or dict, where PyTorch does not look, that attribute."""
+    return {
+        id(parameter): f"{path}.{attribute}".lstrip(".")
+        for path, module in model.named_modules()
+        for attribute, value in vars(module).items()
+        if attribute != "_modules"
+        for item in tree_leaves(value)
+        for parameter in (item.parameters() if isinstance(item, nn.Module) else [item])
+        if isinstance(parameter, nn.Parameter)
+    }
 
 
 class _Recorder(TorchFunctionMode):

@@ -56,7 +56,7 @@ def find_units(tensors: Mapping[str, Tensor], uses: Sequence[Use], width: int) -
                 continue
         leaf = tensor.name.rpartition(".")[2]
         if (len(dims(tensor)) <= 1 and tensor.kind != "table") or _is_head_bias(tensor, width):
-            _add_vector(units, tensor, leaf, width)
+            _add_vector(units, tensor, leaf, width, _is_scalar_norm(tensor, tensors))
         elif _is_table(tensor, use, leaf, units):
             units.append(Unit("table", (matrix(tensor, _rows(tensor, width), False),), ids=use.ids))
         else:
@@ -76,6 +76,13 @@ def _is_head_bias(tensor: Tensor, width: int) -> bool:
     """Such as Flax's, of shape (heads, d_head)."""
     named = _BIAS.search(tensor.name.rpartition(".")[2])
     return bool(named) and math.prod(tensor.shape) in (width, 2 * width, 3 * width)
+
+
+def _is_scalar_norm(tensor: Tensor, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether its module holds a gain and a bias of one number each. A lone one may be anything."""
+    owner = tensor.name.rpartition(".")[0]
+    own = [other for name, other in tensors.items() if name.rpartition(".")[0] == owner]
+    return len(own) == 2 and not any(map(dims, own))
 
 
 def _is_table(tensor: Tensor, use: Use, leaf: str, units: list[Unit]) -> bool:
@@ -103,7 +110,7 @@ def _kernel(tensor: Tensor, width: int) -> Piece:
     return matrix(tensor, shape[out_first], out_first)
 
 
-def _add_vector(units: list[Unit], tensor: Tensor, leaf: str, width: int) -> None:
+def _add_vector(units: list[Unit], tensor: Tensor, leaf: str, width: int, scalar: bool) -> None:
     """A bias joins the unit that waits for it. Any other vector is a norm's."""
     piece, owner = vector(tensor), tensor.name.rpartition(".")[0]
     is_bias, is_gain = bool(_BIAS.search(leaf)), bool(_GAIN.search(leaf))
@@ -127,7 +134,7 @@ def _add_vector(units: list[Unit], tensor: Tensor, leaf: str, width: int) -> Non
         if last and not last.bias and last.kind != "norm" and piece.size * width == last.size:
             last.bias = (piece,)  # the output's bias often stands apart from a tied table
             return
-    if piece.size != width:
+    if piece.size != width and not scalar:
         raise InputError(
             f"{tensor.name} has shape {tensor.shape}, and is neither a bias nor a norm's"
         )
