@@ -18,7 +18,8 @@ CONTESTANTS = [
 
 
 def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
-    race = arena.race(lineups.encoder_workload("encoder_short", arena, 32, 10), contestants)
+    workload = lineups.encoder_workload("encoder_short", arena, 32, 10)
+    race = arena.race(workload, contestants, 2 * arena.rounds)  # short calls are the noisiest
     peers, others = lineups.STOCK_PEERS, ["flax-tuned", "numpy-tuned"]
     race.targets = [
         targets.speedup(race, "our best is 2× the fastest stock peer", 2, peers),

@@ -5,6 +5,7 @@
 - One layer is compiled, for sizes rounded up to one of a few, and serves its whole stack.
 """
 
+import copy
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -100,8 +101,8 @@ class FastLinear(nnx.Module):
 class FastFeedForward(nnx.Module):
     def __init__(self, readable: FeedForward, dtype: str | None) -> None:
         hidden, output = readable.hidden, readable.output
-        self.hidden = FastLinear(hidden.kernel.T, hidden.bias, dtype, readable.activation)
-        self.output = FastLinear(output.kernel.T, output.bias, dtype)
+        self.hidden = FastLinear(_transposed(hidden), hidden.bias, dtype, readable.activation)
+        self.output = FastLinear(_transposed(output), output.bias, dtype)
 
     def __call__(self, x: States, record: object = None) -> States:
         return self.output(self.hidden(x))
@@ -112,7 +113,7 @@ class FastAttention(MultiHeadAttention):
         self.num_heads = readable.num_heads
         for name in ("query", "key", "value", "output"):
             linear = getattr(readable, name)
-            setattr(self, name, FastLinear(linear.kernel.T, linear.bias, dtype))
+            setattr(self, name, FastLinear(_transposed(linear), linear.bias, dtype))
 
     def __call__(self, x: Packed, source: Packed, mask: Any, record: object = None) -> Packed:
         queries, keys, causal = mask.queries, mask.keys, mask.causal
@@ -153,9 +154,10 @@ class FastTransformer:
             setattr(self, stack, getattr(model, stack))
         if self.config.has_decoder:
             output = model.output
-            weight = (
-                output.tokens.embedding[...] if isinstance(output, TiedOutput) else output.kernel.T
-            )
+            if isinstance(output, TiedOutput):
+                weight = output.tokens.embedding.get_value()  # the table itself, and no copy
+            else:
+                weight = _transposed(output)
             self.output = FastLinear(weight, output.bias, dtype)
 
     encoder: Any
@@ -202,7 +204,7 @@ def optimize(model: Transformer, dtype: str | None = None) -> FastTransformer:
     With `dtype="bfloat16"` the linear maps multiply in that, and the result no longer agrees to
     float32's tolerance.
     """
-    return FastTransformer(nnx.clone(model), dtype)
+    return FastTransformer(copy.deepcopy(model), dtype)
 
 
 def _attention(query: PerQuery, key: PerKey, value: PerKey, hidden: Mask, causal: bool) -> PerQuery:
@@ -240,6 +242,11 @@ def _attend_block(query: Array, key: Array, value: Array, mask: Array) -> Array:
     # Dividing after the product is less work. A blind query gets zeros.
     scale = (highest != lowest) / exp.sum(axis=-1, keepdims=True)
     return jnp.matmul(exp, value, precision=HIGHEST) * scale
+
+
+def _transposed(linear: nnx.Linear) -> Array:
+    """In the kernel's own memory, which malloc would otherwise keep and never use again."""
+    return jax.jit(jnp.transpose, donate_argnums=0)(linear.kernel.get_value())
 
 
 def _indices(chosen: Bool[np.ndarray, "batch len"]) -> np.ndarray:
