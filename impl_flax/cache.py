@@ -2,6 +2,9 @@
 
 Private to `triptych`. It takes and returns NumPy arrays, so that one search serves all three.
 
+An input's beams write into one row of slots, and a mask shows each of them its own ancestors.
+So a beam changes its parent without any key being moved, and a prompt is kept once.
+
 JAX compiles a function anew for each shape. So every size here is rounded up to one of a few,
 the slot to write is a value and not a shape, and all the layers share one compiled step.
 """
@@ -16,21 +19,21 @@ from jax import Array
 from jaxtyping import Bool, Float, Integer
 
 from impl_flax.buckets import grow, round_up
+from impl_flax.flat import Flat
 from impl_flax.layers import DecoderLayer, Memory, SourceMask, States
 from impl_flax.masks import Mask
 from impl_flax.model import Transformer
 from shared.inputs import check_room, check_target
 
 # A head's keys lie together, as its product with a query wants them.
-Slots = Float[Array, "rows heads slots d_head"]
+Slots = Float[Array, "inputs heads slots d_head"]
 
 
 class LayerCache(NamedTuple):
     own: list[Slots]  # the keys and values of self-attention, filled as decoding goes
-    memory: list[Slots]  # those of cross-attention, computed once; a source's beams share them
+    memory: list[Slots]  # those of cross-attention, computed once
 
 
-@partial(jax.jit, donate_argnames="cache")  # donated, so that it is written in place
 def layer_step(
     layer: DecoderLayer,
     cache: LayerCache,
@@ -51,10 +54,9 @@ def layer_step(
 
     if src_mask is not None:
         h = layer.cross_attention_norm.before(x)
-        h = h.reshape(len(src_mask), -1, h.shape[-1])  # a source's beams become its queries
         key, value = (slots.swapaxes(1, 2) for slots in cache.memory)
         h = layer.cross_attention.attend(h, key, value, src_mask)
-        x = layer.cross_attention_norm.after(x, h.reshape(x.shape))
+        x = layer.cross_attention_norm.after(x, h)
 
     h = layer.feed_forward(layer.feed_forward_norm.before(x))
     return layer.feed_forward_norm.after(x, h), LayerCache(own, cache.memory)
@@ -73,18 +75,22 @@ class Cache:
         beams: int = 1,
     ) -> None:
         config, table = model.config, model.decoder.embedding.tokens.embedding
-        self.model, self.capacity, self.filled = model, capacity, 0
-        self.inputs = self.rows = batch_size
-        self.room = round_up(batch_size, bits=2)  # inputs, spare ones included
-        self.padding = np.zeros((self.room, round_up(capacity, bits=2, step=16)), dtype=bool)
-        shape = (self.room, config.num_heads, self.padding.shape[1], config.d_head)
+        self.model, self.capacity = model, capacity
+        self.length = self.filled = 0  # a beam's tokens, and all the beams' slots
+        room, slots = round_up(batch_size, bits=2), beams * round_up(capacity, bits=2, step=16)
+        self.hidden = np.zeros((room, 1, slots), dtype=bool)  # from each beam
+        self.inputs = batch_size  # the rest of the room is spare
+        shape = (room, config.num_heads, slots, config.d_head)
+        self.flat_layers = [Flat.of(layer) for layer in model.decoder.layers]
+        self.flat_embedding = Flat.of(model.decoder.embedding)
+        self.flat_output = Flat.of((model.decoder.norm, model.output))
         self.layers = [
             LayerCache([jnp.zeros(shape, table.dtype), jnp.zeros(shape, table.dtype)], [])
             for _ in model.decoder.layers
         ]
         self.src_mask = None
         if src is not None and src_padding is not None:
-            size = self.room, min(round_up(src.shape[1], bits=2, step=16), config.max_len)
+            size = room, min(round_up(src.shape[1], bits=2, step=16), config.max_len)
             padding = jnp.asarray(grow(src_padding, size, True))
             memory = model.encode(jnp.asarray(grow(src, size)), src_padding=padding)
             self.src_mask = padding[:, None, None, :]
@@ -99,44 +105,52 @@ class Cache:
     ) -> Float[np.ndarray, "rows vocab"]:
         """Read new tokens, and return the logits after the last of them."""
         check_target(self.model.config, np.asarray, tokens, padding, positions)
-        check_room(self.filled, tokens.shape[1], self.capacity)
-        start, end = self.filled, self.filled + tokens.shape[1]
-        self.padding[: self.rows, start:end], self.filled = padding, end
+        (room, beams, slots), (rows, new), start = self.hidden.shape, tokens.shape, self.filled
+        self._append(padding.reshape(self.inputs, beams, new))
         # A prompt gets spare tokens. They lie in the future, and later steps overwrite them.
-        rows, slots = self.padding.shape
-        new = 1 if end - start == 1 else min(round_up(end - start, bits=2, step=8), slots - start)
-        seen = self._window(start + new)
-        future = np.arange(seen) > np.arange(start, start + new)[:, None]
-        tgt_mask = jnp.asarray(self.padding[:, None, None, :seen] | future)
+        is_prompt = beams == 1 and new > 1
+        width = min(round_up(new, bits=2, step=8), slots - start) if is_prompt else new
+        end = start + beams * width
+        # Only the first slots are read, so that a large cache costs little while it is empty.
+        seen = min(beams * round_up(-(-end // beams), bits=1, step=64), slots)
+        future = np.arange(seen) > np.arange(start, end)[:, None]
+        tgt_mask = jnp.asarray(self.hidden[:, None, :, :seen].repeat(width, axis=2) | future)
 
-        decoder = self.model.decoder
-        x = _embed(decoder.embedding, grow(tokens, (rows, new)), grow(positions, (rows, new)))
-        for index, layer in enumerate(decoder.layers):
-            cache = self.layers[index]
-            x, self.layers[index] = layer_step(layer, cache, x, start, tgt_mask, self.src_mask)
-        logits = _predict(decoder.norm, self.model.output, x, end - start - 1)
-        return np.asarray(logits)[: self.rows]
+        grown = (grow(x, (room * beams, width)).reshape(room, -1) for x in (tokens, positions))
+        x = _embed(self.flat_embedding, *grown)
+        for index, layer in enumerate(self.flat_layers):
+            x, self.layers[index] = _step(
+                layer, self.layers[index], x, start, tgt_mask, self.src_mask
+            )
+        last = np.arange(beams) * width + new - 1
+        return np.asarray(_predict(self.flat_output, x, last))[:rows]
 
     def reorder(self, parents: Integer[np.ndarray, "inputs beams"]) -> None:
         """Let each row continue its parent row. Inputs that have ended are left out."""
-        rows, kept = parents.ravel(), parents[:, 0] // (self.rows // self.inputs)
-        if len(kept) <= self.room // 2:  # a smaller gain is not worth a compilation
-            self.room = round_up(len(kept), bits=2)
-        origin = grow(rows, (self.room * parents.shape[1],))
-        if len(origin) != len(self.padding):
-            self.layers = [cache._replace(own=_take(cache.own, origin)) for cache in self.layers]
-        elif (rows != np.arange(len(rows))).any():
-            move = partial(_move, origin=origin, slots=self._window(self.filled))
-            self.layers = [cache._replace(own=move(cache.own)) for cache in self.layers]
-        if len(kept) < self.inputs and self.src_mask is not None:
-            take = partial(_take, origin=grow(kept, (self.room,)))
-            self.src_mask = take(self.src_mask)
-            self.layers = [cache._replace(memory=take(cache.memory)) for cache in self.layers]
-        self.padding, self.inputs, self.rows = self.padding[origin], len(kept), len(rows)
+        room, beams, slots = self.hidden.shape
+        if len(parents) <= room // 2:  # a smaller gain is not worth a compilation
+            room = round_up(len(parents), bits=2)
+        self.hidden = self.hidden.reshape(-1, slots)[grow(parents, (room, parents.shape[1]))]
+        if len(parents) == self.inputs:
+            return
+        self.inputs, kept = len(parents), grow(parents[:, 0] // beams, (room,))
+        for index, cache in enumerate(self.layers):
+            self.layers[index] = _take(cache, kept)
+        self.src_mask = _take(self.src_mask, kept)
 
-    def _window(self, filled: int) -> int:
-        """How many slots to look at, so that a large cache costs little while it is empty."""
-        return min(round_up(filled, bits=1, step=64), self.padding.shape[1])
+    def _append(self, padding: Bool[np.ndarray, "inputs beams new"]) -> None:
+        """Give new tokens the next slots, beam after beam, and hide them from the other beams."""
+        inputs, beams, new = padding.shape
+        check_room(self.length, new, self.capacity)
+        start, end = self.filled, self.filled + beams * new
+        others = np.arange(beams).repeat(new) != np.arange(beams)[:, None]
+        self.hidden[:inputs, :, start:end] = others | padding.reshape(inputs, 1, -1)
+        self.length, self.filled = self.length + new, end
+
+
+@partial(jax.jit, donate_argnames="cache")  # donated, so that it is written in place
+def _step(layer: Flat, cache: LayerCache, *arguments: Any) -> tuple[States, LayerCache]:
+    return layer_step(layer.restored(), cache, *arguments)
 
 
 @jax.jit
@@ -145,21 +159,16 @@ def _project(attention: Any, memory: Memory) -> list[Slots]:
 
 
 @jax.jit
-def _embed(embedding: Any, tokens: Array, positions: Array) -> States:
-    return embedding(tokens, positions)
+def _embed(embedding: Flat, tokens: Array, positions: Array) -> States:
+    return embedding.restored()(tokens, positions)
 
 
 @jax.jit
-def _predict(norm: Any, output: Any, x: States, column: int) -> Float[Array, "rows vocab"]:
-    x = jax.lax.dynamic_slice_in_dim(x, column, 1, axis=1)
-    return output(x if norm is None else norm(x))[:, 0]
+def _predict(parts: Flat, x: States, last: Integer[Array, " beams"]) -> Float[Array, "rows vocab"]:
+    (norm, output), x = parts.restored(), x[:, last]
+    return jax.lax.collapse(output(x if norm is None else norm(x)), 0, 2)
 
 
 @jax.jit
-def _take(arrays: Any, origin: Integer[Array, " rows"]) -> Any:
-    return jax.tree.map(lambda array: array[origin], arrays)
-
-
-@partial(jax.jit, static_argnames="slots", donate_argnames="own")
-def _move(own: list[Slots], origin: Integer[Array, " rows"], slots: int) -> list[Slots]:
-    return [array.at[:, :, :slots].set(array[origin, :, :slots]) for array in own]
+def _take(arrays: Any, kept: Integer[Array, " inputs"]) -> Any:
+    return jax.tree.map(lambda array: array[kept], arrays)

@@ -1,6 +1,9 @@
 """The key-value cache: decoding a token at a time without recomputing the earlier ones.
 
 Private to `triptych`. It takes and returns NumPy arrays, so that one search serves all three.
+
+An input's beams write into one row of slots, and a mask shows each of them its own ancestors.
+So a beam changes its parent without any key being moved, and a prompt is kept once.
 """
 
 from dataclasses import dataclass
@@ -17,13 +20,13 @@ from impl_torch.model import Transformer
 from shared.inputs import check_room, check_target
 
 # A head's keys lie together, as its product with a query wants them.
-Slots = Float[Tensor, "rows heads slots d_head"]
+Slots = Float[Tensor, "inputs heads slots d_head"]
 
 
 @dataclass
 class LayerCache:
     own: list[Slots]  # the keys and values of self-attention, filled as decoding goes
-    memory: list[Slots]  # those of cross-attention, computed once; a source's beams share them
+    memory: list[Slots]  # those of cross-attention, computed once
 
 
 def layer_step(
@@ -35,20 +38,19 @@ def layer_step(
     src_mask: SourceMask | None,
 ) -> States:
     """A `DecoderLayer` on the new tokens alone, whose keys and values go in from slot `start`."""
-    rows, end = len(x), start + x.shape[1]
+    end = start + x.shape[1]
     h = layer.self_attention_norm.before(x)
     for slots, new in zip(cache.own, layer.self_attention.project(h), strict=True):
-        slots[:rows, :, start:end] = new.swapaxes(1, 2)
-    key, value = (slots[:rows, :, :end].swapaxes(1, 2) for slots in cache.own)
+        slots[:, :, start:end] = new.swapaxes(1, 2)
+    key, value = (slots[:, :, :end].swapaxes(1, 2) for slots in cache.own)
     h = layer.self_attention.attend(h, key, value, tgt_mask)
     x = layer.self_attention_norm.after(x, h)
 
     if src_mask is not None:
         h = layer.cross_attention_norm.before(x)
-        h = h.reshape(len(src_mask), -1, h.shape[-1])  # a source's beams become its queries
         key, value = (slots.swapaxes(1, 2) for slots in cache.memory)
         h = layer.cross_attention.attend(h, key, value, src_mask)
-        x = layer.cross_attention_norm.after(x, h.reshape(x.shape))
+        x = layer.cross_attention_norm.after(x, h)
 
     h = layer.feed_forward(layer.feed_forward_norm.before(x))
     return layer.feed_forward_norm.after(x, h)
@@ -68,11 +70,11 @@ class Cache:
         beams: int = 1,
     ) -> None:
         config, table = model.config, model.decoder.embedding.tokens.weight
-        self.model, self.capacity, self.filled = model, capacity, 0
+        self.model, self.capacity = model, capacity
         self.device = table.device
-        self.inputs = self.rows = batch_size
-        self.padding = np.zeros((batch_size, capacity), dtype=bool)
-        shape = (batch_size * beams, config.num_heads, capacity, config.d_head)
+        self.length = self.filled = 0  # a beam's tokens, and all the beams' slots
+        self.hidden = np.zeros((batch_size, 1, beams * capacity), dtype=bool)  # from each beam
+        shape = (batch_size, config.num_heads, beams * capacity, config.d_head)
         self.layers = [
             LayerCache([table.new_empty(shape), table.new_empty(shape)], [])
             for _ in model.decoder.layers
@@ -95,34 +97,46 @@ class Cache:
     ) -> Float[np.ndarray, "rows vocab"]:
         """Read new tokens, and return the logits after the last of them."""
         check_target(self.model.config, np.asarray, tokens, padding, positions)
-        check_room(self.filled, tokens.shape[1], self.capacity)
-        start, end = self.filled, self.filled + tokens.shape[1]
-        self.padding[:, start:end], self.filled = padding, end
-        future = np.arange(end) > np.arange(start, end)[:, None]
-        tgt_mask = self._array(self.padding[:, None, None, :end] | future)
+        (inputs, beams, _), (rows, new), start = self.hidden.shape, tokens.shape, self.filled
+        self._append(padding.reshape(inputs, beams, new))
+        future = np.arange(self.filled) > np.arange(start, self.filled)[:, None]
+        tgt_mask = self._array(self.hidden[:, None, :, : self.filled].repeat(new, axis=2) | future)
 
         decoder = self.model.decoder
-        x = decoder.embedding(self._array(tokens), self._array(positions))
+        x = decoder.embedding(self._array(tokens), self._array(positions)).reshape(
+            inputs, beams * new, -1
+        )
         layer: Any
         for layer, cache in zip(decoder.layers, self.layers, strict=True):
             x = layer_step(layer, cache, x, start, tgt_mask, self.src_mask)
-        x = x[:, -1:] if decoder.norm is None else decoder.norm(x[:, -1:])
-        return self.model.output(x)[:, 0].numpy(force=True)
+        x = x.reshape(rows, new, -1)[:, -1:]
+        return self.model.output(x if decoder.norm is None else decoder.norm(x))[:, 0].numpy(
+            force=True
+        )
 
     @torch.inference_mode()
     def reorder(self, parents: Integer[np.ndarray, "inputs beams"]) -> None:
         """Let each row continue its parent row. Inputs that have ended are left out."""
-        rows, kept = parents.ravel(), parents[:, 0] // (self.rows // self.inputs)
-        moved = np.flatnonzero(rows != np.arange(len(rows)))
-        if moved.size:
-            to, origin = self._array(moved), self._array(rows[moved])
-            for slots in (slots for cache in self.layers for slots in cache.own):
-                slots[to, :, : self.filled] = slots[origin, :, : self.filled]
-        if len(kept) < self.inputs and self.src_mask is not None:
-            self.src_mask = self.src_mask[self._array(kept)]
-            for cache in self.layers:
-                cache.memory = [slots[self._array(kept)] for slots in cache.memory]
-        self.padding, self.inputs, self.rows = self.padding[rows], len(kept), len(rows)
+        inputs, beams, slots = self.hidden.shape
+        self.hidden = self.hidden.reshape(-1, slots)[parents]
+        if len(parents) == inputs:
+            return
+        kept = self._array(parents[:, 0] // beams)
+        for cache in self.layers:
+            for own in cache.own:
+                own[: len(kept), :, : self.filled] = own[kept, :, : self.filled]
+            cache.own = [own[: len(kept)] for own in cache.own]
+            cache.memory = [memory[kept] for memory in cache.memory]
+        self.src_mask = None if self.src_mask is None else self.src_mask[kept]
+
+    def _append(self, padding: Bool[np.ndarray, "inputs beams new"]) -> None:
+        """Give new tokens the next slots, beam after beam, and hide them from the other beams."""
+        inputs, beams, new = padding.shape
+        check_room(self.length, new, self.capacity)
+        start, end = self.filled, self.filled + beams * new
+        others = np.arange(beams).repeat(new) != np.arange(beams)[:, None]
+        self.hidden[:, :, start:end] = others | padding.reshape(inputs, 1, -1)
+        self.length, self.filled = self.length + new, end
 
     def _array(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=self.device)

@@ -99,9 +99,12 @@ class BeamSearch(Search):
         return parents
 
     def _score(self, beam: int, logits: Scores) -> Scores:
-        scores = log_softmax(logits)
-        apply_rules(scores, self.beams[beam], self.request, self.settings)
-        if self.settings.renormalize_logits:
+        settings = self.settings
+        # Of the rules, only the penalty can tell logits from their log-probabilities.
+        once_will_do = settings.renormalize_logits and settings.repetition_penalty == 1
+        scores = logits.copy() if once_will_do else log_softmax(logits)
+        apply_rules(scores, self.beams[beam], self.request, settings)
+        if settings.renormalize_logits:
             scores = log_softmax(scores)
         scores += self._log_probabilities[beam]
         return scores
