@@ -27,6 +27,7 @@ Packed = Shaped[ndarray, "1 tokens ..."]
 
 _LARGEST_TABLE = 1 << 23
 _SCORES_PER_BLOCK = 1 << 20
+_FEW_ROWS, _OUTPUTS_PER_BLOCK = 64, 1024
 _VALUES_PER_BLOCK = 1 << 15  # an activation makes many passes: these stay in the cache
 
 
@@ -74,20 +75,37 @@ class Layout(NamedTuple):
 
 
 class FastLinear:
-    """A linear map and, optionally, the activation after it."""
+    """A linear map and, optionally, the activation after it. It keeps its matrix as (out, in)."""
 
     def __init__(
         self, weight: ndarray, bias: ndarray | None, activation: str | None = None
     ) -> None:
-        self.weight, self.bias, self.activation = weight, bias, activation
+        self.weight, self.bias, self.activation = np.ascontiguousarray(weight.T), bias, activation
 
     def __call__(self, x: Float[ndarray, "*rows d_in"]) -> Float[ndarray, "*rows d_out"]:
-        y = x.reshape(-1, x.shape[-1]) @ self.weight  # on three axes, @ makes a product per row
+        rows = x.reshape(-1, x.shape[-1])  # on three axes, @ makes a product per row
+        if 1 < len(rows) <= _FEW_ROWS:
+            # BLAS is quicker with the few rows on the right. Blocks are turned back in the cache.
+            y = np.empty((len(rows), len(self.weight)), x.dtype)
+            for block in _slices(len(self.weight), _OUTPUTS_PER_BLOCK):
+                y[:, block] = (self.weight[block] @ rows.T).T
+        else:
+            y = rows @ self.weight.T
         if self.bias is not None:
             y += self.bias
         if self.activation is not None:
             _activate(y.reshape(-1), self.activation)
         return y.reshape(*x.shape[:-1], -1)
+
+
+class _FastOutput(FastLinear):
+    def unpacked(self, x: Packed, packing: Packing) -> Float[ndarray, "batch len vocab"]:
+        """`packing.unpack(self(x))`, without a second array of all the logits."""
+        logits = np.zeros((math.prod(packing.shape), len(self.weight)), x.dtype)
+        for block in _slices(len(self.weight), 2 * _OUTPUTS_PER_BLOCK):
+            bias = None if self.bias is None else self.bias[block]
+            logits[packing.real, block] = FastLinear(self.weight[block].T, bias)(x[0])
+        return logits.reshape(*packing.shape, -1)
 
 
 class FastFeedForward:
@@ -156,7 +174,7 @@ class FastTransformer:
         if self.config.has_decoder:
             output = model.output
             weight = output.tokens.weight.T if isinstance(output, TiedOutput) else output.weight
-            self.output = FastLinear(weight, output.bias)
+            self.output = _FastOutput(weight, output.bias)
 
     encoder: Any
     decoder: Any
@@ -191,7 +209,7 @@ class FastTransformer:
             source = Packing(src_mask[:, 0, 0])
             memory, cross = source.pack(memory), Layout(target, source)
         x = self.decoder(ids, Layout(target, target, causal=True), memory, cross, positions)
-        return target.unpack(self.output(x))
+        return self.output.unpacked(x, target)
 
 
 def optimize(model: Transformer, dtype: str | None = None) -> FastTransformer:

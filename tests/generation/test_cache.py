@@ -35,6 +35,29 @@ def test_a_cached_step_equals_the_full_forward_pass_at_every_position(backend, v
             assert relative_error(logits, expected[:, end - 1]) < 1e-5
 
 
+def test_a_beam_sees_its_own_ancestors_and_no_other_beams(backend):
+    config, random = VARIANTS["paper"], np.random.default_rng(0)
+    batch = random_batch(config, 3, 7, 5)
+    exact = impl_numpy.Transformer.from_weights(config, init_weights(config, dtype="float64"))
+    src, tgt = batch.arguments["src"], random.integers(1, 9, (3, 2))
+    model = make_model(backend, config, tuned=True)
+    cache = backend.module("cache").Cache(model, 3, 6, src, batch.src_padding, beams=2)
+    cache.step(tgt, np.tile([0, 1], (3, 1)), tgt == 0)
+    # The beams branch; swap and merge; lose the first input; stay as they are.
+    for parents in (
+        [[0, 0], [1, 1], [2, 2]],
+        [[1, 0], [3, 3], [4, 5]],
+        [[3, 2], [5, 5]],
+        [[0, 1], [2, 3]],
+    ):
+        cache.reorder(np.array(parents))
+        rows = np.ravel(parents)
+        new = random.integers(1, 9, (len(rows), 1))
+        src, tgt = src[rows], np.hstack([tgt[rows], new])
+        logits = cache.step(new, np.full_like(new, tgt.shape[1] - 1), new == 0)
+        assert relative_error(logits, exact(src, tgt)[:, -1]) < 1e-5
+
+
 def test_running_past_the_cache_or_max_len_is_an_error(backend):
     model = make_model(backend, VARIANTS["decoder"], tuned=True)
     cache, ones = backend.module("cache").Cache(model, 3, 2), np.ones((3, 1), int)

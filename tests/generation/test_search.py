@@ -21,6 +21,7 @@ SETTINGS = [
     {"num_beams": 3, "forced_bos_token_id": 5, "no_repeat_ngram_size": 3, "early_stopping": True},
     {"num_beams": 4, "length_penalty": 2.0, "min_new_tokens": 3, "max_new_tokens": 12},
     {"num_beams": 2, "length_penalty": 1.5, "early_stopping": "never", "max_length": 28},
+    {"num_beams": 3, "renormalize_logits": True, "repetition_penalty": 1.5},
     {"num_beams": 3, "length_penalty": -1.0, "renormalize_logits": True, "no_repeat_ngram_size": 1},
 ]
 

@@ -71,6 +71,12 @@ def test_attention_in_blocks_agrees(impl, monkeypatch):
     assert tuned_error(backend, TINY, random_batch(TINY, 2, 23, 19)) < 1e-5
 
 
+@pytest.mark.parametrize("rows", [1, 3, 20])
+def test_numpys_linear_maps_in_blocks_agree(rows, monkeypatch):
+    monkeypatch.setattr(impl_numpy.fast, "_OUTPUTS_PER_BLOCK", 5)
+    assert tuned_error(get_backend("numpy"), TINY, random_batch(TINY, rows, 7, 5)) < 1e-5
+
+
 def test_the_given_model_is_left_as_it_was(backend):
     weights, arguments = init_weights(TINY), backend.arrays(random_batch(TINY, 3, 7, 5).arguments)
     model = backend.build(TINY, weights)

@@ -101,7 +101,8 @@ def _multiply(left: HostArray, right: HostArray) -> HostArray:
 
 
 def _blas() -> str:
-    for pool in threadpool_info():
+    """SciPy may have loaded a BLAS of its own beside NumPy's."""
+    for pool in sorted(threadpool_info(), key=lambda pool: "numpy" not in pool["filepath"]):
         if pool["user_api"] == "blas":
             kernel = f", {pool['architecture']} kernel" if "architecture" in pool else ""
             return f"{pool['internal_api']} {pool['version']}{kernel}"

@@ -15,6 +15,7 @@ from triptych.benchmarking.contest import IMPORTS, Contestant, Runner, Seat, Wor
 from triptych.benchmarking.models import Stored
 from triptych.comparing.objective import SETTINGS, reference_loss
 from triptych.training.allocator import reusing_memory
+from triptych.training.processes import halve_the_cpu
 from triptych.training.steps import TRAINABLE, mean_loss
 
 _LEARNING_RATE = 1e-4
@@ -49,6 +50,7 @@ def training_workload(name: str, title: str, task: Training) -> Workload:
 
 
 def _build_ours(impl: str, task: Training, seat: Seat) -> Runner:
+    halve_the_cpu(impl, seat.device)  # as `train` does
     module = seat.backend(impl).module("training")
     state = TrainingState.start(dict(task.model.source().weights()))
     return _runner(module.Trainer(task.model.config, state, SETTINGS, seat.device), task.packed)

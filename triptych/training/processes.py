@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 from shared.errors import InputError, require_at_least
+from triptych.hardware import usable_cores
 
 _SHUTDOWN_SECONDS = 3600  # the others wait while the first process validates and saves
 
@@ -26,6 +27,7 @@ class Processes:
     def joined(self, device: str) -> AbstractContextManager[None]:
         """Wait for all the others. A `Trainer` made in here takes a shard of each batch."""
         if self.count == 1:
+            halve_the_cpu(self.impl, device)
             return nullcontext()
         return _torch_group(device) if self.impl == "torch" else self._jax_group()
 
@@ -43,6 +45,21 @@ class Processes:
         )
         yield
         jax.distributed.shutdown()  # not after a failure: it would wait for the others
+
+
+def halve_the_cpu(impl: str, device: str) -> None:
+    """Have JAX see two CPU devices, so that a Flax `Trainer` gives each half of a batch.
+
+    XLA shares small operations out between cores badly, and whole steps well. This lasts for the
+    process. It does nothing if JAX has started, or has been given a number of devices.
+    """
+    if (impl, device) != ("flax", "cpu") or len(usable_cores()) < 2:
+        return
+    import jax
+
+    if jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.getenv("XLA_FLAGS", ""):
+        with suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", 2)
 
 
 def find_processes(impl: str, coordinator: str | None, count: int, index: int) -> Processes:
