@@ -14,6 +14,7 @@ import torch.distributed
 
 from tests.support import ROOT
 from tests.training.support import assert_same_run
+from triptych.hardware import usable_cores
 from triptych.training.corpus import Corpus, encode_corpus
 from triptych.training.folder import RunFolder
 from triptych.training.packing import Packer, Position
@@ -91,4 +92,16 @@ def test_jax_distributed_reaches_the_weights_of_one_process(project, unbroken):
     common = ["--impl=flax", f"--coordinator={address}", "--processes=2"]
     first, _ = run_together(project, [[*common, f"--process-id={n}"] for n in "01"], [{}, {}])
     assert b"bleu" in first
+    assert_same_run(project.path / "run", unbroken, tolerance=1e-10)
+
+
+@pytest.mark.skipif(len(usable_cores()) < 2, reason="one core is not shared out")
+def test_flax_alone_takes_two_cpu_devices_and_reaches_the_weights_of_one(project, unbroken):
+    code = (
+        "import atexit, jax, runpy; atexit.register(lambda: print(jax.device_count()));"
+        "runpy.run_module('triptych', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", code, *project.arguments("--impl=flax")]
+    printed = subprocess.check_output(command, cwd=ROOT, env=os.environ | THRIFTY, text=True)
+    assert printed.split()[-1] == "2"
     assert_same_run(project.path / "run", unbroken, tolerance=1e-10)
