@@ -105,6 +105,22 @@ def test_choices_and_three_mistakes_are_found_together():
     assert "3 mistakes and 2 choices" in result.verdict
 
 
+@pytest.mark.parametrize(
+    "faults",
+    [
+        ("no residual in one place", "sinusoid halves", "eps outside"),
+        ("pre-norm", "unscaled tokens", "base 5000"),
+        ("float16", "eps 1e-6"),
+        ("first layer repeated", "scores over 8"),
+    ],
+    ids=" and ".join,
+)
+def test_a_fault_is_found_behind_one_that_hides_it(faults):
+    result = triptych.check(port(*faults))
+    assert ids(result) == {FAULTS[fault] for fault in faults}
+    assert not result.unexplained
+
+
 def test_a_skipped_sublayer_is_not_taken_for_pre_norm():
     faults = ("eps 1e-6", "sinusoid halves", "one cross-attention skipped")
     assert ids(triptych.check(port(*faults))) == {FAULTS[fault] for fault in faults}

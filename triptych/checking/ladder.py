@@ -7,6 +7,7 @@ the others. The ladder starts with nothing switched on, and ends with everything
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -29,6 +30,8 @@ from triptych.checking.variant import Run
 FAINT = (5e-3, 2e-3)
 FAINTEST = (5e-5, 5e-3)
 LONG = Sizes(1, 33, 29)
+
+MakeProbe = Callable[..., Probe]  # `Ladder._only`, with its bridges bound
 
 
 class Ladder:
@@ -63,20 +66,39 @@ class Ladder:
 
     def rungs(self, variant: Variant) -> Iterator[Probe]:
         """The isolating probes, each of which needs little more than those before it."""
-        last = self.config.stacks[-1]
-        bare = self._only("the embedding and the output layer alone", (), (last, "output"))
-        norms = self._only(f"the {last}'s norms alone", self._norms(last), bare.focus)
-        yield self._scaled_tokens(bare, 1e7, "tokens that drown the positions")
+        config, last = self.config, self.config.stacks[-1]
+        # A sublayer with no residual sum cuts the stream. A feed-forward can be made to bridge it.
+        cuts = [
+            site for site in sublayer_sites(config) if variant.get(("residual", site)) == "none"
+        ]
+        has_room = config.d_ff >= 2 * config.d_model
+        bridges = tuple(site for site in cuts if site.endswith("feed_forward") and has_room)
+        only = partial(self._only, bridges)
+        label, focus = "the embedding and the output layer alone", (last, "output")
+        bare = only(label, (), focus)
+        norms = only(f"the {last}'s norms alone", self._norms(last), focus)
+        # The first has no bridges, and so shows the cuts themselves.
+        for probe in dict.fromkeys([self._only((), label, (), focus), bare]):
+            yield self._scaled_tokens(probe, 1e7, "tokens that drown the positions")
         yield self._scaled_tokens(norms, 1e7, "norms, with tokens that drown the positions")
         yield self._scaled_tokens(bare, 0, "the positions alone")
         yield from (bare, norms)
         yield self._faint(variant, norms, *FAINT)
         yield self._faint(variant, norms, *FAINTEST)
-        yield from self._sublayers(variant)
+        yield from self._sublayers(variant, only, set(cuts) - set(bridges))
         yield self._faint(variant, self.ordinary, *FAINTEST)
 
-    def _sublayers(self, variant: Variant) -> Iterator[Probe]:
-        """From the output backwards: what has no residual sum must stay on to show the rest."""
+    def faint_gains(self) -> Probe:
+        """For low precision, in which tokens cannot cancel their positions."""
+
+        def make() -> Probe:
+            weights = self.constrain(_faint_vectors(self.ordinary.weights, FAINT[0]))
+            return replace(self.ordinary, label=f"gains of size {FAINT[0]:g}", weights=weights)
+
+        return self._once("gains", make)
+
+    def _sublayers(self, variant: Variant, only: MakeProbe, cuts: set[str]) -> Iterator[Probe]:
+        """From the output backwards: what cuts the stream must stay on to show the rest."""
         config, last = self.config, self.config.stacks[-1]
         support: tuple[str, ...] = ()
         window = f"decoder.layers.{config.num_decoder_layers - 1}.cross_attention"
@@ -84,32 +106,33 @@ class Ladder:
             if stack != last:
                 support += (f"{window}.",)
                 label = "the encoder's norms alone"
-                yield self._only(label, support + self._norms(stack), (stack,))
+                yield only(label, support + self._norms(stack), (stack,))
             sites = [site for site in reversed(sublayer_sites(config)) if site.startswith(stack)]
             staged = f"{stack}.layers.0."  # the one layer that is sure to see the tokens
-            if not any(variant.get(("residual", site)) == "none" for site in sites):
-                staged = f"{stack}.layers.{config.num_layers(stack) - 1}."
+            if cuts.isdisjoint(sites):
+                layer = f"{stack}.layers.{config.num_layers(stack) - 1}"
+                staged = f"{variant.get(('layer', layer), layer)}."  # whose tensors it reads
                 sites.sort(key=lambda site: "cross" in site)  # it needs the encoder too
             for site in sites:
-                focus: tuple[str, ...] = (site,)
+                focus = (site, *_borrowers(variant, site))
                 if site == window:
                     focus += ("encoder.embedding", "encoder.norm")
                 if support and stack == last:
                     focus += (f"{last}.embedding", *(s for s in support if "attention" in s))
                 if site.endswith("attention") and site.startswith(staged):
-                    yield from self._attention_by_stages(site, support, focus)
-                yield self._only(f"{site} alone", (*support, site), focus)
-                if variant.get(("residual", site)) == "none":
+                    yield from self._attention_by_stages(only, site, support, focus)
+                yield only(f"{site} alone", (*support, site), focus)
+                if site in cuts:
                     support += (site,)
 
     def _attention_by_stages(
-        self, site: str, support: tuple[str, ...], focus: tuple[str, ...]
+        self, only: MakeProbe, site: str, support: tuple[str, ...], focus: tuple[str, ...]
     ) -> Iterator[Probe]:
         """Constant values, then values that are averaged evenly, then scores. All unpadded."""
         end = (*support, f"{site}.output", f"{site}_norm")
         stages = {"end": f"{site}.value.bias", "values": f"{site}.value", "scores": site}
         for stage, on in stages.items():
-            yield self._only(f"the {stage} of {site}", (*end, on), focus, self._unpadded)
+            yield only(f"the {stage} of {site}", (*end, on), focus, self._unpadded)
 
     def _once(self, key: Hashable, make: Callable[[], Probe]) -> Probe:
         """Results are remembered by probe, so an equal probe must be the same object."""
@@ -121,7 +144,12 @@ class Ladder:
         return tuple(name for name in self.weights if name.startswith(stack) and "norm." in name)
 
     def _only(
-        self, label: str, on: tuple[str, ...], focus: tuple[str, ...], ids: Tokens | None = None
+        self,
+        bridges: tuple[str, ...],
+        label: str,
+        on: tuple[str, ...],
+        focus: tuple[str, ...],
+        ids: Tokens | None = None,
     ) -> Probe:
         """The tables, the output layer and the tensors whose names begin with one of `on`."""
 
@@ -131,10 +159,18 @@ class Ladder:
                 for name, weight in self.weights.items()
                 if name.startswith((*on, "output")) or (".embedding." in name and weight.ndim == 2)
             }
-            weights = self.constrain(self._neutral | kept)
+            passing = self._passing(bridges) if bridges else {}
+            weights = self.constrain(self._neutral | passing | kept)
             return Probe(label, self.config, weights, ids or self.ordinary.ids, focus, whole=False)
 
-        return self._once((label, on), make)
+        return self._once((bridges, label, on, focus), make)
+
+    def _passing(self, feed_forwards: tuple[str, ...]) -> Weights:
+        """Matrices that return the input: f(x) - f(-x) = x for ReLU, GELU and SiLU alike."""
+        shape, d_model = (self.config.d_model, self.config.d_ff), self.config.d_model
+        both_signs = np.eye(*shape, dtype=np.float32) - np.eye(*shape, d_model, dtype=np.float32)
+        matrices = {"hidden": both_signs, "output": both_signs.T.copy()}
+        return {f"{s}.{part}.weight": x for s in feed_forwards for part, x in matrices.items()}
 
     def _table(self, stack: Stack) -> str:
         return f"{'encoder' if self.config.shares_token_table else stack}.embedding.tokens.weight"
@@ -148,19 +184,14 @@ class Ladder:
             weights = self.constrain(probe.weights | {self._table(stack): table})
             return replace(probe, label=label, weights=weights)
 
-        return self._once(label, make)
+        return self._once((probe, label), make)
 
     def _faint(self, variant: Variant, probe: Probe, size: float, tolerance: float) -> Probe:
         """Every norm gets a faint input: vectors are small, and tokens cancel their positions."""
         embedding = {key: value for key, value in variant.items() if key[1].endswith("embedding")}
 
         def make() -> Probe:
-            weights = {
-                name: weight * size if weight.ndim == 1 and not is_blank(weight) else weight
-                for name, weight in probe.weights.items()
-            }
-            for name in {"output.weight", "output.bias"} & set(weights):
-                weights[name] = weights[name] / size
+            weights = _faint_vectors(probe.weights, size)
             # Only the first position's sinusoids are exact enough for the faintest probe.
             sizes = self.sizes._replace(src_len=1, tgt_len=1) if size < FAINT[0] else self.sizes
             ids = self.tokens("none", sizes)
@@ -200,3 +231,21 @@ class Ladder:
         sizes = LONG if self.sizes.src_len != self.sizes.tgt_len else self.sizes
         ids = self.tokens("none", sizes)
         return replace(self.ordinary, label="one long row", ids=ids, optional=True)
+
+
+def _borrowers(variant: Variant, site: str) -> Iterator[str]:
+    """The sublayers of other layers that read this one's tensors."""
+    for (knob, layer), source in variant.items():
+        if knob == "layer" and site.startswith(f"{source}."):
+            yield layer + site.removeprefix(source)
+
+
+def _faint_vectors(weights: Weights, size: float) -> Weights:
+    """Gains and biases times `size`. The output layer makes up for it."""
+    faint = {
+        name: weight * size if weight.ndim == 1 and not is_blank(weight) else weight
+        for name, weight in weights.items()
+    }
+    return faint | {
+        name: faint[name] / size for name in {"output.weight", "output.bias"} & {*faint}
+    }

@@ -30,6 +30,9 @@ BEAM = (1, 5, 3, 2)  # the variants that are extended by a first move, a second,
 MOST_TIES = 60  # each variant that matches is then run on every probe, which is the costly part
 FINALISTS = 8  # of those, the ones that go on to the probes of the whole model
 CLEAR_LEAD = 1.5  # powers of ten. Closer scores are noise from the faults not yet found
+FAR_OFF = -1  # errors above a tenth are all equally wrong, or doing less would seem closer
+MATCHED = -8  # the score of a match, a clear lead ahead of any near miss
+BEATEN = 20  # a variant this far behind is run on no more probes
 SAME_SCORE = 1e-6  # a move that changes a score by less did nothing but round
 NEAR = 3  # tolerances. A whole model's float32 error can be this far off, so float64 decides
 COMMON_COST = 0.4  # of a mistake's, so that two common choices are likelier than one, three not
@@ -38,6 +41,7 @@ COMMON_COST = 0.4  # of a mistake's, so that two common choices are likelier tha
 LEAST_WORK, MOST_WORK, PARAMETERS_PER_WORK = 8, 150, 3e5
 # The share of the budget that one probe may take, so that a hopeless one cannot starve the rest.
 QUICK, THOROUGH = 0.25, 0.4
+MOST_QUICK_FAILURES = 2  # more suggest that an earlier verdict is wrong
 MOST_SHARES = 2.5  # earlier attempts are likelier, so each gets at least 1/2.5 of what is left
 
 # Fitting a number, which takes several float64 runs for each variant.
@@ -57,6 +61,7 @@ class Search:
 
     def whole(self, variant: Variant) -> list[Probe]:
         probes = self.lab.ladder.whole(variant, other_pad_ids=self.lab.port.follows_config)
+        probes += [self.lab.ladder.faint_gains()] if self.lab.noise else []
         return [probe for probe in probes if self.lab.usable(probe)]
 
     def probes(self, variant: Variant) -> list[Probe]:
@@ -82,6 +87,8 @@ class Search:
                     failed.append(probe)
                 else:
                     seen.append(variant := better)
+                if patience == QUICK and len(failed) == MOST_QUICK_FAILURES:
+                    break
         return self._simplified(variant)
 
     def _next(self, variant: Variant, failed: list[Probe]) -> Probe | None:
@@ -140,7 +147,8 @@ class Search:
         here = self.lab.fit(start, probe)
         if _is_far_fetched(move) or self.lab.work > self._limit:
             return False
-        if here.read.isdisjoint(move):  # another move may bring its sites into play
+        # Another move may bring its sites into play, or take away the norm that hides a scale.
+        if here.read.isdisjoint(move) or any(knob == "token_scale" for knob, _ in move):
             return True
         there = self.lab.fit(changed(self.config, start, move), probe)
         return abs(there.score - here.score) > SAME_SCORE
@@ -153,9 +161,10 @@ class Search:
 
     def _children(self, parent: Variant, probe: Probe, moves: list[Variant]) -> Iterator[Variant]:
         read, own = self.lab.fit(parent, probe).read, defaults(self.config)
-        undoing = [
-            {(knob, site): own[knob, site] for site in scope}
-            for (knob, _), group in groups(parent).items()
+        undoing = [  # a difference in some of its sites, or in all but those
+            {key: own[key] for key in group if (key[1] in scope) == inside}
+            for inside in (True, False)
+            for group in groups(parent).values()
             for scope in scopes(site for _, site in group)
         ]
         for move in (*undoing, *moves):
@@ -180,30 +189,33 @@ class Search:
         if (probe, focus) not in self._moves:
             sites = {site for _, site in defaults(self.config) if in_focus(site)}
             active = {n for n, w in probe.weights.items() if not is_blank(w) and w.flat[0] != 1}
-            self._moves[probe, focus] = [
-                move
-                for move in all_moves(self.config)
-                if any(shows(*key, value) for key, value in move.items())
-            ]
+            moves = all_moves(self.config)
+            moves = [move for move in moves if any(shows(*key, x) for key, x in move.items())]
+            if probe.config != self.config:  # it has other pad ids
+                moves.sort(key=lambda move: all(knob != "pad_id" for knob, _ in move))
+            self._moves[probe, focus] = moves
         return self._moves[probe, focus]
 
     def _best(self, variants: list[Variant], probes: list[Probe]) -> Variant:
-        """The one that matches most probes. Isolating probes cost little, so they go first."""
+        """The one closest on the other probes. Isolating ones cost little, so they go first."""
         variants = sorted(variants, key=_complexity)[:MOST_TIES]
         if ("residual", "none") in groups(variants[0]):  # only its own ladder sees past that
-            probes = list(dict.fromkeys(probes + self.probes(variants[0])))
+            probes = list(dict.fromkeys(self.probes(variants[0]) + probes))
         for whole in (False, True):
-            chosen = [probe for probe in probes if probe.whole == whole]
-            misses = [[p for p in chosen if not self.lab.matches(v, p)] for v in variants]
-            fewest = min(map(len, misses))
-            scored = [
-                (sum(min(self.lab.fit(variant, probe).score, 1) for probe in missed), variant)
-                for variant, missed in zip(variants, misses, strict=True)
-                if len(missed) == fewest
-            ]
-            lowest = min(score for score, _ in scored)
-            variants = [v for score, v in scored if score < lowest + CLEAR_LEAD][:FINALISTS]
+            totals = dict.fromkeys(range(len(variants)), 0.0)
+            for probe in (probe for probe in probes if probe.whole == whole):
+                totals = {i: x + self._distance(variants[i], probe) for i, x in totals.items()}
+                lowest = min(totals.values())
+                totals = {i: x for i, x in totals.items() if x < lowest + BEATEN}
+            lowest = min(totals.values())
+            variants = [variants[i] for i, x in totals.items() if x < lowest + CLEAR_LEAD]
+            variants = variants[:FINALISTS]
         return variants[0]
+
+    def _distance(self, variant: Variant, probe: Probe) -> float:
+        if self.lab.matches(variant, probe):
+            return MATCHED
+        return min(self.lab.fit(variant, probe).score, FAR_OFF)
 
     def _pruned(self, variant: Variant, needed: list[Probe], probes: list[Probe]) -> Variant:
         """Without the differences that no probe calls for."""
