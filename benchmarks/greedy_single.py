@@ -10,7 +10,8 @@ CONTESTANTS = lineups.GENERATING
 
 
 def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
-    race = arena.race(lineups.bart_workload("greedy_single", options, 1), contestants)
+    workload = lineups.bart_workload("greedy_single", options, 1)
+    race = arena.race(workload, contestants, 2 * arena.rounds)  # short calls are the noisiest
     race.targets = [targets.speedup(race, "our best is level with CTranslate2", 1, ["ctranslate2"])]
     return race
 

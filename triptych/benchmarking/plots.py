@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from triptych.benchmarking.results import Entry, Race, Results
-from triptych.benchmarking.tables import format_seconds
-from triptych.terminal import format_bytes, printable
+from triptych.benchmarking.bars import bars_of, longest_usual
+from triptych.benchmarking.results import Race, Results
+from triptych.terminal import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,29 +36,19 @@ def _height(race: Race) -> float:
 
 
 def _bars(axes: "Axes", race: Race) -> None:
-    is_time = race.measure == "time"
-
-    def value(entry: Entry) -> float:
-        if entry.status != "ok":
-            return 0
-        return (entry.median_seconds or 0) if is_time else (entry.peak_bytes or 0) / 1e9
-
-    entries = sorted(race.entries, key=lambda entry: (not value(entry), value(entry)))
-    # One very slow bfloat16 bar would flatten all the others, so it is cut off.
-    usual = [value(entry) for entry in entries if entry.kind != "bfloat16"]
-    limit = 1.3 * (max(usual, default=0) or max(map(value, entries), default=0) or 1)
-    for row, entry in enumerate(entries):
-        end = min(value(entry), 0.85 * limit)
-        is_cut = end < value(entry)
-        axes.barh(row, end, 0.7, color=_COLOURS[entry.kind], hatch="//" if is_cut else None)
-        if is_time and entry.quartile_seconds and not is_cut:
-            axes.hlines(row, *entry.quartile_seconds, color="black", linewidth=1)
-            end = min(entry.quartile_seconds[1], limit)
-        figure = format_seconds(value(entry)) if is_time else format_bytes(value(entry) * 1e9)
-        text = figure if value(entry) else entry.status
-        axes.annotate(text, (end, row), (4, 0), textcoords="offset points", va="center")
-    axes.set_yticks(range(len(entries)), [printable(entry.label) for entry in entries])
-    axes.set(xlim=(0, limit), ylim=(max(len(entries), 1) - 0.4, -0.6))
+    bars, is_time = bars_of(race), race.measure == "time"
+    unit = 1 if is_time else 1e9
+    limit = 1.3 * longest_usual(bars) / unit
+    for row, bar in enumerate(bars):
+        end = min(bar.value / unit, 0.85 * limit)
+        is_cut = end < bar.value / unit
+        axes.barh(row, end, 0.7, color=_COLOURS[bar.kind], hatch="//" if is_cut else None)
+        if bar.quartiles and not is_cut:
+            axes.hlines(row, bar.quartiles[0], bar.quartiles[1], color="black", linewidth=1)
+            end = min(bar.quartiles[1], limit)
+        axes.annotate(bar.figure, (end, row), (4, 0), textcoords="offset points", va="center")
+    axes.set_yticks(range(len(bars)), [printable(bar.label) for bar in bars])
+    axes.set(xlim=(0, limit), ylim=(max(len(bars), 1) - 0.4, -0.6))
     axes.set_xlabel("seconds per call: median and quartiles" if is_time else "peak memory, GB")
 
 

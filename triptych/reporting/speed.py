@@ -7,26 +7,18 @@ from pathlib import Path
 from markupsafe import Markup
 
 from triptych.benchmarking import load_results
-from triptych.benchmarking.results import Entry, Race
-from triptych.benchmarking.tables import describe_machine, format_seconds, terminal_race
+from triptych.benchmarking.bars import Bar, bars_of, longest_usual
+from triptych.benchmarking.results import Race
+from triptych.benchmarking.tables import describe_machine, terminal_race
 from triptych.display import to_html
 from triptych.reporting.charts import Chart, Series, linear_chart, numbered_style
-from triptych.terminal import format_bytes
-
-
-@dataclass(frozen=True)
-class Bar:
-    label: str
-    kind: str
-    figure: str
-    length: float  # in percent; over 100 is cut off
-    quartiles: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
 class Panel:
     race: Race
     bars: list[Bar]
+    percent: float  # of the track, for each second or byte
     chart: Chart | None
     tables: Markup
 
@@ -44,33 +36,10 @@ def read_speed(path: Path) -> Speed:
     panels = []
     for race in results.workloads:
         by_length = race.measure == "memory by length"
-        bars, chart = ([], _memory_chart(race)) if by_length else (_bars(race), None)
+        bars, chart = ([], _memory_chart(race)) if by_length else (bars_of(race), None)
         tables = Markup(to_html(terminal_race(race, results.machine)))
-        panels.append(Panel(race, bars, chart, tables))
+        panels.append(Panel(race, bars, 95 / longest_usual(bars), chart, tables))
     return Speed(results.date[:10], results.command, describe_machine(results.machine), panels)
-
-
-def _bars(race: Race) -> list[Bar]:
-    """Best first, and then the entries that have no figure, with the reason."""
-    is_time = race.measure == "time"
-    write = format_seconds if is_time else format_bytes
-    measured: list[tuple[float, Entry]] = []
-    missing = []
-    for entry in race.entries:
-        value = entry.median_seconds if is_time else entry.peak_bytes
-        if entry.status == "ok" and value:
-            measured.append((value, entry))
-        else:
-            missing.append(Bar(entry.label, entry.kind, entry.status, 0))
-    measured.sort(key=lambda pair: pair[0])
-    # Hardware without bfloat16 units is so slow in it that the other bars would vanish.
-    usual = [pair for pair in measured if pair[1].kind != "bfloat16"] or measured
-    bars = []
-    for value, entry in measured:
-        scale = 95 / usual[-1][0]
-        quartiles = tuple(min(x * scale, 100) for x in entry.quartile_seconds or () if is_time)
-        bars.append(Bar(entry.label, entry.kind, write(value), value * scale, quartiles))
-    return bars + missing
 
 
 def _memory_chart(race: Race) -> Chart:

@@ -57,7 +57,8 @@ def halve_the_cpu(impl: str, device: str) -> None:
         return
     import jax
 
-    if jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.getenv("XLA_FLAGS", ""):
+    is_set = jax.config.values["jax_num_cpu_devices"] > 0
+    if not is_set and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", 2)
 
