@@ -17,6 +17,7 @@ from tests.checking.faulty import CHOICES, FAULTS, port
 # In each pair, the first leaves the second with no effect on the output.
 MASKED = [
     ("cross-attention to itself", "tokens times d_model in the encoder"),
+    ("cross-attention to itself", "no residual in the encoder's feed-forward"),
     ("cross-attention to itself", "one value bias missing"),
     ("cross-attention to itself", "no mask in cross-attention"),
     ("cross-attention to itself", "source mask inverted"),

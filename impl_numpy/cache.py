@@ -97,11 +97,13 @@ class Cache:
         tgt_mask = self.hidden[:, None, :, : self.filled].repeat(new, axis=2) | future
 
         decoder = self.model.decoder
-        x = decoder.embedding(tokens, positions).reshape(inputs, beams * new, -1)
+        x = decoder.embedding(tokens, positions)
+        x = x.reshape(inputs, beams * new, -1)
         for layer, cache in zip(decoder.layers, self.layers, strict=True):
             x = layer_step(layer, cache, x, start, tgt_mask, self.src_mask)
         x = x.reshape(rows, new, -1)[:, -1:]
-        return self.model.output(x if decoder.norm is None else decoder.norm(x))[:, 0]
+        logits = self.model.output(x if decoder.norm is None else decoder.norm(x))
+        return logits[:, 0]
 
     def reorder(self, parents: Integer[ndarray, "inputs beams"]) -> None:
         """Let each row continue its parent row. Inputs that have ended are left out."""

@@ -103,16 +103,14 @@ class Cache:
         tgt_mask = self._array(self.hidden[:, None, :, : self.filled].repeat(new, axis=2) | future)
 
         decoder = self.model.decoder
-        x = decoder.embedding(self._array(tokens), self._array(positions)).reshape(
-            inputs, beams * new, -1
-        )
+        x = decoder.embedding(self._array(tokens), self._array(positions))
+        x = x.reshape(inputs, beams * new, -1)
         layer: Any
         for layer, cache in zip(decoder.layers, self.layers, strict=True):
             x = layer_step(layer, cache, x, start, tgt_mask, self.src_mask)
         x = x.reshape(rows, new, -1)[:, -1:]
-        return self.model.output(x if decoder.norm is None else decoder.norm(x))[:, 0].numpy(
-            force=True
-        )
+        logits = self.model.output(x if decoder.norm is None else decoder.norm(x))
+        return logits[:, 0].numpy(force=True)
 
     @torch.inference_mode()
     def reorder(self, parents: Integer[np.ndarray, "inputs beams"]) -> None:

@@ -1,6 +1,7 @@
 """A port with faults to order. It shares no code with the variants that the search tries."""
 
 import math
+from fnmatch import fnmatch
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +20,8 @@ FAULTS = {
     "final norm": "final-norm",
     "no residual": "residual",
     "no residual in one place": "residual",
+    "no residual in the encoder's feed-forward": "residual",
+    "no residual around self-attention": "residual",
     "residual after norm": "residual",
     "unscaled tokens": "embedding-scale",
     "tokens times d_model in the encoder": "embedding-scale",
@@ -71,6 +74,7 @@ UNSCORED = (
     "no target padding mask",
     "target padding along queries",
     "relu at the end",
+    "pre-norm in the encoder",
 )
 
 
@@ -203,12 +207,18 @@ class Faulty:
         ):
             return x
         pre = self.config.norm_first or "pre-norm" in self.faults
+        pre |= "pre-norm in the encoder" in self.faults and name.startswith("encoder")
         y = self.steps[name] = sublayer(name, self.norm(name + "_norm", x) if pre else x)
         if "dropout" in self.faults:
             rate = self.config.dropout
             y = y * (self.random.random(y.shape) >= rate) / (1 - rate)
-        lost = "no residual in one place" in self.faults and name == "decoder.layers.1.feed_forward"
-        if lost or ("no residual" in self.faults and name.endswith("feed_forward")):
+        lost = {
+            "no residual": "*feed_forward",
+            "no residual in one place": "decoder.layers.1.feed_forward",
+            "no residual in the encoder's feed-forward": "encoder*feed_forward",
+            "no residual around self-attention": "*self_attention",
+        }
+        if fnmatch(name, self.pick("", lost)):
             x = 0
         if "residual after norm" in self.faults:
             return x + self.norm(name + "_norm", y)

@@ -110,6 +110,8 @@ def test_choices_and_three_mistakes_are_found_together():
     [
         ("no residual in one place", "sinusoid halves", "eps outside"),
         ("pre-norm", "unscaled tokens", "base 5000"),
+        ("no residual in the encoder's feed-forward", "gelu"),
+        ("no residual around self-attention", "unscaled scores"),
         ("float16", "eps 1e-6"),
         ("first layer repeated", "scores over 8"),
     ],
@@ -119,6 +121,16 @@ def test_a_fault_is_found_behind_one_that_hides_it(faults):
     result = triptych.check(port(*faults))
     assert ids(result) == {FAULTS[fault] for fault in faults}
     assert not result.unexplained
+
+
+def test_pre_norm_in_the_encoder_alone_is_not_blamed_on_cross_attention():
+    result = triptych.check(port("pre-norm in the encoder"))
+    assert (ids(result), result.unexplained) == ({"norm-order"}, None)
+
+
+def test_low_precision_is_not_blamed_once_float32_reproduces_the_port(monkeypatch):
+    monkeypatch.setattr(behaviour, "rounding", lambda *_: (3e-3, "a ReLU's kink"))
+    assert ids(triptych.check(port("unscaled scores"), SMALL)) == {"attention-scale"}
 
 
 def test_a_skipped_sublayer_is_not_taken_for_pre_norm():

@@ -102,8 +102,10 @@ def rounding(
         return port(replace(probe, weights=port.constrain(weights)))["output"]
 
     middle, mean = nudged(0), (nudged(1) + nudged(-1)) / 2
-    rough = 2 * change(mean, middle, probe.real)
-    if not ROUGH < rough < 0.1:
+    rough, rows = 2 * change(mean, middle, probe.real), np.arange(len(output))[:, None]
+    # Rounding shakes every row. A ReLU that crosses its kink shakes one.
+    by_row = [2 * change(mean, middle, probe.real & (rows == row)) for row in rows]
+    if not ROUGH < rough < 0.1 or np.median([x for x in by_row if x]) < ROUGH / 2:
         return 0.0, ""
     evidence = (
         f"when the weights move by {figure(NUDGE)} of their size, its output jumps by "

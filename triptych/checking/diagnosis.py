@@ -101,6 +101,10 @@ def _investigate(
     if not complete:
         variant = search.run(variant)
         complete = search.explains(variant)
+    exact = Search(Lab(lab.port, lab.ladder, lab.softmax), progress)
+    if lab.noise and complete and exact.explains(variant):  # what seemed rounding was a fault
+        search, lab = exact, exact.lab
+        causes = [cause for cause in causes if cause.id != "low-precision"]
     probes = search.whole(variant) if complete and not variant else search.probes(variant)
     matched = [probe for probe in probes if lab.confirms(variant, probe)]
     progress("Measuring each cause")
@@ -160,7 +164,7 @@ def _ruled_out(matched: list[Probe], failed: list[Probe]) -> list[str]:
         )
         if good - bad:
             which = first_few(sorted(good - bad)) if bad else f"every {kind} sublayer"
-            ruled_out.append(f"{which}: it matches when switched on alone")
+            ruled_out.append(f"{which}: each matches when switched on alone")
     if any(probe.label.startswith("the embedding") for probe in matched):
         ruled_out.append("the last stack's embedding and the output layer: they match alone")
     return ruled_out

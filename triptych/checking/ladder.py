@@ -85,7 +85,7 @@ class Ladder:
         yield from (bare, norms)
         yield self._faint(variant, norms, *FAINT)
         yield self._faint(variant, norms, *FAINTEST)
-        yield from self._sublayers(variant, only, set(cuts) - set(bridges))
+        yield from self._sublayers(variant, bridges, set(cuts) - set(bridges))
         yield self._faint(variant, self.ordinary, *FAINTEST)
 
     def faint_gains(self) -> Probe:
@@ -97,14 +97,19 @@ class Ladder:
 
         return self._once("gains", make)
 
-    def _sublayers(self, variant: Variant, only: MakeProbe, cuts: set[str]) -> Iterator[Probe]:
+    def _sublayers(
+        self, variant: Variant, bridges: tuple[str, ...], cuts: set[str]
+    ) -> Iterator[Probe]:
         """From the output backwards: what cuts the stream must stay on to show the rest."""
         config, last = self.config, self.config.stacks[-1]
+        only = partial(self._only, bridges)
         support: tuple[str, ...] = ()
         window = f"decoder.layers.{config.num_decoder_layers - 1}.cross_attention"
         for stack in reversed(config.stacks):
             if stack != last:
                 support += (f"{window}.",)
+                if any(site.startswith(stack) for site in bridges):  # no bridges, to show the cuts
+                    yield self._only((), "the encoder's embedding alone", support, (stack,))
                 label = "the encoder's norms alone"
                 yield only(label, support + self._norms(stack), (stack,))
             sites = [site for site in reversed(sublayer_sites(config)) if site.startswith(stack)]

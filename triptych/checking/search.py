@@ -178,6 +178,10 @@ class Search:
             return site.startswith(focus) or any(place.startswith(f"{site}.") for place in focus)
 
         def shows(knob: str, site: str, value: Any) -> bool:
+            # Even a silent encoder's wiring lies between its embedding and cross-attention.
+            is_wiring = knob == "norm_first" or (knob, value) == ("residual", "none")
+            if is_wiring and site.startswith("encoder") and "encoder.embedding" in focus:
+                return True
             if site not in sites and value not in sites:
                 return False
             if knob != "source" or site in active or value in active:
@@ -199,8 +203,8 @@ class Search:
     def _best(self, variants: list[Variant], probes: list[Probe]) -> Variant:
         """The one closest on the other probes. Isolating ones cost little, so they go first."""
         variants = sorted(variants, key=_complexity)[:MOST_TIES]
-        if ("residual", "none") in groups(variants[0]):  # only its own ladder sees past that
-            probes = list(dict.fromkeys(self.probes(variants[0]) + probes))
+        if cut := next((v for v in variants if ("residual", "none") in groups(v)), None):
+            probes = list(dict.fromkeys(self.probes(cut) + probes))  # its ladder sees past the cut
         for whole in (False, True):
             totals = dict.fromkeys(range(len(variants)), 0.0)
             for probe in (probe for probe in probes if probe.whole == whole):
