@@ -34,8 +34,9 @@ class LayerCache(NamedTuple):
     memory: list[Slots]  # those of cross-attention, computed once
 
 
+@partial(jax.jit, donate_argnames="cache")  # donated, so that it is written in place
 def layer_step(
-    layer: DecoderLayer,
+    flat_layer: Flat,
     cache: LayerCache,
     x: States,
     start: int,
@@ -43,6 +44,7 @@ def layer_step(
     src_mask: SourceMask | None,
 ) -> tuple[States, LayerCache]:
     """A `DecoderLayer` on the new tokens alone, whose keys and values go in from slot `start`."""
+    layer: DecoderLayer = flat_layer.restored()
     h = layer.self_attention_norm.before(x)
     own = [
         jax.lax.dynamic_update_slice_in_dim(slots, new.swapaxes(1, 2), start, axis=2)
@@ -119,9 +121,8 @@ class Cache:
         grown = (grow(x, (room * beams, width)).reshape(room, -1) for x in (tokens, positions))
         x = _embed(self.flat_embedding, *grown)
         for index, layer in enumerate(self.flat_layers):
-            x, self.layers[index] = _step(
-                layer, self.layers[index], x, start, tgt_mask, self.src_mask
-            )
+            cache = self.layers[index]
+            x, self.layers[index] = layer_step(layer, cache, x, start, tgt_mask, self.src_mask)
         last = np.arange(beams) * width + new - 1
         return np.asarray(_predict(self.flat_output, x, last))[:rows]
 
@@ -146,11 +147,6 @@ class Cache:
         others = np.arange(beams).repeat(new) != np.arange(beams)[:, None]
         self.hidden[:inputs, :, start:end] = others | padding.reshape(inputs, 1, -1)
         self.length, self.filled = self.length + new, end
-
-
-@partial(jax.jit, donate_argnames="cache")  # donated, so that it is written in place
-def _step(layer: Flat, cache: LayerCache, *arguments: Any) -> tuple[States, LayerCache]:
-    return layer_step(layer.restored(), cache, *arguments)
 
 
 @jax.jit
