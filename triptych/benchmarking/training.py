@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,7 +18,6 @@ from triptych.training.processes import halve_the_cpu
 from triptych.training.steps import TRAINABLE, mean_loss
 
 _LEARNING_RATE = 1e-4
-_FOR_LIFE = ExitStack()  # of a contestant's process
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,8 @@ def _build_ours(impl: str, task: Training, seat: Seat) -> Runner:
     halve_the_cpu(impl, seat.device)  # as `train` does
     module = seat.backend(impl).module("training")
     state = TrainingState.start(dict(task.model.source().weights()))
-    return _runner(module.Trainer(task.model.config, state, SETTINGS, seat.device), task.packed)
+    trainer = module.Trainer(task.model.config, state, SETTINGS, seat.device)
+    return _runner(trainer, task.packed, seat)
 
 
 def _build_stock(task: Training, seat: Seat) -> Runner:
@@ -61,11 +60,12 @@ def _build_stock(task: Training, seat: Seat) -> Runner:
 
     seat.backend("torch")
     weights = dict(task.model.source().weights())
-    return _runner(StockTrainer(task.model.config, weights, SETTINGS, seat.device), task.padded)
+    trainer = StockTrainer(task.model.config, weights, SETTINGS, seat.device)
+    return _runner(trainer, task.padded, seat)
 
 
-def _runner(trainer: Any, batches: Sequence[PackedBatch]) -> Runner:
-    _FOR_LIFE.enter_context(reusing_memory())  # as `train` does, and the peer gains from it too
+def _runner(trainer: Any, batches: Sequence[PackedBatch], seat: Seat) -> Runner:
+    seat.for_life.enter_context(reusing_memory())  # as `train` does; the peer gains from it too
     before = mean_loss(trainer.loss, batches)
     return Runner(
         lambda: [trainer.step(batch, _LEARNING_RATE) for batch in batches],

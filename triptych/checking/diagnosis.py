@@ -101,10 +101,11 @@ def _investigate(
     if not complete:
         variant = search.run(variant)
         complete = search.explains(variant)
-    exact = Search(Lab(lab.port, lab.ladder, lab.softmax), progress)
-    if lab.noise and complete and exact.explains(variant):  # what seemed rounding was a fault
-        search, lab = exact, exact.lab
-        causes = [cause for cause in causes if cause.id != "low-precision"]
+    if lab.noise and complete:
+        exact = Search(Lab(lab.port, lab.ladder, lab.softmax), progress)
+        if exact.explains(variant):  # what seemed rounding was a fault
+            search, lab = exact, exact.lab
+            causes = [cause for cause in causes if cause.id != "low-precision"]
     probes = search.whole(variant) if complete and not variant else search.probes(variant)
     matched = [probe for probe in probes if lab.confirms(variant, probe)]
     progress("Measuring each cause")

@@ -7,7 +7,6 @@ the others. The ladder starts with nothing switched on, and ends with everything
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -30,8 +29,6 @@ from triptych.checking.variant import Run
 FAINT = (5e-3, 2e-3)
 FAINTEST = (5e-5, 5e-3)
 LONG = Sizes(1, 33, 29)
-
-MakeProbe = Callable[..., Probe]  # `Ladder._only`, with its bridges bound
 
 
 class Ladder:
@@ -73,10 +70,9 @@ class Ladder:
         ]
         has_room = config.d_ff >= 2 * config.d_model
         bridges = tuple(site for site in cuts if site.endswith("feed_forward") and has_room)
-        only = partial(self._only, bridges)
         label, focus = "the embedding and the output layer alone", (last, "output")
-        bare = only(label, (), focus)
-        norms = only(f"the {last}'s norms alone", self._norms(last), focus)
+        bare = self._only(bridges, label, (), focus)
+        norms = self._only(bridges, f"the {last}'s norms alone", self._norms(last), focus)
         # The first has no bridges, and so shows the cuts themselves.
         for probe in dict.fromkeys([self._only((), label, (), focus), bare]):
             yield self._scaled_tokens(probe, 1e7, "tokens that drown the positions")
@@ -102,7 +98,6 @@ class Ladder:
     ) -> Iterator[Probe]:
         """From the output backwards: what cuts the stream must stay on to show the rest."""
         config, last = self.config, self.config.stacks[-1]
-        only = partial(self._only, bridges)
         support: tuple[str, ...] = ()
         window = f"decoder.layers.{config.num_decoder_layers - 1}.cross_attention"
         for stack in reversed(config.stacks):
@@ -111,7 +106,7 @@ class Ladder:
                 if any(site.startswith(stack) for site in bridges):  # no bridges, to show the cuts
                     yield self._only((), "the encoder's embedding alone", support, (stack,))
                 label = "the encoder's norms alone"
-                yield only(label, support + self._norms(stack), (stack,))
+                yield self._only(bridges, label, support + self._norms(stack), (stack,))
             sites = [site for site in reversed(sublayer_sites(config)) if site.startswith(stack)]
             staged = f"{stack}.layers.0."  # the one layer that is sure to see the tokens
             if cuts.isdisjoint(sites):
@@ -125,19 +120,19 @@ class Ladder:
                 if support and stack == last:
                     focus += (f"{last}.embedding", *(s for s in support if "attention" in s))
                 if site.endswith("attention") and site.startswith(staged):
-                    yield from self._attention_by_stages(only, site, support, focus)
-                yield only(f"{site} alone", (*support, site), focus)
+                    yield from self._attention_by_stages(bridges, site, support, focus)
+                yield self._only(bridges, f"{site} alone", (*support, site), focus)
                 if site in cuts:
                     support += (site,)
 
     def _attention_by_stages(
-        self, only: MakeProbe, site: str, support: tuple[str, ...], focus: tuple[str, ...]
+        self, bridges: tuple[str, ...], site: str, support: tuple[str, ...], focus: tuple[str, ...]
     ) -> Iterator[Probe]:
         """Constant values, then values that are averaged evenly, then scores. All unpadded."""
         end = (*support, f"{site}.output", f"{site}_norm")
         stages = {"end": f"{site}.value.bias", "values": f"{site}.value", "scores": site}
         for stage, on in stages.items():
-            yield only(f"the {stage} of {site}", (*end, on), focus, self._unpadded)
+            yield self._only(bridges, f"the {stage} of {site}", (*end, on), focus, self._unpadded)
 
     def _once(self, key: Hashable, make: Callable[[], Probe]) -> Probe:
         """Results are remembered by probe, so an equal probe must be the same object."""
