@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from shared.errors import InputError
 from triptych.benchmarking import Results, load_results
 from triptych.benchmarking.tables import markdown
+from triptych_specs.errors import InputError
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 RESULTS = Path(__file__).with_name("results")

@@ -3,14 +3,14 @@
 from benchmarks.peers.forward import PEERS
 from benchmarks.peers.generating import CTRANSLATE2, TRANSFORMERS
 from benchmarks.suite import Options
-from shared.errors import InputError
-from triptych.batches import random_batch
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Workload
 from triptych.benchmarking.forward import build_forward, forward_workload
 from triptych.benchmarking.generating import Generation, build_generation, generation_workload
 from triptych.benchmarking.models import Stored, ours
-from triptych.sources import resolve
+from triptych.loading.sources import resolve
+from triptych.running.batches import random_batch
+from triptych_specs.errors import InputError
 
 FORWARD = [*ours(build_forward, "written", "tuned"), *PEERS]
 GENERATING = [*ours(build_generation, "tuned"), TRANSFORMERS, CTRANSLATE2]

@@ -5,12 +5,12 @@ from dataclasses import replace
 from benchmarks import lineups, targets
 from benchmarks.peers.generating import TRANSFORMERS
 from benchmarks.suite import Options, main
-from shared.counts import count_parameters
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
 from triptych.benchmarking.generating import build_generation
 from triptych.benchmarking.models import ours
 from triptych.benchmarking.results import Race
+from triptych_specs.counts import count_parameters
 
 CONTESTANTS = [*ours(build_generation, "tuned"), TRANSFORMERS]
 

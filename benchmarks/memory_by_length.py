@@ -5,13 +5,13 @@ import platform
 
 from benchmarks import targets
 from benchmarks.suite import Options, main
-from triptych.batches import random_batch
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant, Kind, Runner, Seat
 from triptych.benchmarking.forward import Forward, build_forward, forward_workload
 from triptych.benchmarking.models import Stored, ours
 from triptych.benchmarking.results import Race
-from triptych.sources import resolve
+from triptych.loading.sources import resolve
+from triptych.running.batches import random_batch
 
 LENGTHS, QUICK_LENGTHS = (512, 2048, 5120), (256, 512)
 LONGEST_AS_WRITTEN = 2048

@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 import triptych
-from triptych import terminal
-from triptych.hardware import describe_hardware, versions
+from triptych.output import terminal
+from triptych.system.hardware import describe_hardware, versions
 from triptych.training import train
 from triptych.training.corpus import read_corpus
 from triptych.training.folder import RunFolder

@@ -4,13 +4,13 @@ import numpy as np
 
 from benchmarks import lineups, targets
 from benchmarks.suite import Options, main
-from triptych.batches import make_batch
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
 from triptych.benchmarking.forward import forward_workload
 from triptych.benchmarking.models import Stored
 from triptych.benchmarking.results import Race
-from triptych.sources import resolve
+from triptych.loading.sources import resolve
+from triptych.running.batches import make_batch
 
 CONTESTANTS = lineups.FORWARD
 

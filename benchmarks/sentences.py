@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from shared.errors import InputError
-from triptych.textfiles import read_lines
+from triptych.system.textfiles import read_lines
+from triptych_specs.errors import InputError
 
 COUNT = 32
 _START, _END, _FIRST_WORD = 1, 2, 3  # 0 is padding

@@ -12,13 +12,13 @@ from typing import NoReturn
 
 from benchmarks import WORKLOADS
 from benchmarks.sentences import MODEL_WRITTEN, Sentences, read_sentences
-from shared.errors import InputError, did_you_mean
-from triptych import terminal
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant, choose, parse_only
 from triptych.benchmarking.machine import start_results
 from triptych.benchmarking.results import Entry, Race, Results, make_folder
 from triptych.benchmarking.tables import describe_machine, terminal_race
+from triptych.output import terminal
+from triptych_specs.errors import InputError, did_you_mean
 
 ROUNDS, QUICK_ROUNDS = 3, 1
 

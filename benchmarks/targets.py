@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from triptych.backends import IMPLEMENTATIONS
 from triptych.benchmarking.results import Entry, Machine, Race, Target
 from triptych.benchmarking.tables import format_seconds
-from triptych.terminal import format_bytes
+from triptych.output.terminal import format_bytes
+from triptych.running.backends import IMPLEMENTATIONS
 
 ALL_THREE = tuple(f"{impl}-tuned" for impl in IMPLEMENTATIONS)
 

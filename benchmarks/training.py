@@ -4,16 +4,16 @@ import numpy as np
 
 from benchmarks import targets
 from benchmarks.suite import Options, main
-from shared.training import PackedBatch
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
 from triptych.benchmarking.models import Stored
 from triptych.benchmarking.results import Race
 from triptych.benchmarking.training import TRAINERS, Training, training_workload
-from triptych.sources import resolve
+from triptych.loading.sources import resolve
 from triptych.training.packing import Packer, assemble
 from triptych.training.recipe import Recipe, make_recipe
 from triptych.training.subwords import END_ID, START_ID
+from triptych_specs.training import PackedBatch
 
 CONTESTANTS = TRAINERS
 

@@ -10,8 +10,8 @@ from jaxtyping import Float
 
 from impl_flax.masks import Mask
 from impl_flax.primitives import HIGHEST, Linear
-from shared.config import TransformerConfig
-from shared.tracing import Record, no_record
+from triptych_specs.config import TransformerConfig
+from triptych_specs.tracing import Record, no_record
 
 Scores = Float[Array, "batch heads queries keys"]
 PerQuery = Float[Array, "batch queries heads d_head"]

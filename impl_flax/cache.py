@@ -23,7 +23,7 @@ from impl_flax.flat import Flat
 from impl_flax.layers import DecoderLayer, Memory, SourceMask, States
 from impl_flax.masks import Mask
 from impl_flax.model import Transformer
-from shared.inputs import check_room, check_target
+from triptych_specs.inputs import check_room, check_target
 
 # A head's keys lie together, as its product with a query wants them.
 Slots = Float[Array, "inputs heads slots d_head"]

@@ -10,8 +10,8 @@ from jax import Array
 from jaxtyping import Float, Integer
 
 from impl_flax.primitives import HIGHEST, LayerNorm
-from shared.config import Stack, TransformerConfig
-from shared.tracing import Record, no_record
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.tracing import Record, no_record
 
 Ids = Integer[Array | np.ndarray, "#batch len"]
 Vectors = Float[Array, "#batch len d_model"]

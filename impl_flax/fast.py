@@ -24,7 +24,7 @@ from impl_flax.layers import ACTIVATIONS, FeedForward, States
 from impl_flax.masks import Mask
 from impl_flax.model import Transformer, padding_mask, peek
 from impl_flax.primitives import HIGHEST, check_x64
-from shared.inputs import check_memory, check_product_dtype, check_source, check_target
+from triptych_specs.inputs import check_memory, check_product_dtype, check_source, check_target
 
 Rows = Shaped[Array, "batch len ..."]
 Packed = Shaped[Array, "1 tokens ..."]

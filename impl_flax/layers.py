@@ -11,8 +11,8 @@ from jaxtyping import Bool, Float
 from impl_flax.attention import MultiHeadAttention
 from impl_flax.masks import Mask
 from impl_flax.primitives import LayerNorm, Linear
-from shared.config import TransformerConfig
-from shared.tracing import Record, no_record
+from triptych_specs.config import TransformerConfig
+from triptych_specs.tracing import Record, no_record
 
 States = Float[Array, "batch len d_model"]
 Memory = Float[Array, "batch src_len d_model"]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Integer
 
-from shared.inputs import check_rank
+from triptych_specs.inputs import check_rank
 
 Mask = Bool[Array, "#batch 1 #queries keys"]
 

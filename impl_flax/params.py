@@ -8,10 +8,10 @@ import numpy as np
 from flax import nnx
 
 from impl_flax.primitives import check_x64, named_modules
-from shared.config import TransformerConfig
-from shared.counts import ParameterCount, part_of
-from shared.shapes import weight_shapes
-from shared.weights import Weight, Weights, checked_weights
+from triptych_specs.config import TransformerConfig
+from triptych_specs.counts import ParameterCount, part_of
+from triptych_specs.shapes import weight_shapes
+from triptych_specs.weights import Weight, Weights, checked_weights
 
 _WEIGHT_NAMES = {nnx.Linear: "kernel", nnx.Embed: "embedding", nnx.LayerNorm: "scale"}
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from shared.config import TransformerConfig
-from shared.errors import InputError
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError
 
 # On GPUs and TPUs, JAX rounds the inputs of a float32 product unless it is told not to.
 HIGHEST = jax.lax.Precision.HIGHEST

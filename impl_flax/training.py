@@ -20,10 +20,10 @@ from impl_flax.layers import States
 from impl_flax.masks import Mask, create_future_mask
 from impl_flax.model import Transformer
 from impl_flax.primitives import HIGHEST
-from shared import training as spec
-from shared.config import TransformerConfig
-from shared.training import PackedBatch, Rows, StepSettings, TrainingState
-from shared.weights import Weights
+from triptych_specs import training as spec
+from triptych_specs.config import TransformerConfig
+from triptych_specs.training import PackedBatch, Rows, StepSettings, TrainingState
+from triptych_specs.weights import Weights
 
 Parameters = dict[str, Float[Array, "..."]]
 

@@ -8,8 +8,8 @@ from numpy import ndarray
 
 from impl_numpy.masks import Mask
 from impl_numpy.primitives import Linear, Module
-from shared.config import TransformerConfig
-from shared.tracing import Record, no_record
+from triptych_specs.config import TransformerConfig
+from triptych_specs.tracing import Record, no_record
 
 Scores = Float[ndarray, "batch heads queries keys"]
 PerQuery = Float[ndarray, "batch queries heads d_head"]

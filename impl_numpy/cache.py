@@ -15,7 +15,7 @@ from numpy import ndarray
 from impl_numpy.layers import DecoderLayer, SourceMask, States
 from impl_numpy.masks import Mask
 from impl_numpy.model import Transformer
-from shared.inputs import check_room, check_target
+from triptych_specs.inputs import check_room, check_target
 
 # A head's keys lie together, as its product with a query wants them.
 Slots = Float[ndarray, "inputs heads slots d_head"]

@@ -7,8 +7,8 @@ from jaxtyping import Float, Integer
 from numpy import ndarray
 
 from impl_numpy.primitives import LayerNorm, Module, Table, loaded, unset
-from shared.config import Stack, TransformerConfig
-from shared.tracing import Record, no_record
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.tracing import Record, no_record
 
 Ids = Integer[ndarray, "#batch len"]
 Vectors = Float[ndarray, "#batch len d_model"]

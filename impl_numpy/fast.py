@@ -19,8 +19,8 @@ from impl_numpy.layers import ACTIVATIONS, AddAndNorm, FeedForward, States
 from impl_numpy.masks import Mask
 from impl_numpy.model import Transformer, padding_mask, peek
 from impl_numpy.primitives import Table
-from shared.errors import InputError
-from shared.inputs import check_memory, check_source, check_target
+from triptych_specs.errors import InputError
+from triptych_specs.inputs import check_memory, check_source, check_target
 
 Rows = Shaped[ndarray, "batch len ..."]
 Packed = Shaped[ndarray, "1 tokens ..."]

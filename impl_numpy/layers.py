@@ -16,8 +16,8 @@ from impl_numpy.primitives import (
     relu,
     silu,
 )
-from shared.config import TransformerConfig
-from shared.tracing import Record, no_record
+from triptych_specs.config import TransformerConfig
+from triptych_specs.tracing import Record, no_record
 
 States = Float[ndarray, "batch len d_model"]
 Memory = Float[ndarray, "batch src_len d_model"]

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Integer
 from numpy import ndarray
 
-from shared.inputs import check_rank
+from triptych_specs.inputs import check_rank
 
 Mask = Bool[ndarray, "#batch 1 #queries keys"]
 

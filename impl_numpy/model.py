@@ -12,11 +12,11 @@ from impl_numpy.embeddings import Embedding, Ids, TiedOutput
 from impl_numpy.layers import CrossMask, DecoderLayer, EncoderLayer, Memory, SourceMask, States
 from impl_numpy.masks import Mask, create_future_mask, create_padding_mask
 from impl_numpy.primitives import LayerNorm, Linear, Module
-from shared.config import TransformerConfig
-from shared.counts import ParameterCount
-from shared.inputs import check_call, check_memory, check_source, check_target
-from shared.tracing import Record, Recorder, no_record
-from shared.weights import Weight, Weights
+from triptych_specs.config import TransformerConfig
+from triptych_specs.counts import ParameterCount
+from triptych_specs.inputs import check_call, check_memory, check_source, check_target
+from triptych_specs.tracing import Record, Recorder, no_record
+from triptych_specs.weights import Weight, Weights
 
 SourceIds = Integer[ndarray, "batch src_len"]
 TargetIds = Integer[ndarray, "batch tgt_len"]

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from numpy import ndarray
 
 from impl_numpy.primitives import Module
-from shared.config import TransformerConfig
-from shared.counts import ParameterCount, part_of
-from shared.shapes import weight_shapes
-from shared.weights import Weight, Weights, checked_weights
+from triptych_specs.config import TransformerConfig
+from triptych_specs.counts import ParameterCount, part_of
+from triptych_specs.shapes import weight_shapes
+from triptych_specs.weights import Weight, Weights, checked_weights
 
 
 def load(model: Module, config: TransformerConfig, weights: Mapping[str, Weight]) -> None:

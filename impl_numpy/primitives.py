@@ -8,7 +8,7 @@ from jaxtyping import Float
 from numpy import ndarray
 from scipy.special import erf
 
-from shared.errors import InputError
+from triptych_specs.errors import InputError
 
 Values = Float[ndarray, "*shape"]
 

@@ -7,8 +7,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from impl_torch.masks import Mask
-from shared.config import TransformerConfig
-from shared.tracing import Record, no_record
+from triptych_specs.config import TransformerConfig
+from triptych_specs.tracing import Record, no_record
 
 Scores = Float[Tensor, "batch heads queries keys"]
 PerQuery = Float[Tensor, "batch queries heads d_head"]

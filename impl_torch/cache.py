@@ -17,7 +17,7 @@ from torch import Tensor
 from impl_torch.layers import DecoderLayer, SourceMask, States
 from impl_torch.masks import Mask
 from impl_torch.model import Transformer
-from shared.inputs import check_room, check_target
+from triptych_specs.inputs import check_room, check_target
 
 # A head's keys lie together, as its product with a query wants them.
 Slots = Float[Tensor, "inputs heads slots d_head"]

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from jaxtyping import Float, Integer
 from torch import Tensor, nn
 
-from shared.config import Stack, TransformerConfig
-from shared.tracing import Record, no_record
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.tracing import Record, no_record
 
 Ids = Integer[Tensor, "#batch len"]
 Vectors = Float[Tensor, "#batch len d_model"]

@@ -19,7 +19,7 @@ from impl_torch.embeddings import Embedding, TiedOutput, sinusoids
 from impl_torch.layers import ACTIVATIONS, FeedForward, States
 from impl_torch.masks import Mask
 from impl_torch.model import Transformer, padding_mask, peek
-from shared.inputs import check_memory, check_product_dtype, check_source, check_target
+from triptych_specs.inputs import check_memory, check_product_dtype, check_source, check_target
 
 Rows = Shaped[Tensor, "batch len ..."]
 Packed = Shaped[Tensor, "1 tokens ..."]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from impl_torch.attention import MultiHeadAttention
 from impl_torch.masks import Mask
-from shared.config import TransformerConfig
-from shared.tracing import Record, no_record
+from triptych_specs.config import TransformerConfig
+from triptych_specs.tracing import Record, no_record
 
 States = Float[Tensor, "batch len d_model"]
 Memory = Float[Tensor, "batch src_len d_model"]

@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Bool, Integer
 from torch import Tensor
 
-from shared.inputs import check_rank
+from triptych_specs.inputs import check_rank
 
 Mask = Bool[Tensor, "#batch 1 #queries keys"]
 

@@ -16,10 +16,10 @@ from impl_torch.embeddings import TiedOutput
 from impl_torch.layers import States
 from impl_torch.masks import Mask, create_future_mask
 from impl_torch.model import Transformer
-from shared import training as spec
-from shared.config import TransformerConfig
-from shared.training import PackedBatch, Rows, StepSettings, TrainingState
-from shared.weights import Weights
+from triptych_specs import training as spec
+from triptych_specs.config import TransformerConfig
+from triptych_specs.training import PackedBatch, Rows, StepSettings, TrainingState
+from triptych_specs.weights import Weights
 
 _ROWS_OF_LOGITS = 384  # few enough to stay in the cache, and enough for an efficient product
 

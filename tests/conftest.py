@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 @pytest.fixture(params=["torch", "flax", "numpy"])
 def backend(request):
     """Each implementation in turn."""
-    from triptych.backends import get_backend
+    from triptych.running.backends import get_backend
 
     backend = get_backend(request.param)
     with backend.running():

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from shared.config_files import PRESETS, make_config, read_table
 from triptych.cli import main
+from triptych.system.config_files import make_config, read_table
+from triptych_specs.presets import PRESETS
 
 ROOT = Path(__file__).parent.parent
 

@@ -12,7 +12,7 @@ from impl_torch.cache import Cache
 from tests.configs import VARIANTS
 from tests.support import preset, run_cli
 from triptych import count
-from triptych.batches import random_batch
+from triptych.running.batches import random_batch
 
 BIASES = dict.fromkeys(["attention_bias", "feed_forward_bias", "output_bias"], True)
 TUTORIAL = preset("tutorial").replace(src_vocab_size=700, tgt_vocab_size=900)

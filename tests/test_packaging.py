@@ -27,7 +27,7 @@ def test_an_installed_copy_runs_outside_the_checkout(tmp_path, route):
     pip("install", package, "--target", site)
 
     packages = {path.parent.name for path in site.glob("*/__init__.py")}
-    assert packages == {"triptych", "shared", "impl_torch", "impl_flax", "impl_numpy"}
+    assert packages == {"triptych", "triptych_specs", "impl_torch", "impl_flax", "impl_numpy"}
     for name in packages:
         assert (site / name / "py.typed").exists()
 

@@ -7,10 +7,10 @@ import pytest
 from tests.support import run_cli
 from tests.tiny_checkpoints import TEXTS, load_reference, reference_output, reference_tokens
 from triptych import count, load
-from triptych.agreement import step_error
-from triptych.backends import IMPLEMENTATIONS, get_backend
-from triptych.sources import resolve
-from triptych.text_batches import teacher_forced_batch
+from triptych.loading.sources import resolve
+from triptych.loading.text_batches import teacher_forced_batch
+from triptych.running.agreement import step_error
+from triptych.running.backends import IMPLEMENTATIONS, get_backend
 
 pytestmark = pytest.mark.pretrained
 

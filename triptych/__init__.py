@@ -4,33 +4,33 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shared.config import TransformerConfig
-    from shared.errors import InputError
-    from shared.weights import init_weights
     from triptych.benchmarking import bench
     from triptych.checking import assert_matches, check, check_module
     from triptych.comparing import compare
     from triptych.counting import count
-    from triptych.loading import load, save
+    from triptych.loading.loaded import load, save
+    from triptych.loading.sources import load_config
     from triptych.reporting import report, show
-    from triptych.sources import load_config
     from triptych.training import train
+    from triptych_specs.config import TransformerConfig
+    from triptych_specs.errors import InputError
+    from triptych_specs.weights import init_weights
 
 # Imported on first use, so that `triptych count` pays for nothing that it does not need.
 _HOMES = {
-    "InputError": "shared.errors",
-    "TransformerConfig": "shared.config",
+    "InputError": "triptych_specs.errors",
+    "TransformerConfig": "triptych_specs.config",
     "assert_matches": "triptych.checking",
     "bench": "triptych.benchmarking",
     "check": "triptych.checking",
     "check_module": "triptych.checking",
     "compare": "triptych.comparing",
     "count": "triptych.counting",
-    "init_weights": "shared.weights",
-    "load": "triptych.loading",
-    "load_config": "triptych.sources",
+    "init_weights": "triptych_specs.weights",
+    "load": "triptych.loading.loaded",
+    "load_config": "triptych.loading.sources",
     "report": "triptych.reporting",
-    "save": "triptych.loading",
+    "save": "triptych.loading.loaded",
     "show": "triptych.reporting",
     "train": "triptych.training",
 }

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from benchmarks.peers.positions import position_table
-from shared.config import TransformerConfig
 from triptych.benchmarking.contest import Contestant, Runner, Seat
 from triptych.benchmarking.forward import Forward
 from triptych.checkpoints.families import family_of
+from triptych_specs.config import TransformerConfig
 
 
 def build_stock(task: Forward, seat: Seat, fused: bool = True, compiled: bool = False) -> Runner:

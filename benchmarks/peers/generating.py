@@ -6,9 +6,9 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from triptych.batches import pad_rows
 from triptych.benchmarking.contest import Contestant, Runner, Seat
 from triptych.benchmarking.generating import Generation, Rows
+from triptych.running.batches import pad_rows
 
 
 def build_transformers(task: Generation, seat: Seat) -> Runner:

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 
 from impl_numpy.embeddings import sinusoids
-from shared.config import TransformerConfig
+from triptych_specs.config import TransformerConfig
 
 
 def position_table(config: TransformerConfig) -> Float[np.ndarray, "max_len d_model"]:

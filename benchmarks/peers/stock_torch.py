@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.peers.positions import position_table
-from shared.config import TransformerConfig
-from shared.weights import Weight
 from triptych.benchmarking.stock_layers import stock_stack
+from triptych_specs.config import TransformerConfig
+from triptych_specs.weights import Weight
 
 
 class StockTransformer(nn.Module):

@@ -4,14 +4,14 @@ import pytest
 
 from tests.benchmarking.support import output_of
 from tests.support import TINY, run_cli
-from triptych.batches import make_batch
 from triptych.benchmarking import load_results
 from triptych.benchmarking.contest import choose, parse_only
 from triptych.benchmarking.forward import build_forward, forward_workload, useful_flops
 from triptych.benchmarking.generating import Generation, build_generation, generation_workload
 from triptych.benchmarking.models import Stored, ours
 from triptych.benchmarking.profiling import profile
-from triptych.sources import resolve
+from triptych.loading.sources import resolve
+from triptych.running.batches import make_batch
 
 BATCH = make_batch(TINY, {"encoder": [[3, 4, 5], [6]], "decoder": [[7, 8], [9]]})
 

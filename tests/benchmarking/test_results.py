@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from shared.errors import InputError
 from tests.benchmarking.support import entry, race, results
 from triptych.benchmarking import load_results, plot_results
 from triptych.benchmarking.tables import markdown
+from triptych_specs.errors import InputError
 
 SAMPLE = Path(__file__).with_name("results_v1.json")
 

@@ -9,15 +9,15 @@ import pytest
 from benchmarks import WORKLOADS, document, suite, targets
 from benchmarks.peers.forward import PEERS
 from benchmarks.sentences import MODEL_WRITTEN, read_sentences
-from shared.errors import InputError
 from tests.benchmarking.support import MACHINE, entry, output_of, race, results
 from tests.support import TINY
-from triptych.batches import random_batch
 from triptych.benchmarking import load_results
 from triptych.benchmarking.contest import choose, parse_only
 from triptych.benchmarking.forward import forward_workload
 from triptych.benchmarking.models import Stored
-from triptych.sources import resolve
+from triptych.loading.sources import resolve
+from triptych.running.batches import random_batch
+from triptych_specs.errors import InputError
 
 PAPER = TINY.replace(tgt_vocab_size=37, tie_embeddings="all", output_bias=False)
 SMALL_ENCODER = TINY.replace(num_decoder_layers=0)

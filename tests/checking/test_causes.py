@@ -7,14 +7,14 @@ import impl_numpy
 import triptych
 from tests.checking.faulty import FAULTS, port, tracing_port
 from tests.support import TINY
-from triptych.backends import get_backend
 from triptych.checking import behaviour
 from triptych.checking.lab import Lab
 from triptych.checking.ladder import Ladder
 from triptych.checking.port import Port
 from triptych.checking.probes import Sizes
 from triptych.checking.variant import Run
-from triptych.terminal import quiet
+from triptych.output.terminal import quiet
+from triptych.running.backends import get_backend
 
 SMALL = TINY.replace(num_encoder_layers=1, num_decoder_layers=2)
 ONE_DECODER_LAYER = TINY.replace(num_encoder_layers=0, num_decoder_layers=1)

@@ -12,8 +12,8 @@ import impl_numpy
 from tests.checking.faulty import FAULTS, Faulty, port
 from tests.support import ROOT, TINY
 from triptych import check, init_weights
-from triptych.agreement import relative_error
-from triptych.batches import random_batch
+from triptych.running.agreement import relative_error
+from triptych.running.batches import random_batch
 
 GUIDE = (ROOT / "docs" / "porting.md").read_text(encoding="utf-8")
 TRAPS = re.findall(r"^\| ([^|]+) \| `([a-z-]+)` \| ([\d.e-]+) \|", GUIDE, re.MULTILINE)

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from tests.support import run_cli
 from tests.tiny_checkpoints import FAMILIES, TEXTS, load_reference, reference_output, save_tiny
 from triptych import InputError, count, load
-from triptych.agreement import step_error
-from triptych.backends import get_backend
-from triptych.sources import resolve
-from triptych.text_batches import teacher_forced_batch
+from triptych.loading.sources import resolve
+from triptych.loading.text_batches import teacher_forced_batch
+from triptych.running.agreement import step_error
+from triptych.running.backends import get_backend
 
 PAIRS = list(zip(TEXTS, TEXTS[::-1], strict=True))
 

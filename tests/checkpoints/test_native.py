@@ -12,7 +12,7 @@ from tests.configs import VARIANTS
 from tests.support import TINY
 from tests.tiny_checkpoints import TEXTS
 from triptych import InputError, init_weights, load, save
-from triptych.backends import IMPLEMENTATIONS
+from triptych.running.backends import IMPLEMENTATIONS
 
 SAMPLE = Path(__file__).with_name("format_1")
 

@@ -6,8 +6,8 @@ import impl_numpy
 from tests.configs import VARIANTS
 from tests.support import TINY
 from triptych import InputError, init_weights, load
-from triptych.agreement import relative_error
-from triptych.batches import random_batch
+from triptych.running.agreement import relative_error
+from triptych.running.batches import random_batch
 
 
 def make_model(backend, config, tuned):

@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given, settings
 
 import impl_numpy
-from shared.counts import count_parameters
-from shared.shapes import walk_shapes
 from tests.configs import VARIANTS, cases
 from tests.support import ROOT, TINY
 from triptych import init_weights
-from triptych.agreement import TOLERANCES, relative_error, step_error
-from triptych.backends import get_backend
-from triptych.batches import random_batch
+from triptych.running.agreement import TOLERANCES, relative_error, step_error
+from triptych.running.backends import get_backend
+from triptych.running.batches import random_batch
+from triptych_specs.counts import count_parameters
+from triptych_specs.shapes import walk_shapes
 
 
 def assert_trace_agrees(backend, config, sizes, dtype, compiled=False):

@@ -14,9 +14,9 @@ import impl_torch.fast
 from tests.configs import VARIANTS, cases
 from tests.support import TINY
 from triptych import InputError, init_weights
-from triptych.agreement import TOLERANCES, step_error
-from triptych.backends import get_backend
-from triptych.batches import Batch, random_batch
+from triptych.running.agreement import TOLERANCES, step_error
+from triptych.running.backends import get_backend
+from triptych.running.batches import Batch, random_batch
 
 
 def tuned_error(backend, config, batch, dtype="float32", products=None):

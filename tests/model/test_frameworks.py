@@ -14,8 +14,8 @@ import impl_torch
 from tests.configs import VARIANTS
 from tests.support import TINY
 from triptych import InputError, init_weights
-from triptych.agreement import relative_error
-from triptych.batches import random_batch
+from triptych.running.agreement import relative_error
+from triptych.running.batches import random_batch
 
 SMALL = TINY.replace(num_encoder_layers=1, num_decoder_layers=1)
 SRC, TGT = random_batch(TINY, 3, 7, 5).arguments.values()

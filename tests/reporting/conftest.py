@@ -5,7 +5,7 @@ import pytest
 import triptych
 from tests.reporting.support import MARKUP, NAME, TEXT, read_page, write_run
 from triptych.benchmarking.results import Entry, Machine, Race, Results
-from triptych.terminal import to_json
+from triptych.output.terminal import to_json
 
 
 @pytest.fixture(scope="session")

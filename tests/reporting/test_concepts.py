@@ -8,11 +8,11 @@ import textwrap
 import pytest
 
 from tests.support import ROOT
-from triptych.backends import IMPLEMENTATIONS
 from triptych.reporting.alignment import align
 from triptych.reporting.concepts import CONCEPTS
 from triptych.reporting.equations import typeset
 from triptych.reporting.excerpts import find_excerpt
+from triptych.running.backends import IMPLEMENTATIONS
 
 DEFINITIONS = [name for concept in CONCEPTS.values() for name in (*concept.code, *concept.more)]
 

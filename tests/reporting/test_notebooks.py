@@ -5,7 +5,7 @@ from rich.text import Text
 import impl_numpy
 import triptych
 from tests.reporting.support import MARKUP, NAME, parse
-from triptych.display import to_html
+from triptych.output.display import to_html
 
 
 def rows_of(result):

@@ -2,11 +2,11 @@ import re
 
 import pytest
 
-from shared.errors import InputError
 from tests.reporting.support import MARKUP, write_run
 from tests.support import ROOT
 from triptych.reporting.charts import Axis
 from triptych.reporting.runs import read_training
+from triptych_specs.errors import InputError
 
 
 def test_a_log_axis_gives_each_decade_the_same_room_and_keeps_the_rest_at_its_ends():

@@ -1,12 +1,12 @@
-"""The closed forms of shared/activations.py, against what PyTorch really holds."""
+"""The closed forms of triptych/sizing/activations.py, against what PyTorch really holds."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from impl_torch import Transformer
-from shared.activations import saved_activations, working_bytes
 from tests.support import TINY
+from triptych.sizing.activations import saved_activations, working_bytes
 
 VARIANTS = {
     "paper": {},

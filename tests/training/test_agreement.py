@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from shared.weights import init_weights
 from tests.support import TINY, run_cli
-from triptych.batches import random_batch
 from triptych.comparing import gradients, lockstep
-from triptych.terminal import quiet
+from triptych.output.terminal import quiet
+from triptych.running.batches import random_batch
 from triptych.training.steps import trainer_class
+from triptych_specs.weights import init_weights
 
 SHALLOW = {"num_encoder_layers": 1, "num_decoder_layers": 1}
 CONFIG = TINY.replace(**SHALLOW)

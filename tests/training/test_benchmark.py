@@ -7,16 +7,16 @@ import torch
 
 from benchmarks import training as script
 from impl_torch.training import Trainer
-from shared.training import StepSettings, TrainingState
-from shared.weights import init_weights
 from tests.support import TINY, run_cli
-from triptych.batches import random_batch
 from triptych.benchmarking.models import Stored
 from triptych.benchmarking.stock_training import StockTrainer
 from triptych.benchmarking.training import training_workload
 from triptych.comparing.objective import with_labels
-from triptych.sources import resolve
+from triptych.loading.sources import resolve
+from triptych.running.batches import random_batch
 from triptych.training.recipe import make_recipe
+from triptych_specs.training import StepSettings, TrainingState
+from triptych_specs.weights import init_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 

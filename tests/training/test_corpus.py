@@ -2,10 +2,10 @@ import gzip
 
 import pytest
 
-from shared.errors import InputError
 from triptych.training.corpus import Corpus, PairCounts, encode_corpus, read_corpus
 from triptych.training.subwords import END_ID, SMALLEST_VOCABULARY, train_tokenizer
 from triptych.training.toy import toy_corpora
+from triptych_specs.errors import InputError
 
 BYTES_ONLY = train_tokenizer(["a"], SMALLEST_VOCABULARY)
 

@@ -14,7 +14,7 @@ import torch.distributed
 
 from tests.support import ROOT
 from tests.training.support import assert_same_run
-from triptych.hardware import usable_cores
+from triptych.system.hardware import usable_cores
 from triptych.training.corpus import Corpus, encode_corpus
 from triptych.training.folder import RunFolder
 from triptych.training.packing import Packer, Position

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 
 import impl_torch
-from shared.training import StepSettings, TrainingState, dropout_noise, dropout_offsets
-from shared.weights import init_weights
 from tests.support import TINY
 from triptych.training.packing import Packer
 from triptych.training.recipe import Recipe
 from triptych.training.steps import TRAINABLE, trainer_class
+from triptych_specs.training import StepSettings, TrainingState, dropout_noise, dropout_offsets
+from triptych_specs.weights import init_weights
 
 CONFIG = TINY.replace(num_encoder_layers=1, num_decoder_layers=1, dropout=0.0)
 WEIGHTS = init_weights(CONFIG, dtype="float64")

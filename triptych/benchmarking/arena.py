@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from shared.errors import InputError, require_at_least
-from triptych.backends import get_backend
 from triptych.benchmarking.contest import Contestant, Seat, Workload
 from triptych.benchmarking.process import Process, Withdrawn
 from triptych.benchmarking.results import Entry, Machine, Race
-from triptych.hardware import usable_cores
-from triptych.terminal import Progress, quiet
+from triptych.output.terminal import Progress, quiet
+from triptych.running.backends import get_backend
+from triptych.system.hardware import usable_cores
+from triptych_specs.errors import InputError, require_at_least
 
 
 @dataclass

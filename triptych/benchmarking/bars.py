@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from triptych.benchmarking.results import Race
 from triptych.benchmarking.tables import format_seconds
-from triptych.terminal import format_bytes
+from triptych.output.terminal import format_bytes
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,6 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from shared.config import TransformerConfig
-from shared.counts import count_parameters
-from shared.errors import InputError, require_at_least
-from shared.shapes import choose_lengths, walk_shapes
-from triptych.batches import Batch, random_batch
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import choose, parse_only
 from triptych.benchmarking.forward import build_forward, forward_workload
@@ -17,11 +12,17 @@ from triptych.benchmarking.machine import start_results
 from triptych.benchmarking.models import Stored, ours
 from triptych.benchmarking.results import Results
 from triptych.benchmarking.training import TRAINERS, Training, training_workload
-from triptych.comparing.memory import bytes_to_train, require_memory
+from triptych.comparing.memory import bytes_to_train
 from triptych.comparing.objective import with_labels
 from triptych.generation.settings import GenerationSettings
-from triptych.sources import ModelName, resolve
-from triptych.terminal import Progress, quiet
+from triptych.loading.sources import ModelName, resolve
+from triptych.output.terminal import Progress, quiet
+from triptych.running.batches import Batch, random_batch
+from triptych.system.memory import require_memory
+from triptych_specs.config import TransformerConfig
+from triptych_specs.counts import count_parameters
+from triptych_specs.errors import InputError, require_at_least
+from triptych_specs.shapes import choose_lengths, walk_shapes
 
 _DEFAULT_LENGTH = 32
 _BYTES_PER_PROCESS = 300_000_000

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from shared.errors import InputError, did_you_mean
-from triptych.backends import Backend, device_for, get_backend
+from triptych.running.backends import Backend, device_for, get_backend
+from triptych_specs.errors import InputError, did_you_mean
 
 Kind = Literal["written", "tuned", "bfloat16", "peer"]
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from shared.config import TransformerConfig
-from shared.costs import forward_flops
-from triptych.agreement import TOLERANCES, relative_error
-from triptych.backends import HostArray
-from triptych.batches import Batch
 from triptych.benchmarking.contest import Kind, Runner, Seat, Workload
 from triptych.benchmarking.models import Stored
+from triptych.running.agreement import TOLERANCES, relative_error
+from triptych.running.backends import HostArray
+from triptych.running.batches import Batch
+from triptych.sizing.costs import forward_flops
+from triptych_specs.config import TransformerConfig
 
 
 @dataclass(frozen=True)

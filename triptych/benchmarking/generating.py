@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from shared.config import TransformerConfig
-from shared.costs import decoding_flops, forward_flops
 from triptych.benchmarking.contest import Kind, Runner, Seat, Workload
 from triptych.benchmarking.models import Stored
 from triptych.generation.settings import GenerationSettings
-from triptych.loading import LoadedModel
+from triptych.loading.loaded import LoadedModel
+from triptych.sizing.costs import decoding_flops, forward_flops
+from triptych_specs.config import TransformerConfig
 
 Rows = list[list[int]]
 

@@ -12,12 +12,12 @@ import numpy as np
 import psutil
 from threadpoolctl import threadpool_info
 
-from triptych.agreement import TOLERANCES, relative_error
-from triptych.backends import LABELS, HostArray
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant, Runner, Seat, Workload
 from triptych.benchmarking.results import Machine, Results
-from triptych.hardware import cpu_name, versions
+from triptych.running.agreement import TOLERANCES, relative_error
+from triptych.running.backends import LABELS, HostArray
+from triptych.system.hardware import cpu_name, versions
 
 _LIBRARIES = {"torch": "torch", "flax": "jax", "numpy": "numpy"}
 _MATRIX_SIZES = {"cpu": 1024, "cuda": 4096}

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from shared.config import TransformerConfig
-from triptych.backends import IMPLEMENTATIONS, LABELS, device_for
 from triptych.benchmarking.contest import IMPORTS, Contestant, Kind, Runner, Seat
 from triptych.checkpoints.native import write_checkpoint
-from triptych.loading import LoadedModel, load
-from triptych.sources import Source, resolve
+from triptych.loading.loaded import LoadedModel, load
+from triptych.loading.sources import Source, resolve
+from triptych.running.backends import IMPLEMENTATIONS, LABELS, device_for
+from triptych_specs.config import TransformerConfig
 
 _ADJECTIVES: dict[Kind, str] = {"written": "as written", "tuned": "tuned", "bfloat16": "bfloat16"}
 

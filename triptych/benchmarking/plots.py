@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from triptych.benchmarking.bars import bars_of, longest_usual
 from triptych.benchmarking.results import Race, Results
-from triptych.terminal import printable
+from triptych.output.terminal import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-_PACKAGES = ("impl_torch", "impl_flax", "impl_numpy", "triptych", "shared")
+_PACKAGES = ("impl_torch", "impl_flax", "impl_numpy", "triptych", "triptych_specs")
 
 
 def profile(call: Callable[[], Any], count: int = 5) -> dict[str, float]:

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError, computed_field
 from rich.console import RenderableType
 
-from shared.config_files import read_table
-from shared.errors import InputError
 from triptych.benchmarking.contest import Kind
-from triptych.display import Displayable
-from triptych.terminal import to_json
+from triptych.output.display import Displayable
+from triptych.output.terminal import to_json
+from triptych.system.config_files import read_table
+from triptych_specs.errors import InputError
 
 FORMAT_VERSION = 1
 

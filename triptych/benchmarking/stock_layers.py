@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from impl_torch.layers import ACTIVATIONS
-from shared.config import Stack, TransformerConfig
-from shared.shapes import sublayers
-from shared.weights import Weight
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.shapes import sublayers
+from triptych_specs.weights import Weight
 
 _ATTENTIONS = {"self_attention": "self_attn", "cross_attention": "multihead_attn"}
 

@@ -8,10 +8,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from impl_torch import Transformer
-from shared.config import TransformerConfig
-from shared.training import PackedBatch, StepSettings
-from shared.weights import Weights
 from triptych.benchmarking.stock_layers import stock_stack
+from triptych_specs.config import TransformerConfig
+from triptych_specs.training import PackedBatch, StepSettings
+from triptych_specs.weights import Weights
 
 _IGNORED = -100
 

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from triptych.benchmarking.results import Entry, Machine, Race, Results, Target
-from triptych.terminal import format_bytes, heading, printable, table
+from triptych.output.terminal import format_bytes, heading, printable, table
 
 _VERDICTS = {True: ("met", "green"), False: ("MISSED", "red"), None: ("not judged", "yellow")}
 

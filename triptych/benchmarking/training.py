@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from shared.costs import training_flops
-from shared.training import PackedBatch, TrainingState
-from triptych.agreement import TOLERANCES
-from triptych.backends import LABELS
 from triptych.benchmarking.contest import IMPORTS, Contestant, Runner, Seat, Workload
 from triptych.benchmarking.models import Stored
 from triptych.comparing.objective import SETTINGS, reference_loss
+from triptych.running.agreement import TOLERANCES
+from triptych.running.backends import LABELS
+from triptych.sizing.costs import training_flops
 from triptych.training.allocator import reusing_memory
 from triptych.training.processes import halve_the_cpu
 from triptych.training.steps import TRAINABLE, mean_loss
+from triptych_specs.training import PackedBatch, TrainingState
 
 _LEARNING_RATE = 1e-4
 

@@ -7,8 +7,6 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from shared.errors import InputError, first_few
-from triptych.agreement import relative_error
 from triptych.checking.knobs import Variant
 from triptych.checking.lab import Lab, Output, Softmax
 from triptych.checking.port import Port
@@ -16,7 +14,9 @@ from triptych.checking.probes import TOLERANCE, Probe, neutral, plain_ids
 from triptych.checking.result import Cause, figure
 from triptych.checking.sizes import size_of_stale
 from triptych.checking.variant import Run
-from triptych.terminal import Progress
+from triptych.output.terminal import Progress
+from triptych.running.agreement import relative_error
+from triptych_specs.errors import InputError, first_few
 
 NUDGE = 1e-4  # of each weight: far below half precision's resolution, far above float32's
 ROUGH = 5e-5

@@ -5,9 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from impl_numpy.layers import ACTIVATIONS
-from shared.config import TransformerConfig
-from shared.errors import first_few
-from shared.shapes import weight_shapes
 from triptych.checking.knobs import (
     TENSOR_KNOBS,
     Variant,
@@ -23,6 +20,9 @@ from triptych.checking.probes import Probe
 from triptych.checking.result import Cause, figure, keywords, set_options
 from triptych.checking.sizes import right_padded, size_of
 from triptych.checking.wording import words
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import first_few
+from triptych_specs.shapes import weight_shapes
 
 MASK_KNOBS = ("padding", "future", "pad_id", "join")
 ROUNDING = 1e-12  # of float64, in which sizes are measured

@@ -6,9 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 import impl_numpy
-from shared.config import TransformerConfig
-from shared.errors import InputError, did_you_mean, first_few
-from triptych.agreement import TOLERANCES, relative_error, step_error
 from triptych.checking import behaviour
 from triptych.checking.causes import explain
 from triptych.checking.knobs import Variant
@@ -21,7 +18,10 @@ from triptych.checking.result import Cause, Diagnosis, Unexplained, figure
 from triptych.checking.search import Search
 from triptych.checking.sizes import right_padded
 from triptych.checking.variant import Run
-from triptych.terminal import Progress, quiet
+from triptych.output.terminal import Progress, quiet
+from triptych.running.agreement import TOLERANCES, relative_error, step_error
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError, did_you_mean, first_few
 
 MOST_SCANNED = 130  # tensors, each of which costs a call of the port
 

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from shared.errors import InputError, did_you_mean, require_at_least
 from triptych.checking.diagnosis import diagnose
 from triptych.checking.port import Forward, Port, their_code
 from triptych.checking.result import Diagnosis
-from triptych.sources import ModelName, load_config
-from triptych.terminal import Progress, quiet
+from triptych.loading.sources import ModelName, load_config
+from triptych.output.terminal import Progress, quiet
+from triptych_specs.errors import InputError, did_you_mean, require_at_least
 
 
 def check(

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
-from shared.config import Stack, TransformerConfig
-from shared.shapes import sublayers, weight_shapes
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.shapes import sublayers, weight_shapes
 
 Key = tuple[str, str]  # knob, site
 Variant = Mapping[Key, Any]

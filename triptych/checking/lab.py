@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from shared.errors import InputError
 from triptych.checking.knobs import Key, Variant
 from triptych.checking.ladder import Ladder
 from triptych.checking.port import Port
 from triptych.checking.probes import Probe
 from triptych.checking.variant import Impossible, Run
+from triptych_specs.errors import InputError
 
 Output = Float[np.ndarray, "batch len width"]
 Rows = Float[np.ndarray, "positions columns"]
@@ -29,7 +29,7 @@ class Softmax(NamedTuple):
 
 @dataclass(frozen=True)
 class Fit:
-    error: float  # as `triptych.agreement` defines it
+    error: float  # as `triptych.running.agreement` defines it
     score: float  # the mean log error per position: it rewards matching some positions exactly
     read: frozenset[Key] = frozenset()
 

@@ -10,8 +10,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from shared.config import Stack, TransformerConfig
-from shared.weights import Weights, init_weights
 from triptych.checking.knobs import Variant, sublayer_sites
 from triptych.checking.probes import (
     Probe,
@@ -23,6 +21,8 @@ from triptych.checking.probes import (
     plain_ids,
 )
 from triptych.checking.variant import Run
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.weights import Weights, init_weights
 
 # The size of the activations and the tolerance, which allows for cancelling the positions in
 # float32. At the first size epsilon rivals the variance; at the second, the standard deviation.

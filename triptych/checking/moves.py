@@ -6,8 +6,6 @@ from functools import cache
 from itertools import combinations, permutations, product
 from typing import Any
 
-from shared.config import TransformerConfig
-from shared.shapes import weight_shapes
 from triptych.checking import formulas
 from triptych.checking.knobs import (
     Variant,
@@ -19,6 +17,8 @@ from triptych.checking.knobs import (
     sublayer_sites,
 )
 from triptych.checking.probes import likely_pad_ids
+from triptych_specs.config import TransformerConfig
+from triptych_specs.shapes import weight_shapes
 
 EPSILONS = (1e-6, 1e-5, 1e-12, 1e-3, 1e-4, 1e-7, 1e-8, 1e-9)
 VARIANCES = ("n-1", "outside", "n-1 outside", "uncentred", "no root")

@@ -3,13 +3,13 @@
 import numpy as np
 from jaxtyping import Bool
 
-from shared.config import TransformerConfig
 from triptych.checking.knobs import Variant, scopes
 from triptych.checking.lab import Lab
 from triptych.checking.moves import sites_of
 from triptych.checking.probes import TOLERANCE, Probe
 from triptych.checking.result import Cause
 from triptych.checking.variant import Impossible, Run
+from triptych_specs.config import TransformerConfig
 
 Places = dict[Probe, Bool[np.ndarray, "batch len"]]
 

@@ -14,12 +14,12 @@ from typing import Any, TextIO
 import numpy as np
 from jaxtyping import Float
 
-from shared.config import TransformerConfig
-from shared.errors import InputError, did_you_mean
-from shared.shapes import weight_shapes
-from shared.weights import Weights
-from triptych.backends import get_backend
 from triptych.checking.probes import Probe
+from triptych.running.backends import get_backend
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError, did_you_mean
+from triptych_specs.shapes import weight_shapes
+from triptych_specs.weights import Weights
 
 Forward = Callable[[TransformerConfig, Weights, Any, Any], Any]
 Trace = dict[str, Float[np.ndarray, "..."]]

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from shared.config import TransformerConfig
-from shared.errors import InputError
 from triptych.checking import behaviour
 from triptych.checking.lab import Lab
 from triptych.checking.ladder import Ladder
 from triptych.checking.port import Port, PortCrash, Trace
 from triptych.checking.probes import TOLERANCE, Sizes
 from triptych.checking.result import Cause, figure
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError
 
 # All different, so that mixed-up axes show. A port that has mixed them up may need them equal.
 SIZES = (Sizes(5, 8, 7), Sizes(5, 7, 7), Sizes(7, 7, 7))

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from shared.config import Stack, TransformerConfig
-from shared.weights import Weights
-from triptych.agreement import TOLERANCES
-from triptych.batches import Ids, Padding
 from triptych.checking.knobs import is_gain
+from triptych.running.agreement import TOLERANCES
+from triptych.running.batches import Ids, Padding
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.weights import Weights
 
 TOLERANCE = TOLERANCES["float32"].output
 

@@ -9,10 +9,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from shared.config import TransformerConfig
-from shared.counts import ParameterCount, count_parameters
-from triptych.display import Displayable
-from triptych.terminal import printable, table
+from triptych.output.display import Displayable
+from triptych.output.terminal import printable, table
+from triptych_specs.config import TransformerConfig
+from triptych_specs.counts import ParameterCount, count_parameters
 
 
 def figure(value: float, digits: int = 2) -> str:
@@ -58,7 +58,7 @@ class Unexplained:
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis(Displayable):
-    """The answer of `check` and `check_module`. Errors are as `triptych.agreement` defines."""
+    """The answer of `check` and `check_module`. Errors are as `running.agreement` defines."""
 
     ok: bool
     config: TransformerConfig

@@ -8,7 +8,6 @@ comes closer is never kept.
 from collections.abc import Iterator
 from typing import Any
 
-from shared.counts import count_parameters
 from triptych.checking.fitting import tuned
 from triptych.checking.knobs import (
     TENSOR_KNOBS,
@@ -24,7 +23,8 @@ from triptych.checking.knobs import (
 from triptych.checking.lab import Fit, Lab
 from triptych.checking.moves import all_moves, sites_of
 from triptych.checking.probes import Probe, is_blank
-from triptych.terminal import Progress
+from triptych.output.terminal import Progress
+from triptych_specs.counts import count_parameters
 
 BEAM = (1, 5, 3, 2)  # the variants that are extended by a first move, a second, and so on
 MOST_TIES = 60  # each variant that matches is then run on every probe, which is the costly part

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from shared.config import Stack, TransformerConfig
-from shared.weights import Weights, init_weights
-from triptych.agreement import relative_error
-from triptych.batches import random_batch
 from triptych.checking.knobs import Variant
 from triptych.checking.probes import Probe
 from triptych.checking.variant import Impossible, Run
+from triptych.running.agreement import relative_error
+from triptych.running.batches import random_batch
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.weights import Weights, init_weights
 
 ROWS, LENGTH = 4, 8
 

@@ -7,12 +7,12 @@ import numpy as np
 from jaxtyping import Float
 from numpy import ndarray
 
-from shared.config import Stack, TransformerConfig
-from shared.shapes import sublayers
 from triptych.checking import formulas
 from triptych.checking.formulas import Hidden, Scores, States
 from triptych.checking.knobs import Key, Variant, defaults, key_stack, layer_sites
 from triptych.checking.probes import Probe, is_blank
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.shapes import sublayers
 
 
 class Impossible(Exception):

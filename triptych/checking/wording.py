@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shared.config import TransformerConfig
 from triptych.checking.moves import divisors, token_scales
 from triptych.checking.result import figure
+from triptych_specs.config import TransformerConfig
 
 
 class Words(NamedTuple):

@@ -2,16 +2,16 @@
 
 from functools import cached_property
 
-from shared.config import TransformerConfig
-from shared.config_files import read_table
-from shared.errors import InputError, first_few
 from triptych.checkpoints.families import family_of
 from triptych.checkpoints.files import Files
 from triptych.checkpoints.native import Native
 from triptych.checkpoints.stored_weights import StoredWeights
 from triptych.checkpoints.tensors import Stored, open_tensors
-from triptych.checkpoints.tokenization import Tokenizer
 from triptych.generation.settings import GenerationSettings
+from triptych.system.config_files import read_table
+from triptych.text.tokenization import Tokenizer
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError, first_few
 
 
 class Checkpoint:

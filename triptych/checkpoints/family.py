@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from shared.config import Activation, TransformerConfig
-from shared.errors import InputError
 from triptych.checkpoints.files import Files
+from triptych_specs.config import Activation, TransformerConfig
+from triptych_specs.errors import InputError
 
 if TYPE_CHECKING:
     from triptych.checkpoints.tensors import Stored
-    from triptych.checkpoints.tokenization import Tokenizer
     from triptych.generation.settings import GenerationSettings
+    from triptych.text.tokenization import Tokenizer
 
 _FIXED_FOR_ALL: dict[str, Any] = {"auto_map": None, "quantization_config": None, "pruned_heads": {}}
 _ACTIVATIONS: dict[str, Activation] = {
@@ -67,7 +67,7 @@ class Family(ABC):
         return self.config
 
     def tokenizer(self, files: Files) -> "Tokenizer | None":
-        from triptych.checkpoints.tokenization import JsonTokenizer
+        from triptych.text.tokenization import JsonTokenizer
 
         path = files.find("tokenizer.json")
         return None if path is None else JsonTokenizer.read(path)

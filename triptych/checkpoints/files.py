@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shared.config_files import read_table
-from shared.errors import InputError
+from triptych.system.config_files import read_table
+from triptych_specs.errors import InputError
 
 
 class Files(ABC):

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shared.config import TransformerConfig
-from shared.config_files import make_config
-from shared.errors import InputError
 from triptych.checkpoints.family import Family, Location
 from triptych.checkpoints.files import Files
+from triptych.system.config_files import make_config
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError
 
 if TYPE_CHECKING:
-    from shared.weights import Weight
-    from triptych.checkpoints.tokenization import Tokenizer
     from triptych.generation.settings import GenerationSettings
+    from triptych.text.tokenization import Tokenizer
+    from triptych_specs.weights import Weight
 
 FORMAT_VERSION = 1
 FILE_NAMES = {
@@ -65,12 +65,12 @@ def write_checkpoint(
     tokenizer: "Tokenizer | None" = None,
     generation: "GenerationSettings | None" = None,
 ) -> None:
-    """Fill an existing folder. `triptych.atomic.atomic_folder` makes that atomic."""
+    """Fill an existing folder. `triptych.system.atomic.atomic_folder` makes that atomic."""
     import numpy as np
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    from shared.weights import checked_weights
+    from triptych_specs.weights import checked_weights
 
     (folder / "config.json").write_text(config_json(config, generation), encoding="utf-8")
     # safetensors writes an array's memory as it lies, which scrambles a transposed one.

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
 
-from shared.config_files import read_table
-from shared.errors import InputError
 from triptych.checkpoints.files import Files
-from triptych.checkpoints.tokenization import Encoding, Tokenizer, check_text, reading
+from triptych.system.config_files import read_table
+from triptych.text.tokenization import Encoding, Tokenizer, check_text, reading
+from triptych_specs.errors import InputError
 
 _END, _UNKNOWN = "</s>", "<unk>"
 _SPECIALS = (_END, _UNKNOWN, "<pad>")

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shared.config import TransformerConfig
-from shared.errors import InputError, first_few
-from shared.shapes import Shape, weight_shapes
-from shared.weights import Weight
 from triptych.checkpoints.family import Family
 from triptych.checkpoints.tensors import TensorFile
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError, first_few
+from triptych_specs.shapes import Shape, weight_shapes
+from triptych_specs.weights import Weight
 
 _UNUSED_KINDS = {
     "buffer": r"(position_ids|token_type_ids|attn\.(masked_)?bias|final_logits_bias|\.version"

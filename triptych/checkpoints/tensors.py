@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Shaped
 from safetensors import SafetensorError, safe_open
 
-from shared.config_files import read_table
-from shared.errors import InputError
-from shared.shapes import Shape
 from triptych.checkpoints.files import Files
+from triptych.system.config_files import read_table
+from triptych_specs.errors import InputError
+from triptych_specs.shapes import Shape
 
 Stored = Shaped[np.ndarray, "..."]
 

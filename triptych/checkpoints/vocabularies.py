@@ -4,7 +4,7 @@ import tokenizers
 from tokenizers import implementations, processors
 
 from triptych.checkpoints.files import Files
-from triptych.checkpoints.tokenization import JsonTokenizer, reading
+from triptych.text.tokenization import JsonTokenizer, reading
 
 _BYTE_PAIR_SPECIALS = ("<s>", "</s>", "<pad>", "<unk>", "<|endoftext|>")
 

@@ -11,9 +11,9 @@ from typing import NoReturn
 
 import typer
 
-from shared.errors import InputError
 from triptych.cli import commands
-from triptych.terminal import printable
+from triptych.output.terminal import printable
+from triptych_specs.errors import InputError
 
 BAD_INPUT = 2
 BROKEN_PIPE = 141  # as a shell reports it

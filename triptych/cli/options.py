@@ -4,7 +4,7 @@ from typing import Annotated, Any, Protocol
 
 import typer
 
-from shared.config_files import PRESETS
+from triptych_specs.presets import PRESETS
 
 MODEL_HELP = (
     f"A preset ({', '.join(PRESETS)}), a TOML or JSON config file, a checkpoint folder "
@@ -27,7 +27,7 @@ class Result(Protocol):
 
 def emit(result: Result, as_json: bool) -> None:
     """Print a result on standard output."""
-    from triptych.terminal import console, to_json
+    from triptych.output.terminal import console, to_json
 
     if as_json:
         print(to_json(result.to_dict(), indent=2))

@@ -7,20 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from shared.config import TransformerConfig
-from shared.counts import count_parameters
-from shared.errors import InputError, require_at_least
-from shared.shapes import choose_lengths
-from shared.weights import Weight, check_dtype
-from triptych.agreement import step_error
-from triptych.backends import IMPLEMENTATIONS, Backend, HostArray, device_for, get_backend
-from triptych.batches import Batch, random_batch
-from triptych.checkpoints.tokenization import Tokenizer
-from triptych.comparing.memory import bytes_needed, bytes_to_train, require_memory
+from triptych.comparing.memory import bytes_needed, bytes_to_train
 from triptych.comparing.result import Comparison, Outcome
-from triptych.sources import ModelName, Source, resolve
-from triptych.terminal import Progress, quiet
-from triptych.text_batches import Text, teacher_forced_batch
+from triptych.loading.sources import ModelName, Source, resolve
+from triptych.loading.text_batches import Text, teacher_forced_batch
+from triptych.output.terminal import Progress, quiet
+from triptych.running.agreement import step_error
+from triptych.running.backends import IMPLEMENTATIONS, Backend, HostArray, device_for, get_backend
+from triptych.running.batches import Batch, random_batch
+from triptych.system.memory import require_memory
+from triptych.text.tokenization import Tokenizer
+from triptych_specs.config import TransformerConfig
+from triptych_specs.counts import count_parameters
+from triptych_specs.errors import InputError, require_at_least
+from triptych_specs.shapes import choose_lengths
+from triptych_specs.weights import Weight, check_dtype
 
 DEFAULT_BATCH_SIZE, DEFAULT_SRC_LEN, DEFAULT_TGT_LEN = 3, 12, 9
 DEFAULT_TEXTS = ("A girl reads a book under the old oak tree.", "It is raining.")

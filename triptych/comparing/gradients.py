@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from shared.config import TransformerConfig
-from shared.training import PackedBatch, TrainingState
-from shared.weights import Weights
-from triptych.agreement import relative_error
-from triptych.backends import LABELS, get_backend
-from triptych.batches import Batch
 from triptych.comparing.objective import SETTINGS, reference_loss, with_labels
 from triptych.comparing.training_result import SLOPE_TOLERANCES, GradientComparison
-from triptych.terminal import Progress
+from triptych.output.terminal import Progress
+from triptych.running.agreement import relative_error
+from triptych.running.backends import LABELS, get_backend
+from triptych.running.batches import Batch
 from triptych.training.steps import TRAINABLE, trainer_class
+from triptych_specs.config import TransformerConfig
+from triptych_specs.training import PackedBatch, TrainingState
+from triptych_specs.weights import Weights
 
 _DIRECTIONS = 2
 # A long step may cross the kink of a ReLU, and a short one drowns in rounding. A wrong gradient

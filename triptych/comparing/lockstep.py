@@ -4,16 +4,16 @@ import gc
 
 import numpy as np
 
-from shared.config import TransformerConfig
-from shared.training import TrainingState
-from shared.weights import Weights
-from triptych.backends import LABELS
-from triptych.batches import Batch
 from triptych.comparing.objective import SETTINGS, with_labels
 from triptych.comparing.training_result import Lockstep
-from triptych.terminal import Progress
+from triptych.output.terminal import Progress
+from triptych.running.backends import LABELS
+from triptych.running.batches import Batch
 from triptych.training.recipe import Recipe
 from triptych.training.steps import TRAINABLE, trainer_class
+from triptych_specs.config import TransformerConfig
+from triptych_specs.training import TrainingState
+from triptych_specs.weights import Weights
 
 _BATCHES, _WARMUP_STEPS, _STEPS_PER_REPORT = 4, 10, 10
 

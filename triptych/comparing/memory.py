@@ -1,16 +1,12 @@
-"""Refusing a comparison that would not fit, before anything is allocated."""
+"""How much memory a comparison needs."""
 
 import math
 
-import psutil
-
-from shared.activations import saved_activations
-from shared.config import TransformerConfig
-from shared.costs import BYTES_PER_NUMBER
-from shared.counts import count_parameters
-from shared.errors import InputError
-from shared.shapes import walk_shapes
-from triptych.terminal import format_bytes
+from triptych.sizing.activations import saved_activations
+from triptych.sizing.costs import BYTES_PER_NUMBER
+from triptych_specs.config import TransformerConfig
+from triptych_specs.counts import count_parameters
+from triptych_specs.shapes import walk_shapes
 
 _FRAMEWORKS = 1_000_000_000  # PyTorch and JAX themselves
 _LAYER_OBJECTS = 200_000  # a layer's Python objects, whatever its size
@@ -39,12 +35,3 @@ def bytes_to_train(config: TransformerConfig, batch_size: int, src_len: int, tgt
     """The same for `--gradients` and `--steps`, which may both work in float64."""
     saved = saved_activations(config, batch_size, src_len, tgt_len, "float64").total
     return _TRAINING_COPIES * 8 * count_parameters(config).total + 2 * saved + _FRAMEWORKS
-
-
-def require_memory(needed: int) -> None:
-    available = psutil.virtual_memory().available
-    if needed > available:
-        raise InputError(
-            f"this needs about {format_bytes(needed)} of memory, and {format_bytes(available)} is "
-            "available: use a smaller model, batch or length (`triptych count` needs none)"
-        )

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.special import log_softmax
 
-from shared.config import TransformerConfig
-from shared.training import PackedBatch, Rows, StepSettings
-from shared.weights import Weight
-from triptych.backends import get_backend
-from triptych.batches import Batch
+from triptych.running.backends import get_backend
+from triptych.running.batches import Batch
+from triptych_specs.config import TransformerConfig
+from triptych_specs.training import PackedBatch, Rows, StepSettings
+from triptych_specs.weights import Weight
 
 SETTINGS = StepSettings()
 

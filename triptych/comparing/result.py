@@ -5,12 +5,12 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from shared.config import TransformerConfig
-from shared.counts import ParameterCount
-from shared.shapes import Shape
-from triptych.agreement import TOLERANCES
 from triptych.comparing.training_result import GradientComparison, Lockstep
-from triptych.display import Displayable
+from triptych.output.display import Displayable
+from triptych.running.agreement import TOLERANCES
+from triptych_specs.config import TransformerConfig
+from triptych_specs.counts import ParameterCount
+from triptych_specs.shapes import Shape
 
 
 @dataclass(frozen=True)

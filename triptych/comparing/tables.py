@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from triptych.agreement import TOLERANCES
-from triptych.backends import LABELS
 from triptych.comparing.cells import BAD, error_cell, figure, verdict
 from triptych.comparing.result import Comparison
-from triptych.terminal import heading, printable, table
+from triptych.output.terminal import heading, printable, table
+from triptych.running.agreement import TOLERANCES
+from triptych.running.backends import LABELS
 
 _TOKENS_SHOWN = 24
 

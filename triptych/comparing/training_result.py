@@ -9,10 +9,10 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from triptych.agreement import TOLERANCES
-from triptych.backends import LABELS
 from triptych.comparing.cells import error_cell, verdict
-from triptych.terminal import heading, table
+from triptych.output.terminal import heading, table
+from triptych.running.agreement import TOLERANCES
+from triptych.running.backends import LABELS
 
 SLOPE_TOLERANCES = {"float64": 1e-6, "float32": 1e-4}  # finite differences round too
 LOCKSTEP_TOLERANCE = 1e-8

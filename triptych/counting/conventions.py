@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from shared.config import TransformerConfig
-from shared.counts import symbol_values, tally_parts
-from shared.errors import InputError
+from triptych_specs.config import TransformerConfig
+from triptych_specs.counts import symbol_values, tally_parts
+from triptych_specs.errors import InputError
 
 _BIASES = {
     "attention_bias": "attention biases",

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import RenderableType
 
-from shared import costs
-from shared.activations import Activations, saved_activations
-from shared.config import TransformerConfig
-from shared.counts import ParameterCount, count_parameters, symbol_values
-from shared.errors import require_at_least
-from shared.shapes import Step, choose_lengths, walk_shapes
 from triptych.counting.conventions import Convention, explain
 from triptych.counting.fitting import largest_batches, parse_bytes
 from triptych.counting.rows import Row, parameter_rows
-from triptych.display import Displayable
-from triptych.sources import ModelName, Source, resolve
+from triptych.loading.sources import ModelName, Source, resolve
+from triptych.output.display import Displayable
+from triptych.sizing import costs
+from triptych.sizing.activations import Activations, saved_activations
+from triptych_specs.config import TransformerConfig
+from triptych_specs.counts import ParameterCount, count_parameters, symbol_values
+from triptych_specs.errors import require_at_least
+from triptych_specs.shapes import Step, choose_lengths, walk_shapes
 
 if TYPE_CHECKING:
     from triptych.checkpoints.stored_weights import UnusedTensor

@@ -3,10 +3,10 @@
 import re
 from decimal import Decimal
 
-from shared.activations import saved_activations, working_bytes
-from shared.config import TransformerConfig
-from shared.costs import memory_bytes
-from shared.errors import InputError, require_at_least
+from triptych.sizing.activations import saved_activations, working_bytes
+from triptych.sizing.costs import memory_bytes
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError, require_at_least
 
 _SIZE = re.compile(r"(\d[\d_]*\.?\d*|\.\d+) *(?:([kmgtp])(i?))?b?", re.IGNORECASE)
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from shared.config import TransformerConfig
-from shared.counts import Tally, depth_symbol, layer_items, outer_items, symbol_values
-from shared.formula import symbol
+from triptych_specs.config import TransformerConfig
+from triptych_specs.counts import Tally, depth_symbol, layer_items, outer_items, symbol_values
+from triptych_specs.formula import symbol
 
 
 @dataclass(frozen=True)

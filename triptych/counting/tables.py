@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from shared.counts import symbol_values
-from shared.shapes import Shape, Step
 from triptych.counting.count import Count
-from triptych.terminal import format_bytes, format_scaled, heading, printable, table
+from triptych.output.terminal import format_bytes, format_scaled, heading, printable, table
+from triptych_specs.counts import symbol_values
+from triptych_specs.shapes import Shape, Step
 
 _FLOPS = {
     "forward": "forward pass",

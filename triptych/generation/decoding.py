@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from triptych.batches import pad_rows
 from triptych.generation.request import Request
 from triptych.generation.search import start_search
 from triptych.generation.settings import GenerationSettings
+from triptych.running.batches import pad_rows
 
 MakeCache = Callable[..., Any]  # an implementation's `Cache`, with its model bound
 

@@ -4,12 +4,12 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from shared.config import TransformerConfig
-from shared.errors import InputError, require_at_least
-from triptych.checkpoints.tokenization import Tokenizer
 from triptych.generation.decoding import batches_by_length
 from triptych.generation.request import Request, check_settings, longest_input, make_request
 from triptych.generation.settings import GenerationSettings
+from triptych.text.tokenization import Tokenizer
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError, require_at_least
 
 Decode = Callable[[list[Request], GenerationSettings], list[list[int]]]
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shared.config import TransformerConfig
-from shared.errors import InputError
 from triptych.generation.settings import GenerationSettings
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError
 
 DEFAULT_NEW_TOKENS = 20  # as in transformers
 

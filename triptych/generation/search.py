@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 import numpy as np
 from jaxtyping import Float, Integer
 
-from shared.errors import InputError
 from triptych.generation.request import Request
 from triptych.generation.rules import Scores, apply_rules, log_softmax
 from triptych.generation.settings import GenerationSettings
+from triptych_specs.errors import InputError
 
 Logits = Float[np.ndarray, "beams vocab"]
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from shared.errors import InputError
-from shared.validated import Validated
+from triptych_specs.errors import InputError
+from triptych_specs.validated import Validated
 
 Tokens = tuple[NonNegativeInt, ...]
 

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from shared.errors import InputError
 from triptych.generation.lines import Generated
+from triptych_specs.errors import InputError
 
 Stream = Callable[[Iterable[str]], Iterator[Generated]]
 

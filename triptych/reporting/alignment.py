@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from triptych.backends import IMPLEMENTATIONS
 from triptych.reporting.excerpts import Excerpt, Line, find_excerpt
+from triptych.running.backends import IMPLEMENTATIONS
 
 # Words that differ only because each library has its own name for the same thing.
 _SAME_THING = [

@@ -2,10 +2,10 @@
 
 from dataclasses import asdict, dataclass
 
-from shared.config import TransformerConfig
-from shared.costs import forward_flops
-from shared.counts import count_parameters
-from triptych.terminal import format_scaled
+from triptych.output.terminal import format_scaled
+from triptych.sizing.costs import forward_flops
+from triptych_specs.config import TransformerConfig
+from triptych_specs.counts import count_parameters
 
 LENGTHS = (16, 64, 256, 1024, 4096, 16384)
 PARTS = {

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from triptych.agreement import TOLERANCES
-from triptych.backends import LABELS
 from triptych.comparing import Comparison
 from triptych.reporting.evidence import format_error, format_limit
+from triptych.running.agreement import TOLERANCES
+from triptych.running.backends import LABELS
 
 _MOST_TICKS = 16
 _STYLES = 6  # the colours in figures.css

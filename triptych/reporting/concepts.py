@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any
 
-from shared.config import TransformerConfig
-from shared.errors import InputError, did_you_mean
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError, did_you_mean
 
 
 @dataclass(frozen=True)

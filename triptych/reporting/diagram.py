@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from shared.config import Stack, TransformerConfig
-from shared.shapes import Shape, Step, sublayers
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.shapes import Shape, Step, sublayers
 
 BOX_HEIGHT = 46
 _NORM_HEIGHT, _GAP, _FRAME_MARGIN = 22, 18, 16

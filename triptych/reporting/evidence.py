@@ -4,11 +4,11 @@ import math
 import re
 from dataclasses import dataclass, replace
 
-from triptych.agreement import TOLERANCES
-from triptych.batches import Batch
 from triptych.comparing import Comparison
 from triptych.reporting.concepts import Concept
 from triptych.reporting.measuring import Measurements
+from triptych.running.agreement import TOLERANCES
+from triptych.running.batches import Batch
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from shared.config import Stack
-from triptych.backends import get_backend
-from triptych.batches import Batch
-from triptych.checkpoints.tokenization import Tokenizer
+from triptych.running.backends import get_backend
+from triptych.running.batches import Batch
+from triptych.text.tokenization import Tokenizer
+from triptych_specs.config import Stack
 
 MOST_TOKENS = 64
 _MOST_WEIGHTS = 2_400_000  # a byte each, and a third more as base64: the page stays under 5 MB

@@ -11,12 +11,12 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
-from triptych.backends import LABELS
-from triptych.display import Displayable, to_html
+from triptych.output.display import Displayable, to_html
 from triptych.reporting.alignment import Aligned, align
 from triptych.reporting.concepts import Concept, find_concept
 from triptych.reporting.equations import typeset
 from triptych.reporting.excerpts import Line
+from triptych.running.backends import LABELS
 
 SIDE_BY_SIDE_WIDTH = 140
 

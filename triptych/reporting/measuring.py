@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from shared.weights import Weight
-from triptych.agreement import step_error
-from triptych.backends import IMPLEMENTATIONS, Backend, device_for, get_backend
-from triptych.batches import Batch
 from triptych.comparing import Comparison
-from triptych.sources import Source
-from triptych.terminal import Progress
+from triptych.loading.sources import Source
+from triptych.output.terminal import Progress
+from triptych.running.agreement import step_error
+from triptych.running.backends import IMPLEMENTATIONS, Backend, device_for, get_backend
+from triptych.running.batches import Batch
+from triptych_specs.weights import Weight
 
 CACHED_TOKENS = 32  # each takes a pass through the decoder in each implementation
 

@@ -8,14 +8,11 @@ from importlib.metadata import version
 import jinja2
 from markupsafe import Markup, escape
 
-from shared.counts import symbol_values
-from shared.shapes import walk_shapes
-from triptych.agreement import TOLERANCES
-from triptych.backends import LABELS
-from triptych.batches import Batch
 from triptych.comparing import Comparison
 from triptych.counting.rows import parameter_rows
-from triptych.display import to_html
+from triptych.loading.sources import Source
+from triptych.output.display import to_html
+from triptych.output.terminal import printable
 from triptych.reporting import budget, grids
 from triptych.reporting.alignment import align
 from triptych.reporting.charts import depth_chart
@@ -26,8 +23,11 @@ from triptych.reporting.evidence import Evidence, format_error, format_limit
 from triptych.reporting.measuring import Measurements, input_sizes
 from triptych.reporting.runs import Training
 from triptych.reporting.speed import Speed
-from triptych.sources import Source
-from triptych.terminal import printable
+from triptych.running.agreement import TOLERANCES
+from triptych.running.backends import LABELS
+from triptych.running.batches import Batch
+from triptych_specs.counts import symbol_values
+from triptych_specs.shapes import walk_shapes
 
 
 @dataclass(frozen=True)

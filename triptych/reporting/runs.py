@@ -8,10 +8,10 @@ from typing import Annotated
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from shared.errors import InputError
-from triptych.backends import LABELS
 from triptych.reporting.charts import Chart, Series, linear_chart, numbered_style
-from triptych.textfiles import read_lines
+from triptych.running.backends import LABELS
+from triptych.system.textfiles import read_lines
+from triptych_specs.errors import InputError
 
 MOST_POINTS = 300
 

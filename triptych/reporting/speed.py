@@ -10,7 +10,7 @@ from triptych.benchmarking import load_results
 from triptych.benchmarking.bars import Bar, bars_of, longest_usual
 from triptych.benchmarking.results import Race
 from triptych.benchmarking.tables import describe_machine, terminal_race
-from triptych.display import to_html
+from triptych.output.display import to_html
 from triptych.reporting.charts import Chart, Series, linear_chart, numbered_style
 
 

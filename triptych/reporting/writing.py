@@ -10,21 +10,21 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from shared.errors import InputError
-from triptych.backends import LABELS
-from triptych.batches import random_batch
 from triptych.comparing import Comparison, compare
 from triptych.comparing.compare import DEFAULT_TEXTS
-from triptych.display import Displayable
+from triptych.loading.sources import ModelName, resolve
+from triptych.loading.text_batches import teacher_forced_batch
+from triptych.output.display import Displayable
+from triptych.output.terminal import Progress, format_bytes, printable, quiet, table
 from triptych.reporting.concepts import CONCEPTS
 from triptych.reporting.evidence import Evidence, gather
 from triptych.reporting.measuring import input_sizes, measure
 from triptych.reporting.page import Findings, render
 from triptych.reporting.runs import read_training
 from triptych.reporting.speed import read_speed
-from triptych.sources import ModelName, resolve
-from triptych.terminal import Progress, format_bytes, printable, quiet, table
-from triptych.text_batches import teacher_forced_batch
+from triptych.running.backends import LABELS
+from triptych.running.batches import random_batch
+from triptych_specs.errors import InputError
 
 File = str | os.PathLike[str]
 

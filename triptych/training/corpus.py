@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from shared.errors import InputError
-from triptych.textfiles import read_lines
+from triptych.system.textfiles import read_lines
+from triptych_specs.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -18,19 +18,19 @@ from typing import Any
 from safetensors.numpy import load_file, save
 from tokenizers import Tokenizer
 
-from shared.config import TransformerConfig
-from shared.config_files import read_table
-from shared.errors import InputError
-from shared.shapes import weight_shapes
-from shared.training import TrainingState
-from shared.weights import checked_weights
-from triptych.atomic import atomic_folder, replace_text
 from triptych.checkpoints.native import config_json, write_checkpoint
-from triptych.checkpoints.tokenization import JsonTokenizer, reading
 from triptych.generation.settings import GenerationSettings
-from triptych.terminal import to_json
+from triptych.output.terminal import to_json
+from triptych.system.atomic import atomic_folder, replace_text
+from triptych.system.config_files import read_table
+from triptych.text.tokenization import JsonTokenizer, reading
 from triptych.training.packing import Position
 from triptych.training.recipe import Recipe
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError
+from triptych_specs.shapes import weight_shapes
+from triptych_specs.training import TrainingState
+from triptych_specs.weights import checked_weights
 
 FORMAT_VERSION = 1
 _CHECKPOINTS_KEPT = 2  # so that a reader of the last one is not cut off by the next

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shared.config import TransformerConfig
-from shared.weights import Weights, init_weights
+from triptych_specs.config import TransformerConfig
+from triptych_specs.weights import Weights, init_weights
 
 
 def initial_weights(config: TransformerConfig, seed: int, dtype: str, scale: float = 1) -> Weights:

@@ -9,15 +9,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from shared.errors import InputError
 from triptych.generation.settings import GenerationSettings
-from triptych.hardware import describe_hardware
-from triptych.terminal import Progress
+from triptych.output.terminal import Progress
+from triptych.system.hardware import describe_hardware
 from triptych.training.folder import RunFolder, Snapshot
 from triptych.training.packing import Packer
 from triptych.training.result import Validation
 from triptych.training.steps import Trainer
 from triptych.training.validation import Validator, corpus_bleu
+from triptych_specs.errors import InputError
 
 _SECONDS_BETWEEN_REPORTS = 2
 

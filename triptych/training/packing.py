@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Integer
 
-from shared.training import PackedBatch, Rows
+from triptych_specs.training import PackedBatch, Rows
 
 Sentence = Sequence[int]
 Indices = Integer[np.ndarray, "pairs"]

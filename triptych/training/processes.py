@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
-from shared.errors import InputError, require_at_least
-from triptych.hardware import usable_cores
+from triptych.system.hardware import usable_cores
+from triptych_specs.errors import InputError, require_at_least
 
 _SHUTDOWN_SECONDS = 3600  # the others wait while the first process validates and saves
 

@@ -8,14 +8,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from shared.config import TransformerConfig
-from shared.config_files import make_config, read_table
-from shared.errors import InputError, did_you_mean
-from shared.training import StepSettings
-from shared.validated import Validated
 from triptych.generation.settings import GenerationSettings
-from triptych.sources import ModelName, load_config
+from triptych.loading.sources import ModelName, load_config
+from triptych.system.config_files import make_config, read_table
 from triptych.training.subwords import PAD_ID, SMALLEST_VOCABULARY
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError, did_you_mean
+from triptych_specs.training import StepSettings
+from triptych_specs.validated import Validated
 
 RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
 

@@ -7,9 +7,9 @@ from typing import Any
 from rich.console import RenderableType
 from rich.table import Table
 
-from triptych.backends import LABELS
-from triptych.display import Displayable
-from triptych.terminal import printable
+from triptych.output.display import Displayable
+from triptych.output.terminal import printable
+from triptych.running.backends import LABELS
 from triptych.training.corpus import PairCounts
 
 

@@ -7,14 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shared.costs import BYTES_PER_NUMBER
-from shared.counts import count_parameters
-from shared.errors import InputError
-from shared.training import TrainingState
-from triptych.comparing.memory import require_memory
 from triptych.generation.settings import GenerationSettings
-from triptych.sources import ModelName
-from triptych.terminal import Progress, quiet
+from triptych.loading.sources import ModelName
+from triptych.output.terminal import Progress, quiet
+from triptych.sizing.costs import BYTES_PER_NUMBER
+from triptych.system.memory import require_memory
 from triptych.training.allocator import reusing_memory
 from triptych.training.corpus import Corpus, encode_corpus, read_corpus
 from triptych.training.folder import RunFolder, Snapshot
@@ -28,6 +25,9 @@ from triptych.training.steps import check_trainable, trainer_class
 from triptych.training.subwords import END_ID, PAD_ID, START_ID, train_tokenizer
 from triptych.training.toy import toy_corpora
 from triptych.training.validation import Validator
+from triptych_specs.counts import count_parameters
+from triptych_specs.errors import InputError
+from triptych_specs.training import TrainingState
 
 File = str | os.PathLike[str]
 

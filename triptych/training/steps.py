@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Protocol
 
-from shared.errors import InputError, did_you_mean
-from shared.training import PackedBatch, TrainingState
-from shared.weights import Weights
-from triptych.backends import get_backend
+from triptych.running.backends import get_backend
+from triptych_specs.errors import InputError, did_you_mean
+from triptych_specs.training import PackedBatch, TrainingState
+from triptych_specs.weights import Weights
 
 TRAINABLE = ("torch", "flax")
 

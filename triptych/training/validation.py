@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from sacrebleu.metrics import BLEU
 
-from triptych.checkpoints.tokenization import JsonTokenizer
 from triptych.generation.settings import GenerationSettings
-from triptych.loading import LoadedModel
+from triptych.loading.loaded import LoadedModel
+from triptych.text.tokenization import JsonTokenizer
 from triptych.training.corpus import EncodedCorpus
 from triptych.training.folder import Snapshot
 from triptych.training.packing import Packer

@@ -7,10 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from shared.config import TransformerConfig
-from shared.errors import InputError, first_few, require_at_least
-from shared.shapes import weight_shapes
-from shared.weights import init_weights
 from triptych.checking.diagnosis import diagnose
 from triptych.checking.knobs import key_stack, sublayer_sites
 from triptych.checking.modules.adapter import Adapter
@@ -24,7 +20,11 @@ from triptych.checking.preparation import first_call
 from triptych.checking.result import Cause, Diagnosis
 from triptych.checking.sizes import size_of
 from triptych.checking.wording import words
-from triptych.terminal import Progress, quiet
+from triptych.output.terminal import Progress, quiet
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError, first_few, require_at_least
+from triptych_specs.shapes import weight_shapes
+from triptych_specs.weights import init_weights
 
 
 def check_module(

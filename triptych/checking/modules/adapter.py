@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from shared.config import Stack, TransformerConfig
-from shared.counts import ParameterCount, part_of
-from shared.errors import InputError
-from shared.shapes import weight_shapes
-from shared.weights import Weights
-from triptych.batches import Ids
 from triptych.checking.knobs import Variant, layer_sites
 from triptych.checking.modules.inventory import Call, Subject
 from triptych.checking.modules.slots import Slot, fill
 from triptych.checking.port import Port, as_numpy
 from triptych.checking.probes import is_blank, neutral
+from triptych.running.batches import Ids
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.counts import ParameterCount, part_of
+from triptych_specs.errors import InputError
+from triptych_specs.shapes import weight_shapes
+from triptych_specs.weights import Weights
 
 
 def output_of(result: Any) -> Any:

@@ -8,11 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from shared.config import Stack, TransformerConfig
-from shared.config_files import make_config
-from shared.errors import InputError, did_you_mean, first_few
-from shared.shapes import weight_shapes
-from triptych.batches import Ids
 from triptych.checking.modules.adapter import Adapter, output_of
 from triptych.checking.modules.inventory import HEAD_COUNTS, Call, Subject, Use
 from triptych.checking.modules.pairing import Pairing, pair
@@ -20,6 +15,11 @@ from triptych.checking.modules.slots import Slot, matrix, vector
 from triptych.checking.modules.units import find_units, model_width
 from triptych.checking.port import PortCrash, as_numpy, their_code
 from triptych.checking.preparation import SIZES
+from triptych.running.batches import Ids
+from triptych.system.config_files import make_config
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.errors import InputError, did_you_mean, first_few
+from triptych_specs.shapes import weight_shapes
 
 BOTH: tuple[Stack, ...] = ("encoder", "decoder")
 ENCODER_ADVICE = (

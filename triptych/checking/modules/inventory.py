@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from triptych.backends import HostArray
-from triptych.batches import Ids
+from triptych.running.backends import HostArray
+from triptych.running.batches import Ids
 
 Call = Callable[[Any, Any, Any], Any]  # model, src, tgt
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from triptych.backends import HostArray
-from triptych.batches import Ids
 from triptych.checking.modules.inventory import Call, Subject, Tensor, Use, holds_sinusoids
+from triptych.running.backends import HostArray
+from triptych.running.batches import Ids
 
 
 class NnxSubject(Subject):

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from shared.config import Stack
-from shared.errors import InputError
-from triptych.batches import Ids
 from triptych.checking.modules.slots import Slot, matrix, part, transposed
 from triptych.checking.modules.units import Unit
+from triptych.running.batches import Ids
+from triptych_specs.config import Stack
+from triptych_specs.errors import InputError
 
 ROLES = ("query", "key", "value")
 _ROLE_WORDS = {

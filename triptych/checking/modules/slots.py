@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shared.errors import first_few
-from shared.weights import Weight
 from triptych.checking.modules.inventory import Tensor
+from triptych_specs.errors import first_few
+from triptych_specs.weights import Weight
 
 
 @dataclass(frozen=True)

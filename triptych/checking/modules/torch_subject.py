@@ -10,10 +10,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from shared.errors import InputError
-from triptych.backends import HostArray
-from triptych.batches import Ids
 from triptych.checking.modules.inventory import Call, Subject, Tensor, Use, holds_sinusoids
+from triptych.running.backends import HostArray
+from triptych.running.batches import Ids
+from triptych_specs.errors import InputError
 
 _KINDS: dict[Any, str] = {
     nn.Embedding: "table",

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from shared.errors import InputError
-from triptych.batches import Ids
 from triptych.checking.modules.inventory import Tensor, Use
 from triptych.checking.modules.slots import Piece, Slot, matrix, vector
+from triptych.running.batches import Ids
+from triptych_specs.errors import InputError
 
 _GAIN = re.compile(r"weight|scale|gamma|gain|alpha|^[agw](_?\d+)?$|_[gw]$", re.IGNORECASE)
 _BIAS = re.compile(r"bias|beta|shift|offset|^b(?![a-z]{2})|_b$", re.IGNORECASE)

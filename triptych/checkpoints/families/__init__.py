@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shared.errors import InputError
 from triptych.checkpoints.families.bart import Bart
 from triptych.checkpoints.families.bert import Bert
 from triptych.checkpoints.families.gpt2 import Gpt2
 from triptych.checkpoints.families.marian import Marian
 from triptych.checkpoints.family import Family
 from triptych.checkpoints.native import Native
+from triptych_specs.errors import InputError
 
 FAMILIES: dict[str, type[Family]] = {"bart": Bart, "bert": Bert, "gpt2": Gpt2, "marian": Marian}
 

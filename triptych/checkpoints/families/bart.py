@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from shared.config import TransformerConfig
-from shared.errors import InputError
 from triptych.checkpoints.family import Family, Location, activation, is_matrix, rename
 from triptych.checkpoints.files import Files
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError
 
 if TYPE_CHECKING:
     from triptych.checkpoints.tensors import Stored
-    from triptych.checkpoints.tokenization import Tokenizer
+    from triptych.text.tokenization import Tokenizer
 
 _NAMES = {
     r"embedding\.tokens": "embed_tokens",

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from shared.config import TransformerConfig
 from triptych.checkpoints.family import Family, Location, activation, rename
 from triptych.checkpoints.files import Files
+from triptych_specs.config import TransformerConfig
 
 if TYPE_CHECKING:
-    from triptych.checkpoints.tokenization import Tokenizer
+    from triptych.text.tokenization import Tokenizer
 
 _NAMES = {
     r"decoder\.embedding\.tokens": "wte",

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from shared.config import TransformerConfig
 from triptych.checkpoints.families.bart import Bart
 from triptych.checkpoints.files import Files
+from triptych_specs.config import TransformerConfig
 
 if TYPE_CHECKING:
-    from triptych.checkpoints.tokenization import Tokenizer
+    from triptych.text.tokenization import Tokenizer
 
 
 class Marian(Bart):

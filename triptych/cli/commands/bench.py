@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from shared.config_files import parse_overrides
 from triptych.cli.options import Device, Json, Model, Overrides, Seed, emit
+from triptych.system.config_files import parse_overrides
 
 
 def bench(
@@ -43,8 +43,9 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time one model in PyTorch, Flax and NumPy, as written and as tuned."""
-    from triptych import benchmarking, terminal
+    from triptych import benchmarking
     from triptych.benchmarking.results import make_folder
+    from triptych.output import terminal
 
     if out is not None:
         make_folder(out)

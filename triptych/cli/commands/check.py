@@ -22,11 +22,11 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Find out whether your own Transformer is right, and if it is not, why."""
-    from shared.config_files import parse_overrides
     from triptych.checking.functions import check, imported
     from triptych.checking.port import PortCrash
-    from triptych.sources import load_config
-    from triptych.terminal import progress
+    from triptych.loading.sources import load_config
+    from triptych.output.terminal import progress
+    from triptych.system.config_files import parse_overrides
 
     config = load_config(model, **parse_overrides(overrides or []))
     try:

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from shared.config_files import parse_overrides
-from shared.errors import InputError
 from triptych.cli.options import Device, Json, Model, Overrides, Seed, emit
+from triptych.system.config_files import parse_overrides
+from triptych_specs.errors import InputError
 
 
 def compare(
@@ -37,7 +37,8 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Run one model in PyTorch, Flax and NumPy, and compare every step."""
-    from triptych import comparing, terminal
+    from triptych import comparing
+    from triptych.output import terminal
 
     if pair and len(pair) != len(text or []):
         raise InputError("give one --pair for each --text")

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from shared.config_files import parse_overrides
-from shared.errors import InputError
 from triptych.cli.options import Json, Model, Overrides, emit
+from triptych.system.config_files import parse_overrides
+from triptych_specs.errors import InputError
 
 
 def count(

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shared.config_files import parse_overrides
-from shared.errors import InputError, require_at_least
 from triptych.cli.options import Device, Json, Model, Overrides
+from triptych.system.config_files import parse_overrides
+from triptych_specs.errors import InputError, require_at_least
 
 if TYPE_CHECKING:
     from triptych.generation.lines import Generated, Lines
@@ -44,12 +44,12 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Generate text, with the checkpoint's own settings unless you override them."""
-    from triptych.backends import IMPLEMENTATIONS, device_for, get_backend
     from triptych.generation.lines import Lines
     from triptych.generation.together import stream_together
-    from triptych.loading import load_source
-    from triptych.sources import resolve
-    from triptych.textfiles import decode_lines, read_lines
+    from triptych.loading.loaded import load_source
+    from triptych.loading.sources import resolve
+    from triptych.running.backends import IMPLEMENTATIONS, device_for, get_backend
+    from triptych.system.textfiles import decode_lines, read_lines
 
     if text and input_file:
         raise InputError("give --text or --input, not both")
@@ -104,7 +104,7 @@ def _check_all(lines: "Lines", texts: Iterable[str], truncate: bool) -> int:
 
 def _print_all(results: Iterator[dict[str, "Generated"]], total: int | None, as_json: bool) -> bool:
     """Print each line's results as they come. Returns whether the implementations all agreed."""
-    from triptych.terminal import ProgressBar
+    from triptych.output.terminal import ProgressBar
 
     agreed = True
     with ProgressBar(total) as bar:
@@ -122,8 +122,8 @@ def _print_all(results: Iterator[dict[str, "Generated"]], total: int | None, as_
 def _print_line(number: int, by_impl: dict[str, "Generated"], same: bool, as_json: bool) -> None:
     from dataclasses import asdict
 
-    from triptych.backends import LABELS
-    from triptych.terminal import console, printable, table, to_json
+    from triptych.output.terminal import console, printable, table, to_json
+    from triptych.running.backends import LABELS
 
     first = next(iter(by_impl.values()))
     if as_json:

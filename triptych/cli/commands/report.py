@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from shared.config_files import parse_overrides
 from triptych.cli.options import Device, Json, Model, Overrides, Seed, emit
+from triptych.system.config_files import parse_overrides
 
 
 def report(
@@ -32,7 +32,8 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one page with the three sources side by side, and the proof that they agree."""
-    from triptych import reporting, terminal
+    from triptych import reporting
+    from triptych.output import terminal
 
     with terminal.progress() as progress:
         result = reporting.report(

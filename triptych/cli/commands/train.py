@@ -45,9 +45,9 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a translation model in PyTorch or Flax. With no files, it learns a toy task."""
-    from shared.config_files import parse_overrides
     from triptych import training
-    from triptych.terminal import progress
+    from triptych.output.terminal import progress
+    from triptych.system.config_files import parse_overrides
 
     given = {
         key: value for key, value in {"steps": steps, "seed": seed}.items() if value is not None

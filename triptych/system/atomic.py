@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from shared.errors import InputError
+from triptych_specs.errors import InputError
 
 
 @contextmanager

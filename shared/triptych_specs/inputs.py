@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Shaped
 
-from shared.config import Stack, TransformerConfig
-from shared.errors import InputError
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.errors import InputError
 
 Array = Any  # of any framework
 Peek = Callable[[Array], Shaped[np.ndarray, "..."] | None]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Shaped
 
-from shared.config import TransformerConfig
-from shared.errors import InputError, did_you_mean
-from shared.weights import Weight
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError, did_you_mean
+from triptych_specs.weights import Weight
 
 HostArray = Shaped[np.ndarray, "..."]
 

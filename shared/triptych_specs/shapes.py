@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from shared.config import Stack, TransformerConfig
-from shared.errors import InputError, require_at_least
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.errors import InputError, require_at_least
 
 Shape = tuple[int, ...]
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from shared.config import Stack, TransformerConfig
-from shared.costs import BYTES_PER_NUMBER
-from shared.shapes import sublayers
+from triptych.sizing.costs import BYTES_PER_NUMBER
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.shapes import sublayers
 
 _BYTES_PER_ID = 9  # an int64, and the flag that says whether it is in range
 

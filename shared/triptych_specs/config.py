@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from shared.validated import Validated
+from triptych_specs.validated import Validated
 
 Stack = Literal["encoder", "decoder"]
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from jaxtyping import Bool, Integer
 
-from shared.config import Stack, TransformerConfig
-from triptych.backends import HostArray
+from triptych.running.backends import HostArray
+from triptych_specs.config import Stack, TransformerConfig
 
 Ids = Integer[np.ndarray, "batch len"]
 Padding = Bool[np.ndarray, "batch len"]

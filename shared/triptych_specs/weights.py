@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from jaxtyping import Float
 
-from shared.config import TransformerConfig
-from shared.errors import InputError, first_few, require_at_least
-from shared.shapes import Shape, weight_shapes
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError, first_few, require_at_least
+from triptych_specs.shapes import Shape, weight_shapes
 
 Weight = Float[np.ndarray, "..."]
 Weights = dict[str, Weight]

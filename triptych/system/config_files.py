@@ -6,10 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from shared.config import TransformerConfig
-from shared.errors import InputError
-
-PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError
 
 _OPTIONAL_FIELDS = ("src_vocab_size", "tgt_vocab_size", "src_pad_id", "tgt_pad_id")
 

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from shared.errors import InputError
+from triptych_specs.errors import InputError
 
 
 def read_lines(path: Path) -> Iterator[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from shared.errors import InputError
+from triptych_specs.errors import InputError
 
 if TYPE_CHECKING:
     import tokenizers

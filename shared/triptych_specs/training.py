@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from jaxtyping import Float, Integer
 
-from shared.config import TransformerConfig
-from shared.shapes import sublayers
-from shared.weights import Weights
+from triptych_specs.config import TransformerConfig
+from triptych_specs.shapes import sublayers
+from triptych_specs.weights import Weights
 
 Array = Any  # of any framework
 Offsets = Integer[np.ndarray, "sites"]

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from shared.config import Stack, TransformerConfig
-from shared.errors import InputError
-from triptych.batches import Batch, make_batch, pad_rows
-from triptych.checkpoints.tokenization import Tokenizer
-from triptych.sources import Source
+from triptych.loading.sources import Source
+from triptych.running.batches import Batch, make_batch, pad_rows
+from triptych.text.tokenization import Tokenizer
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.errors import InputError
 
 Text = str | tuple[str, str]
 

@@ -6,8 +6,8 @@ Hidden scores count, because the model as written computes them before it masks 
 
 from dataclasses import dataclass
 
-from shared.config import TransformerConfig
-from shared.counts import count_parameters
+from triptych_specs.config import TransformerConfig
+from triptych_specs.counts import count_parameters
 
 BYTES_PER_NUMBER = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 

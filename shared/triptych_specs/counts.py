@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shared.config import Stack, TransformerConfig
-from shared.formula import Formula, symbol
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.formula import Formula, symbol
 
 Part = Literal["embedding", "attention", "feed_forward", "layer_norm", "output"]
 

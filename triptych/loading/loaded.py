@@ -6,19 +6,19 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
-from shared.config import TransformerConfig
-from shared.errors import InputError, first_few
-from shared.weights import Weight, check_dtype
-from triptych.atomic import atomic_folder
-from triptych.backends import Backend, get_backend
 from triptych.checkpoints.native import FILE_NAMES, write_checkpoint
-from triptych.checkpoints.tokenization import Tokenizer
 from triptych.generation.decoding import decode
 from triptych.generation.lines import Generated, Lines
 from triptych.generation.request import Request
 from triptych.generation.settings import GenerationSettings
-from triptych.sources import ModelName, Source, resolve
-from triptych.text_batches import Text, input_batch
+from triptych.loading.sources import ModelName, Source, resolve
+from triptych.loading.text_batches import Text, input_batch
+from triptych.running.backends import Backend, get_backend
+from triptych.system.atomic import atomic_folder
+from triptych.text.tokenization import Tokenizer
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError, first_few
+from triptych_specs.weights import Weight, check_dtype
 
 
 class LoadedModel:

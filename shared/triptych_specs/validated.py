@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from shared.errors import InputError, did_you_mean
+from triptych_specs.errors import InputError, did_you_mean
 
 
 class Validated(BaseModel):

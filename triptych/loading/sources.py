@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shared.config import TransformerConfig
-from shared.config_files import PRESETS, make_config, read_table
-from shared.errors import InputError, did_you_mean
+from triptych.system.config_files import make_config, read_table
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError, did_you_mean
+from triptych_specs.presets import PRESETS
 
 if TYPE_CHECKING:
-    from shared.weights import Weight
     from triptych.checkpoints.checkpoint import Checkpoint
-    from triptych.checkpoints.tokenization import Tokenizer
     from triptych.generation.settings import GenerationSettings
+    from triptych.text.tokenization import Tokenizer
+    from triptych_specs.weights import Weight
 
 ModelName = str | os.PathLike[str] | TransformerConfig
 
@@ -29,7 +30,7 @@ class Source:
 
     def weights(self, dtype: str = "float32", seed: int = 0) -> "Mapping[str, Weight]":
         """The checkpoint's weights, each read when it is looked up; without one, random weights."""
-        from shared.weights import check_dtype, init_weights
+        from triptych_specs.weights import check_dtype, init_weights
 
         if self.checkpoint is None:
             return init_weights(self.config, seed, dtype)

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 
-from triptych.terminal import console
+from triptych.output.terminal import console
 
 # A notebook does not say whether it is light or dark, so these read on both.
 _COLOURS = [

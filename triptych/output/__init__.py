@@ -1,0 +1,1 @@
+"""Showing results and progress, in a terminal or a notebook."""

@@ -1,0 +1,1 @@
+"""FLOPs and memory in closed form."""
