@@ -12,7 +12,7 @@ import statistics
 import time
 
 import triptych
-from tests.checking.faulty import CHOICES, FAULTS, port
+from benchmarks.faulty_ports import CHOICES, FAULTS, port
 
 # In each pair, the first leaves the second with no effect on the output.
 MASKED = [

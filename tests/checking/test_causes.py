@@ -5,7 +5,7 @@ import pytest
 
 import impl_numpy
 import triptych
-from tests.checking.faulty import FAULTS, port, tracing_port
+from benchmarks.faulty_ports import FAULTS, port, tracing_port
 from tests.support import TINY
 from triptych.checking import behaviour
 from triptych.checking.lab import Lab

@@ -73,6 +73,12 @@ def test_a_crash_shows_their_traceback_and_not_ours(write):
     assert run.out == ""
 
 
+def test_a_traceback_cannot_drive_the_terminal(write):
+    run = run_cli("check", write("raise ValueError(chr(27) + '[2J' + chr(13) + 'gone')"))
+    assert run.err.count(r"\x1b[2J\rgone") == 2
+    assert not {"\x1b", "\r"} & set(run.err)
+
+
 @pytest.mark.parametrize(
     ("body", "top", "words"),
     [

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Float
 
 from triptych.checking.probes import Probe
+from triptych.output.terminal import printable
 from triptych.running.backends import get_backend
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
@@ -34,7 +35,7 @@ class PortCrash(InputError):
         report = traceback.TracebackException.from_exception(error)
         ours = (str(Path(__file__).parent), contextlib.__file__, "<frozen importlib")
         report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
-        return "".join(report.format())
+        return "\n".join(map(printable, "".join(report.format()).split("\n")))
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -13,6 +13,33 @@ from triptych.output.display import Displayable
 from triptych.output.terminal import printable, table
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount, count_parameters
+
+CauseId = Literal[
+    "activation",
+    "attention-scale",
+    "batch-mixing",
+    "cross-attention-source",
+    "embedding-scale",
+    "final-norm",
+    "future-mask",
+    "head-split",
+    "layer-norm-eps",
+    "layer-norm-variance",
+    "low-precision",
+    "masked-row-nan",
+    "missing-bias",
+    "nondeterministic",
+    "norm-order",
+    "padding-mask",
+    "positions",
+    "residual",
+    "shared-layers",
+    "softmax-axis",
+    "softmax-output",
+    "swapped-weights",
+    "transposed-weight",
+    "unused-weight",
+]
 
 
 def figure(value: float, digits: int = 2) -> str:
@@ -36,7 +63,7 @@ def keywords(settings: Mapping[str, Any]) -> str:
 class Cause:
     """One difference between the port and the config. It is a choice if `settings` express it."""
 
-    id: str
+    id: CauseId
     summary: str  # completes "the port ..."
     evidence: str
     fix: str

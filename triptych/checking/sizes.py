@@ -1,4 +1,4 @@
-"""How far one difference moves the output, on the batch that docs/porting.md measures with."""
+"""How far one difference moves the output, on the batch that docs/traps.md measures with."""
 
 from collections.abc import Iterable
 from dataclasses import replace

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from triptych.checking.moves import divisors, token_scales
-from triptych.checking.result import figure
+from triptych.checking.result import CauseId, figure
 from triptych_specs.config import TransformerConfig
 
 
 class Words(NamedTuple):
-    id: str
+    id: CauseId
     does: str  # completes "the port ..."
     fix: str
 
@@ -36,7 +36,7 @@ _MEMORIES = {
 }
 
 # knob: the cause's id, the fix, and what each value does.
-_CHOICES: dict[str, tuple[str, str, Mapping[Any, str]]] = {
+_CHOICES: dict[str, tuple[CauseId, str, Mapping[Any, str]]] = {
     "norm_first": (
         "norm-order",
         "post-norm is norm(x + sublayer(x)); pre-norm is x + sublayer(norm(x))",
@@ -219,7 +219,7 @@ _CHOICES: dict[str, tuple[str, str, Mapping[Any, str]]] = {
     ),
 }
 
-_OTHER_IDS = {
+_OTHER_IDS: dict[str, tuple[CauseId, str]] = {
     "no bias": ("missing-bias", "load the bias and add it"),
     "swapped": ("swapped-weights", "give each module its own tensors"),
 }

@@ -1,7 +1,8 @@
-"""docs/porting.md tells the truth."""
+"""docs/traps.md tells the truth."""
 
 import inspect
 import re
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -9,13 +10,14 @@ import torch
 from flax import nnx
 
 import impl_numpy
-from tests.checking.faulty import FAULTS, Faulty, port
+from benchmarks.faulty_ports import FAULTS, Faulty, port
 from tests.support import ROOT, TINY
 from triptych import check, init_weights
+from triptych.checking.result import CauseId
 from triptych.running.agreement import relative_error
 from triptych.running.batches import random_batch
 
-GUIDE = (ROOT / "docs" / "porting.md").read_text(encoding="utf-8")
+GUIDE = (ROOT / "docs" / "traps.md").read_text(encoding="utf-8")
 TRAPS = re.findall(r"^\| ([^|]+) \| `([a-z-]+)` \| ([\d.e-]+) \|", GUIDE, re.MULTILINE)
 
 
@@ -30,7 +32,7 @@ def size(fault):
 
 
 def test_every_cause_has_a_trap():
-    assert {cause for _, cause, _ in TRAPS} == set(FAULTS.values())
+    assert {cause for _, cause, _ in TRAPS} == set(get_args(CauseId))
 
 
 @pytest.mark.parametrize(("fault", "cause", "stated"), TRAPS)

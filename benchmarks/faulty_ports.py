@@ -66,7 +66,6 @@ FAULTS = {
 CHOICES = ("eps 1e-6", "gelu", "pre-norm", "final norm", "unscaled tokens", "sinusoid halves")
 # Faults that the benchmark does not draw.
 UNSCORED = (
-    "rotary",
     "cubic",
     "hides itself",
     "sees itself",
@@ -168,8 +167,6 @@ class Faulty:
             split(self.dense(f"{name}.{part}", y))
             for part, y in (("query", x), ("key", keys), ("value", values))
         )
-        if "rotary" in self.faults:
-            q = q * np.cos(np.arange(length, dtype=np.float32))[:, None]
         divisors = {"unscaled scores": 1, "scores over sqrt(d_model)": d**0.5, "scores over 8": 8}
         scores = q @ k.swapaxes(-1, -2) / self.pick(math.sqrt(d / heads), divisors)
         hidden = np.broadcast_to(hidden, scores.shape)
