@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install compare test test-pretrained test-browser test-packaging lint bench
+.PHONY: install compare test test-slow test-pretrained test-browser test-packaging lint bench
 
 install: $(INSTALLED)
 
@@ -18,6 +18,10 @@ compare: $(INSTALLED)
 # Downloads no model. Each of the two workers keeps to one core.
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# What takes too long for every run.
+test-slow: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "slow and not pretrained" --numprocesses 2 --dist loadfile
 
 # Downloads 3 GB of real checkpoints.
 test-pretrained: $(INSTALLED)
