@@ -6,6 +6,15 @@ from typing import Literal
 
 from triptych_specs.config import Stack, TransformerConfig
 from triptych_specs.formula import Formula, symbol
+from triptych_specs.layers import (
+    Layer,
+    LayerGroup,
+    LinearMap,
+    Norm,
+    describe_norm,
+    layer_groups,
+    widths,
+)
 
 Part = Literal["embedding", "attention", "feed_forward", "layer_norm", "output"]
 
@@ -14,7 +23,7 @@ Part = Literal["embedding", "attention", "feed_forward", "layer_norm", "output"]
 class ParameterCount:
     """Parameters by part. A tied table counts once, under `embedding`.
 
-    Every LayerNorm counts under `layer_norm`, wherever it stands.
+    Every norm counts under `layer_norm`, wherever it stands.
     """
 
     embedding: int = 0
@@ -66,25 +75,28 @@ class Item:
     tally: Tally
 
 
-d, d_ff = symbol("d"), symbol("d_ff")
-NORM = Tally(norms=2 * d)
-
-
 def symbol_values(config: TransformerConfig) -> dict[str, int]:
     """What each symbol in this config's formulas stands for."""
-    values = {"d": config.d_model, "d_ff": config.d_ff}
+    values = widths(config)
     for stack in config.stacks:
-        values[depth_symbol(stack)] = config.num_layers(stack)
+        for group in layer_groups(config, stack, by_weights=True):
+            values[depth_symbol(config, group)] = group.count
         values[vocab_symbol(config, stack)] = config.vocab_size(stack)
     if config.positions == "learned":
         values["P"] = config.position_offset + config.max_len
+    if config.positions == "relative":
+        values |= {"B": config.relative_buckets, "h": config.num_heads}
     if config.type_vocab_size and config.has_encoder:
         values["T"] = config.type_vocab_size
     return values
 
 
-def depth_symbol(stack: Stack) -> str:
-    return "N_enc" if stack == "encoder" else "N_dec"
+def depth_symbol(config: TransformerConfig, group: LayerGroup) -> str:
+    """The number of layers in a group whose layers hold the same weights."""
+    name = "N_enc" if group.layer.stack == "encoder" else "N_dec"
+    if group.count == config.num_layers(group.layer.stack):
+        return name
+    return f"{name}_routed" if group.layer.has_experts else f"{name}_dense"
 
 
 def vocab_symbol(config: TransformerConfig, stack: Stack) -> str:
@@ -93,22 +105,25 @@ def vocab_symbol(config: TransformerConfig, stack: Stack) -> str:
     return "V_src" if stack == "encoder" else "V_tgt"
 
 
-def layer_items(config: TransformerConfig, stack: Stack) -> Iterator[Item]:
-    """What one layer of a stack holds."""
-    has_cross = stack == "decoder" and config.has_encoder
-    attentions = ["self-attention", "cross-attention"] if has_cross else ["self-attention"]
-    projection = Tally(d * d, d * config.attention_bias)
-    for attention in attentions:
-        yield Item(f"{attention} Q/K/V", "attention", projection * 3)
-        yield Item(f"{attention} output", "attention", projection)
-    bias = config.feed_forward_bias
-    yield Item("feed-forward hidden", "feed_forward", Tally(d * d_ff, d_ff * bias))
-    yield Item("feed-forward output", "feed_forward", Tally(d * d_ff, d * bias))
-    yield Item("norms", "layer_norm", NORM * (len(attentions) + 1))
+def layer_items(layer: Layer) -> Iterator[Item]:
+    """What one layer holds."""
+    for sublayer in layer.sublayers:
+        label, part = sublayer.name.replace("_", "-"), part_of(sublayer.name)
+        tallies: dict[str, Tally] = {}
+        for linear in sublayer.maps:
+            name = "Q/K/V" if linear.name in ("query", "key", "value") else linear.name
+            tallies[name] = tallies.get(name, Tally()) + _linear_tally(linear)
+        if sublayer.expert_maps:
+            expert = sum(map(_linear_tally, sublayer.expert_maps), Tally())
+            tallies["experts"] = expert * symbol("E")
+        yield from (Item(f"{label} {name}", part, tally) for name, tally in tallies.items())
+    norms = (norm for sublayer in layer.sublayers for norm in sublayer.norms)
+    yield Item("norms", "layer_norm", sum(map(_norm_tally, norms), Tally()))
 
 
 def outer_items(config: TransformerConfig) -> Iterator[Item]:
     """What stands outside the layers: embeddings, extra norms and the output layer."""
+    d, norm = symbol("d"), _norm_tally(describe_norm(config, "norm"))
     for stack in config.stacks:
         table = Tally(symbol(vocab_symbol(config, stack)) * d)
         if stack == "decoder" and config.shares_token_table:
@@ -117,14 +132,16 @@ def outer_items(config: TransformerConfig) -> Iterator[Item]:
             yield Item(f"{stack} tokens", "embedding", table)
         if config.positions == "learned":
             yield Item(f"{stack} positions", "embedding", Tally(symbol("P") * d))
+        if config.positions == "relative":
+            yield Item(f"{stack} relative bias", "attention", Tally(symbol("B") * symbol("h")))
         if config.type_vocab_size and stack == "encoder":
             yield Item("encoder types", "embedding", Tally(symbol("T") * d))
         if config.embedding_norm:
-            yield Item(f"{stack} embedding norm", "layer_norm", NORM)
+            yield Item(f"{stack} embedding norm", "layer_norm", norm)
         if config.final_norm:
-            yield Item(f"{stack} final norm", "layer_norm", NORM)
+            yield Item(f"{stack} final norm", "layer_norm", norm)
     if config.has_decoder:
-        vocab, tied = symbol(vocab_symbol(config, "decoder")), config.tie_embeddings != "none"
+        vocab, tied = symbol(vocab_symbol(config, "decoder")), config.ties_output
         tally = Tally(vocab * d * (not tied), vocab * config.output_bias)
         yield Item("output layer (tied)" if tied else "output layer", "output", tally)
 
@@ -133,9 +150,10 @@ def tally_parts(config: TransformerConfig) -> dict[Part, Tally]:
     """The whole model's formulas, by part."""
     parts: dict[Part, Tally] = {}
     for stack in config.stacks:
-        depth = symbol(depth_symbol(stack))
-        for item in layer_items(config, stack):
-            parts[item.part] = parts.get(item.part, Tally()) + item.tally * depth
+        for group in layer_groups(config, stack, by_weights=True):
+            depth = symbol(depth_symbol(config, group))
+            for item in layer_items(group.layer):
+                parts[item.part] = parts.get(item.part, Tally()) + item.tally * depth
     for item in outer_items(config):
         parts[item.part] = parts.get(item.part, Tally()) + item.tally
     return parts
@@ -146,3 +164,11 @@ def count_parameters(config: TransformerConfig) -> ParameterCount:
     values = symbol_values(config)
     parts = tally_parts(config).items()
     return ParameterCount(**{part: tally.total.evaluate(values) for part, tally in parts})
+
+
+def _linear_tally(linear: LinearMap) -> Tally:
+    return Tally(symbol(linear.d_in) * symbol(linear.d_out), symbol(linear.d_out) * linear.bias)
+
+
+def _norm_tally(norm: Norm) -> Tally:
+    return Tally(norms=symbol(norm.width) * (1 + norm.bias))

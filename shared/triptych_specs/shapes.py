@@ -1,44 +1,47 @@
 """The shape of every weight and of every step, worked out from the config alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from triptych_specs.config import Stack, TransformerConfig
 from triptych_specs.errors import InputError, require_at_least
+from triptych_specs.layers import (
+    LinearMap,
+    Norm,
+    Sublayer,
+    describe_layers,
+    describe_norm,
+    layer_groups,
+    sublayers,  # noqa: F401
+    widths,
+)
 
 Shape = tuple[int, ...]
 
 
 def weight_shapes(config: TransformerConfig) -> dict[str, Shape]:
-    """Every stored weight by name. A tied table appears once, under its first name."""
-    d, shapes = config.d_model, {}
+    """Every stored weight by name. A shared table appears once, under its first name."""
+    width, shapes = widths(config), {}
     for stack in config.stacks:
         for name, shape in _embedding_tables(config, stack).items():
             shapes[f"{stack}.embedding.{name}.weight"] = shape
         if config.embedding_norm:
-            shapes |= _inside(f"{stack}.embedding.norm", _norm(d))
-        for index in range(config.num_layers(stack)):
-            layer = f"{stack}.layers.{index}"
-            for sublayer in sublayers(config, stack):
-                for name, linear in _linear_maps(config, sublayer).items():
-                    shapes |= _inside(f"{layer}.{sublayer}.{name}", linear)
-                shapes |= _inside(f"{layer}.{sublayer}_norm", _norm(d))
+            shapes |= _inside(f"{stack}.embedding.norm", _outer_norm(config))
+        for index, layer in enumerate(describe_layers(config, stack)):
+            for sublayer in layer.sublayers:
+                inner = _sublayer_shapes(config, sublayer, width)
+                shapes |= _inside(f"{stack}.layers.{index}", inner)
+            if index == 0:
+                shapes |= _inside(f"{stack}.layers.0.self_attention", _relative_bias(config))
         if config.final_norm:
-            shapes |= _inside(f"{stack}.norm", _norm(d))
+            shapes |= _inside(f"{stack}.norm", _outer_norm(config))
     if config.has_decoder:
-        shapes |= _inside("output", _linear(d, config.vocab_size("decoder"), config.output_bias))
-        if config.tie_embeddings != "none":
+        shapes |= _inside("output", _output_layer(config))
+        if config.ties_output:
             del shapes["output.weight"]
     if config.shares_token_table:
         del shapes["decoder.embedding.tokens.weight"]
     return shapes
-
-
-def sublayers(config: TransformerConfig, stack: Stack) -> tuple[str, ...]:
-    """The sublayers of each layer of a stack, in order."""
-    if stack == "decoder" and config.has_encoder:
-        return ("self_attention", "cross_attention", "feed_forward")
-    return ("self_attention", "feed_forward")
 
 
 def choose_lengths(
@@ -67,52 +70,91 @@ class Step:
 def walk_shapes(
     config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int
 ) -> list[Step]:
-    """The steps in the order computed. Layers are all alike, so layer 0 stands for its stack."""
-    d, steps = config.d_model, []
+    """The steps in the order computed. Of layers shaped alike, the first stands for all."""
+    steps = []
     for stack in config.stacks:
         length = src_len if stack == "encoder" else tgt_len
-        states = (batch_size, length, d)
+        states = (batch_size, length, config.d_model)
         tables = _embedding_tables(config, stack)
-        tables |= _inside("norm", _norm(d)) if config.embedding_norm else {}
+        tables |= _inside("norm", _outer_norm(config)) if config.embedding_norm else {}
         steps.append(Step(f"{stack}.embedding", (batch_size, length), states, tables))
-        for sublayer in sublayers(config, stack):
-            name = f"{stack}.layers.0.{sublayer}"
-            if sublayer == "feed_forward":
-                inner = [*_walk_feed_forward(config, name, states)]
-            else:
-                keys = src_len if sublayer == "cross_attention" else length
-                inner = [*_walk_attention(config, name, batch_size, length, keys)]
-            norm = Step(f"{name}_norm", states, states, _norm(d))
-            steps += [norm, *inner] if config.norm_first else [*inner, norm]
-        steps.append(Step(f"{stack}.layers.0", states, states))
-        steps.append(Step(stack, states, states, _norm(d) if config.final_norm else {}))
+        for group in layer_groups(config, stack, by_weights=True):
+            layer = f"{stack}.layers.{group.first}"
+            for sublayer in group.layer.sublayers:
+                keys = src_len if sublayer.name == "cross_attention" else length
+                steps += _walk_sublayer(config, layer, sublayer, states, keys)
+            steps.append(Step(layer, states, states))
+        steps.append(Step(stack, states, states, _outer_norm(config) if config.final_norm else {}))
     if not config.has_decoder:
         return [*steps, Step("output", states, states)]
-    vocab = config.vocab_size("decoder")
-    logits = (batch_size, tgt_len, vocab)
-    return [*steps, Step("output", states, logits, _linear(d, vocab, config.output_bias))]
+    logits = (batch_size, tgt_len, config.vocab_size("decoder"))
+    return [*steps, Step("output", states, logits, _output_layer(config))]
+
+
+def _walk_sublayer(
+    config: TransformerConfig, layer: str, sublayer: Sublayer, states: Shape, keys: int
+) -> list[Step]:
+    name, width = f"{layer}.{sublayer.name}", widths(config)
+    if sublayer.name == "feed_forward":
+        inner = [*_walk_feed_forward(config, name, sublayer, states)]
+    else:
+        inner = [*_walk_attention(config, name, sublayer, states, keys)]
+    norm, *after = (
+        Step(f"{layer}.{norm.name}", states, states, _norm(norm, width))
+        for norm in sublayer.norms
+        if norm.width == "d"
+    )
+    return [norm, *inner, *after] if config.norm_first else [*inner, norm]
 
 
 def _walk_attention(
-    config: TransformerConfig, name: str, batch: int, queries: int, keys: int
+    config: TransformerConfig, name: str, sublayer: Sublayer, states: Shape, keys: int
 ) -> Iterator[Step]:
-    d, heads, d_head = config.d_model, config.num_heads, config.d_head
-    whole = _linear(d, d, config.attention_bias)
-    per_head = _linear(d, d_head, config.attention_bias)
-    for part, length in (("query", queries), ("key", keys), ("value", keys)):
-        split = (batch, length, heads, d_head)
-        yield Step(f"{name}.{part}", (batch, length, d), split, whole, per_head)
-    weights, states = (batch, heads, queries, keys), (batch, queries, d)
-    yield Step(f"{name}.weights", (batch, queries, heads, d_head), weights)
-    yield Step(f"{name}.heads", weights, states)
-    yield Step(name, states, states, whole)
+    (batch, queries, d), d_head, width = states, config.d_head, widths(config)
+    *projections, output = sublayer.maps
+    for linear, length in zip(projections, (queries, keys, keys), strict=True):
+        split = (batch, length, width[linear.d_out] // d_head, d_head)
+        whole, per_head = _linear(linear, width), _affine(d, d_head, linear.bias)
+        yield Step(f"{name}.{linear.name}", (batch, length, d), split, whole, per_head)
+    weights, heads = (batch, config.num_heads, queries, keys), (batch, queries, width[output.d_in])
+    table = _relative_bias(config) if sublayer.name == "self_attention" else {}
+    yield Step(f"{name}.weights", (batch, queries, config.num_heads, d_head), weights, table)
+    yield Step(f"{name}.heads", weights, heads)
+    yield Step(name, heads, states, _linear(output, width))
 
 
-def _walk_feed_forward(config: TransformerConfig, name: str, states: Shape) -> Iterator[Step]:
-    maps, hidden = _linear_maps(config, "feed_forward"), (*states[:2], config.d_ff)
-    yield Step(f"{name}.hidden", states, hidden, maps["hidden"])
+def _walk_feed_forward(
+    config: TransformerConfig, name: str, sublayer: Sublayer, states: Shape
+) -> Iterator[Step]:
+    width = widths(config)
+    first, *rest = sublayer.maps
+    hidden = (*states[:2], width[first.d_out])
+    yield Step(f"{name}.{first.name}", states, hidden, _linear(first, width))
+    if sublayer.expert_maps:  # each expert reads other tokens, so they share one step
+        matrices = {
+            x.name: (width["E"], width[x.d_in], width[x.d_out]) for x in sublayer.expert_maps
+        }
+        yield Step(name, states, states, matrices)
+        return
+    *gated, output = rest
     yield Step(f"{name}.activation", hidden, hidden)
-    yield Step(name, hidden, states, maps["output"])
+    yield from (Step(f"{name}.{x.name}", states, hidden, _linear(x, width)) for x in gated)
+    yield Step(name, hidden, states, _linear(output, width))
+
+
+def _sublayer_shapes(
+    config: TransformerConfig, sublayer: Sublayer, width: Mapping[str, int]
+) -> dict[str, Shape]:
+    shapes = {}
+    for linear in sublayer.maps:
+        shapes |= _inside(f"{sublayer.name}.{linear.name}", _linear(linear, width))
+    for expert in range(config.num_experts):
+        for linear in sublayer.expert_maps:
+            path = f"{sublayer.name}.experts.{expert}.{linear.name}"
+            shapes |= _inside(path, _linear(linear, width))
+    for norm in sublayer.norms:
+        shapes |= _inside(norm.name, _norm(norm, width))
+    return shapes
 
 
 def _embedding_tables(config: TransformerConfig, stack: Stack) -> dict[str, Shape]:
@@ -124,20 +166,31 @@ def _embedding_tables(config: TransformerConfig, stack: Stack) -> dict[str, Shap
     return {name: (count, config.d_model) for name, count in rows.items()}
 
 
-def _linear_maps(config: TransformerConfig, sublayer: str) -> dict[str, dict[str, Shape]]:
-    d = config.d_model
-    if sublayer == "feed_forward":
-        bias = config.feed_forward_bias
-        return {"hidden": _linear(d, config.d_ff, bias), "output": _linear(config.d_ff, d, bias)}
-    return dict.fromkeys(("query", "key", "value", "output"), _linear(d, d, config.attention_bias))
+def _relative_bias(config: TransformerConfig) -> dict[str, Shape]:
+    """One table, which all the layers of a stack share."""
+    if config.positions != "relative":
+        return {}
+    return {"relative_bias.weight": (config.relative_buckets, config.num_heads)}
 
 
-def _linear(d_in: int, d_out: int, bias: bool) -> dict[str, Shape]:
+def _output_layer(config: TransformerConfig) -> dict[str, Shape]:
+    return _affine(config.d_model, config.vocab_size("decoder"), config.output_bias)
+
+
+def _linear(linear: LinearMap, width: Mapping[str, int]) -> dict[str, Shape]:
+    return _affine(width[linear.d_in], width[linear.d_out], linear.bias)
+
+
+def _affine(d_in: int, d_out: int, bias: bool) -> dict[str, Shape]:
     return {"weight": (d_in, d_out), "bias": (d_out,)} if bias else {"weight": (d_in, d_out)}
 
 
-def _norm(width: int) -> dict[str, Shape]:
-    return {"weight": (width,), "bias": (width,)}
+def _norm(norm: Norm, width: Mapping[str, int]) -> dict[str, Shape]:
+    return dict.fromkeys(("weight", "bias") if norm.bias else ("weight",), (width[norm.width],))
+
+
+def _outer_norm(config: TransformerConfig) -> dict[str, Shape]:
+    return _norm(describe_norm(config, "norm"), {"d": config.d_model})
 
 
 def _inside(path: str, shapes: dict[str, Shape]) -> dict[str, Shape]:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Integer
 
 from triptych_specs.config import TransformerConfig
-from triptych_specs.shapes import sublayers
+from triptych_specs.layers import sublayers
 from triptych_specs.weights import Weights
 
 Array = Any  # of any framework

@@ -45,7 +45,7 @@ def init_weights(config: TransformerConfig, seed: int = 0, dtype: str = "float32
 def _mean_and_std(name: str, shape: Shape) -> tuple[float, float]:
     if len(shape) == 1:
         return (1.0 if name.endswith("norm.weight") else 0.0), 0.1
-    if ".embedding." in name:
+    if ".embedding." in name or ".relative_bias." in name:
         return 0.0, 1 / math.sqrt(shape[1])
     return 0.0, math.sqrt(2 / sum(shape))  # Glorot and Bengio (2010)
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from impl_torch.layers import ACTIVATIONS
 from triptych_specs.config import Stack, TransformerConfig
-from triptych_specs.shapes import sublayers
+from triptych_specs.layers import sublayers
 from triptych_specs.weights import Weight
 
 _ATTENTIONS = {"self_attention": "self_attn", "cross_attention": "multihead_attn"}

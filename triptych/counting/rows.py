@@ -7,6 +7,7 @@ from typing import Literal
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import Tally, depth_symbol, layer_items, outer_items, symbol_values
 from triptych_specs.formula import symbol
+from triptych_specs.layers import layer_groups
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,13 @@ def parameter_rows(config: TransformerConfig) -> Iterator[Row]:
         return Row(section, label, kind, formula, *(x.evaluate(values) for x in columns))
 
     whole = Tally()
-    for stack in config.stacks:
-        layer = Tally()
-        for item in layer_items(config, stack):
+    for group in (g for s in config.stacks for g in layer_groups(config, s, by_weights=True)):
+        stack, layer = group.layer.stack, Tally()
+        for item in layer_items(group.layer):
             layer += item.tally
             yield row(stack, item.label, item.tally)
         yield row(stack, "one layer", layer, "subtotal")
-        depth = depth_symbol(stack)
+        depth = depth_symbol(config, group)
         layers = layer * symbol(depth)
         whole += layers
         yield row(

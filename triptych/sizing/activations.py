@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from triptych.sizing.costs import BYTES_PER_NUMBER
 from triptych_specs.config import Stack, TransformerConfig
-from triptych_specs.shapes import sublayers
+from triptych_specs.layers import sublayers
 
 _BYTES_PER_ID = 9  # an int64, and the flag that says whether it is in range
 

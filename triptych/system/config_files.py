@@ -4,12 +4,16 @@ import json
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
 
-_OPTIONAL_FIELDS = ("src_vocab_size", "tgt_vocab_size", "src_pad_id", "tgt_pad_id")
+_OPTIONAL_FIELDS = [
+    name
+    for name, field in TransformerConfig.model_fields.items()
+    if type(None) in get_args(field.annotation)
+]
 
 
 def read_table(path: Path) -> dict[str, Any]:
