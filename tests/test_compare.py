@@ -6,7 +6,7 @@ import torch
 import impl_torch
 from tests.support import TINY, run_cli
 from triptych import InputError, compare, init_weights
-from triptych.comparing import memory
+from triptych.sizing import needs
 
 SIZES = ("--batch-size", 3, "--src-len", 7, "--tgt-len", 5)
 
@@ -56,14 +56,14 @@ def test_a_comparison_that_cannot_fit_is_refused_with_its_size(arguments):
 
 
 def test_the_memory_estimate_covers_what_numpy_allocates(monkeypatch):
-    monkeypatch.setattr(memory, "_FRAMEWORKS", 0)
-    monkeypatch.setitem(compare.__globals__, "IMPLEMENTATIONS", ["numpy"])
+    monkeypatch.setattr(needs, "_FRAMEWORKS", 0)
+    monkeypatch.setitem(compare.__wrapped__.__globals__, "IMPLEMENTATIONS", ["numpy"])
     config = TINY.replace(d_model=256, d_ff=1024)
     tracemalloc.start()
     compare(config, batch_size=8, src_len=64, tgt_len=60)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < memory.bytes_needed(config, 8, 64, 60, "float32") < 2 * peak
+    assert peak < needs.bytes_to_compare(config, 8, 64, 60, "float32") < 2 * peak
 
 
 def test_bad_arguments(checkpoints):

@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from triptych.checking import assert_matches, check, check_module
     from triptych.comparing import compare
     from triptych.counting import count
-    from triptych.loading.loaded import load, save
+    from triptych.loading.loaded import load
+    from triptych.loading.saving import save
     from triptych.loading.sources import load_config
     from triptych.reporting import report, show
     from triptych.training import train
@@ -30,7 +31,7 @@ _HOMES = {
     "load": "triptych.loading.loaded",
     "load_config": "triptych.loading.sources",
     "report": "triptych.reporting",
-    "save": "triptych.loading.loaded",
+    "save": "triptych.loading.saving",
     "show": "triptych.reporting",
     "train": "triptych.training",
 }

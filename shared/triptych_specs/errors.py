@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from numbers import Integral
 
 
 class InputError(ValueError):
@@ -26,5 +27,17 @@ def require_at_least(minimum: int, **values: int | None) -> None:
     for name, value in values.items():
         if value is None:
             continue
-        if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
+        if not _is_whole(value) or value < minimum:
             raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+
+
+def require_at_most(maximum: int, **values: int | None) -> None:
+    """Refuse any named value that is given and is over a stated limit."""
+    for name, value in values.items():
+        if value is not None and value > maximum:
+            raise InputError(f"{name} must be at most {maximum:,}, not {value:,}")
+
+
+def _is_whole(value: object) -> bool:
+    """NumPy registers its integers as `Integral`."""
+    return isinstance(value, Integral) and not isinstance(value, bool)

@@ -1,10 +1,12 @@
 """A base for settings that are frozen, hashable and strictly validated."""
 
+import reprlib
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from triptych_specs.errors import InputError, did_you_mean
+from triptych_specs.scalars import python_values
 
 
 class Validated(BaseModel):
@@ -20,7 +22,7 @@ class Validated(BaseModel):
             if key not in known:
                 raise InputError(f"unknown key {key!r}{did_you_mean(key, known)}")
         try:
-            super().__init__(**fields)
+            super().__init__(**python_values(fields))
         except ValidationError as error:
             raise InputError(_first_problem(error)) from None
 
@@ -36,4 +38,4 @@ def _first_problem(error: ValidationError) -> str:
     if problem["type"] == "missing":
         return f"{problem['loc'][0]} is required"
     expectation = problem["msg"].removeprefix("Input ")
-    return f"{problem['loc'][0]} {expectation}, not {problem['input']!r}"
+    return f"{problem['loc'][0]} {expectation}, not {reprlib.repr(problem['input'])}"

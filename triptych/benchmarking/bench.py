@@ -1,6 +1,5 @@
 """`bench`: the three implementations on the user's own model and machine."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,22 +11,22 @@ from triptych.benchmarking.machine import start_results
 from triptych.benchmarking.models import Stored, ours
 from triptych.benchmarking.results import Results
 from triptych.benchmarking.training import TRAINERS, Training, training_workload
-from triptych.comparing.memory import bytes_to_train
 from triptych.comparing.objective import with_labels
 from triptych.generation.settings import GenerationSettings
 from triptych.loading.sources import ModelName, resolve
 from triptych.output.terminal import Progress, quiet
 from triptych.running.batches import Batch, random_batch
+from triptych.sizing.needs import bytes_to_bench, bytes_to_decode, bytes_to_train
 from triptych.system.memory import require_memory
 from triptych_specs.config import TransformerConfig
-from triptych_specs.counts import count_parameters
 from triptych_specs.errors import InputError, require_at_least
-from triptych_specs.shapes import choose_lengths, walk_shapes
+from triptych_specs.scalars import with_python_numbers
+from triptych_specs.shapes import choose_lengths
 
 _DEFAULT_LENGTH = 32
-_BYTES_PER_PROCESS = 300_000_000
 
 
+@with_python_numbers
 def bench(
     model: ModelName = "base",
     *,
@@ -71,9 +70,13 @@ def bench(
     config = source.config
     lengths = choose_lengths(config, src_len, tgt_len, _DEFAULT_LENGTH, _DEFAULT_LENGTH)
     _check_generation(config, new_tokens, num_beams, tgt_len, lengths[1])
-    require_memory(_bytes_needed(config, batch_size * num_beams, *lengths, len(contestants)))
-    if train:  # in float32, so half of the estimate
-        require_memory(len(contestants) * bytes_to_train(config, batch_size, *lengths) // 2)
+    needed = bytes_to_bench(config, batch_size * num_beams, *lengths, len(contestants))
+    if train:
+        needed += len(contestants) * bytes_to_train(config, batch_size, *lengths, "float32")
+    elif new_tokens is not None:
+        sizes = batch_size, num_beams, lengths[0], lengths[1] + new_tokens
+        needed += bytes_to_decode(config, *sizes, "float64")
+    require_memory(needed)
     batch = random_batch(config, batch_size, *lengths, seed, padded)
 
     with arena:
@@ -129,12 +132,3 @@ def _check_generation(
         raise InputError(
             f"{new_tokens} new tokens after {prompt_len} do not fit in max_len {config.max_len}"
         )
-
-
-def _bytes_needed(
-    config: TransformerConfig, rows: int, src_len: int, tgt_len: int, processes: int
-) -> int:
-    """An estimate. All the contestants stay in memory, but only one computes at a time."""
-    weights = count_parameters(config).total
-    largest = max(math.prod(step.output) for step in walk_shapes(config, rows, src_len, tgt_len))
-    return 4 * largest * 8 + max(8 * weights, processes * (4 * weights + _BYTES_PER_PROCESS))

@@ -15,14 +15,9 @@ from typing import Any
 import psutil
 
 from triptych.benchmarking.results import Status
+from triptych.running.backends import PREALLOCATE
+from triptych.system.hardware import THREAD_COUNTS
 
-_THREAD_COUNTS = (
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "PJRT_NPROC",
-)
 # The first two pin NumPy to a kernel that may be old; the third would keep idle threads spinning.
 _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_WAIT_POLICY")
 
@@ -38,9 +33,9 @@ def environment(threads: int) -> dict[str, str]:
     """The variables that every contestant runs under."""
     inherited = {key: value for key, value in os.environ.items() if key not in _HANDICAPS}
     return inherited | {
-        **dict.fromkeys(_THREAD_COUNTS, str(threads)),
+        **dict.fromkeys(THREAD_COUNTS, str(threads)),
         "HF_HUB_OFFLINE": "1",  # the parent has fetched whatever is needed
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # the contestants share one GPU
+        PREALLOCATE: "false",  # the contestants share one GPU
         "NVIDIA_TF32_OVERRIDE": "0",
     }
 

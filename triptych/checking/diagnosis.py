@@ -20,6 +20,8 @@ from triptych.checking.sizes import right_padded
 from triptych.checking.variant import Run
 from triptych.output.terminal import Progress, quiet
 from triptych.running.agreement import TOLERANCES, relative_error, step_error
+from triptych.sizing.needs import bytes_to_check
+from triptych.system.memory import require_memory
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean, first_few
 
@@ -30,6 +32,7 @@ def diagnose(
     port: Port, config: TransformerConfig, seed: int, progress: Progress, known: Variant
 ) -> tuple[Diagnosis, Variant]:
     """The diagnosis and the variant behind it. `known` holds differences that are plain to see."""
+    require_memory(bytes_to_check(config))
     progress("Comparing the port with the reference")
     ladder, trace, failure = first_call(port, config, seed)
     lab, reference = Lab(port, ladder), _reference(ladder.ordinary)

@@ -12,8 +12,10 @@ from triptych.checking.result import Diagnosis
 from triptych.loading.sources import ModelName, load_config
 from triptych.output.terminal import Progress, quiet
 from triptych_specs.errors import InputError, did_you_mean, require_at_least
+from triptych_specs.scalars import with_python_numbers
 
 
+@with_python_numbers
 def check(
     forward: Forward, config: ModelName = "tiny", *, seed: int = 0, progress: Progress = quiet
 ) -> Diagnosis:

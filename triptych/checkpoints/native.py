@@ -65,7 +65,7 @@ def write_checkpoint(
     tokenizer: "Tokenizer | None" = None,
     generation: "GenerationSettings | None" = None,
 ) -> None:
-    """Fill an existing folder. `triptych.system.atomic.atomic_folder` makes that atomic."""
+    """Fill an existing folder. `triptych.system.atomic.writing_files` makes that atomic."""
     import numpy as np
     from safetensors import SafetensorError
     from safetensors.numpy import save_file

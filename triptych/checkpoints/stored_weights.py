@@ -36,6 +36,12 @@ class StoredWeights(Mapping[str, Weight]):
         self, tensors: TensorFile, family: Family, config: TransformerConfig, dtype: str
     ) -> None:
         self._tensors, self._dtype = tensors, dtype
+        layers = config.num_encoder_layers + config.num_decoder_layers
+        if layers > len(tensors.shapes):  # before the loop over them, which could be endless
+            raise InputError(
+                f"the config has {layers:,} layers, but only {len(tensors.shapes)} tensors are "
+                "stored"
+            )
         self._shapes = weight_shapes(config)
         self._locations = {name: family.locate(name) for name in self._shapes}
         stored = {name.removeprefix(family.prefix): name for name in tensors.shapes}

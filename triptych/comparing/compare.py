@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from triptych.comparing.memory import bytes_needed, bytes_to_train
 from triptych.comparing.result import Comparison, Outcome
 from triptych.loading.sources import ModelName, Source, resolve
 from triptych.loading.text_batches import Text, teacher_forced_batch
@@ -15,18 +14,22 @@ from triptych.output.terminal import Progress, quiet
 from triptych.running.agreement import step_error
 from triptych.running.backends import IMPLEMENTATIONS, Backend, HostArray, device_for, get_backend
 from triptych.running.batches import Batch, random_batch
+from triptych.sizing.needs import bytes_to_compare, bytes_to_compare_training
 from triptych.system.memory import require_memory
 from triptych.text.tokenization import Tokenizer
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import count_parameters
-from triptych_specs.errors import InputError, require_at_least
+from triptych_specs.errors import InputError, require_at_least, require_at_most
+from triptych_specs.scalars import with_python_numbers
 from triptych_specs.shapes import choose_lengths
 from triptych_specs.weights import Weight, check_dtype
 
 DEFAULT_BATCH_SIZE, DEFAULT_SRC_LEN, DEFAULT_TGT_LEN = 3, 12, 9
+MOST_STEPS = 1_000_000
 DEFAULT_TEXTS = ("A girl reads a book under the old oak tree.", "It is raining.")
 
 
+@with_python_numbers
 def compare(
     model: ModelName = "base",
     *,
@@ -56,6 +59,7 @@ def compare(
     dtype = check_dtype(dtype)
     require_at_least(0, seed=seed)
     require_at_least(1, steps=steps)
+    require_at_most(MOST_STEPS, steps=steps)
     if not 0 < learning_rate < math.inf:
         raise InputError(f"learning_rate must be a positive number, not {learning_rate}")
     backends = [get_backend(impl, device_for(impl, device)) for impl in IMPLEMENTATIONS]
@@ -65,7 +69,7 @@ def compare(
         source, text, target, (batch_size, src_len, tgt_len), dtype, seed
     )
     if gradients or steps:
-        require_memory(bytes_to_train(config, *_sizes(batch)))
+        require_memory(bytes_to_compare_training(config, *_sizes(batch)))
 
     progress("Running the reference: NumPy in float64")
     weights = source.weights("float64", seed)
@@ -127,12 +131,12 @@ def _choose_batch(
         require_at_least(1, batch_size=sizes[0])
         batch_size = sizes[0] or DEFAULT_BATCH_SIZE
         lengths = choose_lengths(config, sizes[1], sizes[2], DEFAULT_SRC_LEN, DEFAULT_TGT_LEN)
-        require_memory(bytes_needed(config, batch_size, *lengths, dtype))
+        require_memory(bytes_to_compare(config, batch_size, *lengths, dtype))
         return random_batch(config, batch_size, *lengths, seed), None
 
     texts = DEFAULT_TEXTS if text is None else [text] if isinstance(text, str) else text
     batch = teacher_forced_batch(source, texts, [target] if isinstance(target, str) else target)
-    require_memory(bytes_needed(config, *_sizes(batch), dtype))
+    require_memory(bytes_to_compare(config, *_sizes(batch), dtype))
     return batch, source.tokenizer
 
 

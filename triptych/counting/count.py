@@ -17,6 +17,7 @@ from triptych.sizing.activations import Activations, saved_activations
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount, count_parameters, symbol_values
 from triptych_specs.errors import require_at_least
+from triptych_specs.scalars import with_python_numbers
 from triptych_specs.shapes import Step, choose_lengths, walk_shapes
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ class Count(Displayable):
         return render(self)
 
 
+@with_python_numbers
 def count(
     model: ModelName,
     *,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from triptych.generation.decoding import batches_by_length
 from triptych.generation.request import Request, check_settings, longest_input, make_request
+from triptych.generation.room import require_room_for_one
 from triptych.generation.settings import GenerationSettings
 from triptych.text.tokenization import Tokenizer
 from triptych_specs.config import TransformerConfig
@@ -36,6 +37,7 @@ class Lines:
         self, config: TransformerConfig, settings: GenerationSettings, tokenizer: Tokenizer | None
     ) -> None:
         check_settings(config, settings)
+        require_room_for_one(config, settings)
         self._config, self._settings, self._tokenizer = config, settings, tokenizer
 
     def read(self, texts: Iterable[str], truncate: bool = False) -> Iterator[Line]:

@@ -1,23 +1,22 @@
 """A model with its tokenizer and generation settings, ready to run on text."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Self
 
-from triptych.checkpoints.native import FILE_NAMES, write_checkpoint
 from triptych.generation.decoding import decode
 from triptych.generation.lines import Generated, Lines
 from triptych.generation.request import Request
+from triptych.generation.room import require_room
 from triptych.generation.settings import GenerationSettings
 from triptych.loading.sources import ModelName, Source, resolve
 from triptych.loading.text_batches import Text, input_batch
 from triptych.running.backends import Backend, get_backend
-from triptych.system.atomic import atomic_folder
+from triptych.sizing.needs import bytes_to_hold
+from triptych.system.memory import require_memory
 from triptych.text.tokenization import Tokenizer
 from triptych_specs.config import TransformerConfig
-from triptych_specs.errors import InputError, first_few
+from triptych_specs.errors import InputError
 from triptych_specs.weights import Weight, check_dtype
 
 
@@ -107,6 +106,7 @@ class LoadedModel:
         return [result.tokens for result in results]
 
     def _decode(self, requests: list[Request], settings: GenerationSettings) -> list[list[int]]:
+        require_room(self.config, settings, requests, self._dtype)
         with self._backend.running(self._dtype):
             make_cache = partial(self._backend.module("cache").Cache, self.model)
             return decode(make_cache, requests, settings)
@@ -145,29 +145,10 @@ def load_source(
     if dtype is None:
         dtype = "float64" if source.checkpoint and source.checkpoint.is_float64 else "float32"
     dtype = dtype if dtype == "bfloat16" else check_dtype(dtype)
-    weights = partial(source.weights, "float32" if dtype == "bfloat16" else dtype)
+    held = "float32" if dtype == "bfloat16" else dtype
+    # Stored weights are read a tensor at a time, and random ones are all made first.
+    require_memory(bytes_to_hold(source.config, held, copies=1 if source.checkpoint else 2))
+    weights = partial(source.weights, held)
     return LoadedModel(
         backend, source.config, weights, source.tokenizer, source.settings, dtype, optimize
     )
-
-
-def save(model: Any, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-    """Write any implementation's `Transformer`, or what `load` returned, in our own format.
-
-    `overwrite` replaces a folder only if it holds nothing but a checkpoint's files.
-    """
-    folder = Path(folder).expanduser()
-    is_loaded = isinstance(model, LoadedModel)
-    if not is_loaded and not hasattr(model, "to_weights"):
-        raise InputError(f"save takes a Transformer or a loaded model, not {type(model).__name__}")
-    if overwrite and folder.is_dir():
-        others = sorted({path.name for path in folder.iterdir()} - FILE_NAMES)
-        if others:
-            raise InputError(
-                f"{folder} also holds {first_few(others)}, which overwriting would lose"
-            )
-    with atomic_folder(folder, overwrite) as new:
-        if is_loaded:
-            write_checkpoint(new, model.config, model._weights(), model.tokenizer, model.settings)
-        else:
-            write_checkpoint(new, model.config, model.to_weights())

@@ -6,12 +6,15 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from typing import Any, Self
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from triptych_specs.scalars import python_value
 
 Progress = Callable[[str], None]  # told what is about to be done
 
@@ -102,6 +105,8 @@ def format_bytes(count: float) -> str:
 
 
 def format_scaled(value: float, unit: str) -> str:
+    if value > 1e300:  # a whole number may be too large for a float
+        return f"{Decimal(value):.2e} {unit}"
     for prefix in ("", "k", "M", "G", "T", "P", "E"):
         if abs(value) < 999.5 or prefix == "E":
             break
@@ -119,4 +124,5 @@ def _finite(value: Any) -> Any:
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
+    value = python_value(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value

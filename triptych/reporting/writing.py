@@ -1,7 +1,6 @@
 """`report`: run a model in all three implementations, and write the page."""
 
 import os
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -24,7 +23,9 @@ from triptych.reporting.runs import read_training
 from triptych.reporting.speed import read_speed
 from triptych.running.backends import LABELS
 from triptych.running.batches import random_batch
+from triptych.system.atomic import replace_file
 from triptych_specs.errors import InputError
+from triptych_specs.scalars import with_python_numbers
 
 File = str | os.PathLike[str]
 
@@ -59,6 +60,7 @@ class Report(Displayable):
         return Group(concepts, Text.assemble("\n", verdict, written))
 
 
+@with_python_numbers
 def report(
     model: ModelName = "base",
     output: File = "report.html",
@@ -106,7 +108,7 @@ def report(
 
     progress("Writing the page")
     page = render(findings, speed, runs).encode()
-    _write(path, page)
+    replace_file(path, page)
     return Report(path, len(page), findings.ok, comparison, evidence)
 
 
@@ -126,15 +128,3 @@ def _check_output(path: Path) -> None:
         raise InputError(f"cannot write {path}: it is a folder")
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise InputError(f"cannot write {path}: {path.parent} is not a folder that can be written")
-
-
-def _write(path: Path, page: bytes) -> None:
-    """An earlier page is replaced only by a whole one."""
-    partial = path.with_name(f".report-{uuid.uuid4().hex[:8]}")
-    try:
-        partial.write_bytes(page)
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
-    finally:
-        partial.unlink(missing_ok=True)

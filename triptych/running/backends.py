@@ -1,6 +1,7 @@
 """The three implementations behind one NumPy-facing interface. Each is imported on first use."""
 
 import importlib
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
@@ -14,6 +15,8 @@ from triptych_specs.errors import InputError, did_you_mean
 from triptych_specs.weights import Weight
 
 HostArray = Shaped[np.ndarray, "..."]
+
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"  # unless it is "false", JAX takes 75% of a GPU
 
 
 class Backend:
@@ -96,19 +99,38 @@ class FlaxBackend(Backend):
     def running(self, dtype: str = "float32") -> Iterator[None]:
         import jax
 
-        with jax.enable_x64(dtype == "float64"), jax.default_device(jax.devices(self.device)[0]):
+        with jax.enable_x64(dtype == "float64"), jax.default_device(self._jax_device()):
             yield
 
+    def build(self, config: TransformerConfig, weights: Mapping[str, Weight]) -> Any:
+        import jax
+        from flax import nnx
+
+        # Uncommitted weights would move to JAX's default device at each call outside `running`.
+        model = super().build(config, weights)
+        nnx.update(model, jax.device_put(nnx.state(model), self._jax_device()))
+        return model
+
     def array(self, array: HostArray) -> Any:
-        import jax.numpy as jnp
-
-        return jnp.asarray(array)
-
-    def _check_device(self) -> None:
         import jax
 
+        return jax.device_put(array, self._jax_device())
+
+    def _jax_device(self) -> Any:
+        """If this is what starts JAX, it leaves PyTorch room on the GPU, unless told otherwise."""
+        import jax
+
+        is_set = PREALLOCATE in os.environ
+        os.environ.setdefault(PREALLOCATE, "false")
         try:
-            jax.devices(self.device)
+            return jax.local_devices(backend=self.device)[0]
+        finally:
+            if not is_set:
+                os.environ.pop(PREALLOCATE, None)
+
+    def _check_device(self) -> None:
+        try:
+            self._jax_device()
         except RuntimeError:
             raise InputError("JAX sees no CUDA device: install jax[cuda13]") from None
 

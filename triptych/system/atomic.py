@@ -1,58 +1,108 @@
-"""Writing a folder or a file so that it is either whole or absent, whenever the process dies."""
+"""Writing files so that none is ever half written, and none goes before its successor is whole."""
 
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from triptych_specs.errors import InputError
 
+_SCRATCH = re.compile(r"\.triptych-[0-9a-f]{12}")
+
 
 @contextmanager
-def atomic_folder(path: Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a hidden folder to fill, which becomes `path` once it is safely on disk.
+def writing_files(folder: Path, key: str, obsolete: Iterable[str] = ()) -> Iterator[Path]:
+    """Yield a hidden folder to fill. Its files go to `folder` once all are safely on disk.
 
-    No call swaps two folders portably. So to overwrite, the old one is first renamed to
-    `NAME.replaced-…`, and deleted only when the new one is in place.
+    A new folder appears in one step. One that exists stays itself, with its permissions and its
+    other files, less the `obsolete` ones. Readers look for the file `key`, so that leaves first
+    and arrives last: they never find old and new files together.
     """
-    path = path.resolve()
-    if path.exists() and not path.is_dir():
-        raise InputError(f"{path} exists and is not a folder")
-    occupied = path.is_dir() and any(path.iterdir())
-    if occupied and not overwrite:
-        raise InputError(f"{path} exists and is not empty: choose another folder, or overwrite it")
-    unique = uuid.uuid4().hex[:8]
-    partial = path.with_name(f".{path.name}.partial-{unique}")
-    replaced = path.with_name(f"{path.name}.replaced-{unique}")
+    with _naming(folder):
+        exists = folder.is_dir()
+        if folder.exists() and not exists:
+            raise InputError(f"{folder} exists and is not a folder")
+        target = folder.resolve()
+        new = scratch_in(target if exists else target.parent)
+        try:
+            new.mkdir(parents=True)
+            yield new
+            for file in new.iterdir():
+                _finish(file, target / file.name)
+            if exists:
+                _exchange(new, target, key, obsolete)
+            else:
+                _flush_folder(new)
+                new.rename(target)
+            _flush_folder(new.parent)
+        finally:
+            shutil.rmtree(new, ignore_errors=True)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Give a file new content, so that a reader finds the old or the new and never a part."""
+    new = scratch_in(path.parent)
+    with _naming(path):
+        try:
+            new.write_bytes(content)
+            _finish(new, path)
+            new.replace(path)
+        finally:
+            new.unlink(missing_ok=True)
+
+
+def scratch_in(folder: Path) -> Path:
+    """A hidden name that nobody else uses."""
+    return folder / f".triptych-{uuid.uuid4().hex[:12]}"
+
+
+def remove_scratch(folder: Path) -> None:
+    """What a killed writer left. No other may be at work in the folder."""
+    for path in list(folder.iterdir()):
+        if _SCRATCH.fullmatch(path.name):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _exchange(new: Path, folder: Path, key: str, obsolete: Iterable[str]) -> None:
+    """No call swaps several files at once. If one move fails, those before it are undone."""
+    arriving = sorted((file.name for file in new.iterdir()), key=key.__eq__)
+    leaving = dict.fromkeys([*arriving[::-1], *obsolete])
+    old = scratch_in(folder)
+    moves = [(folder / name, old / name) for name in leaving if (folder / name).is_file()]
+    moves += [(new / name, folder / name) for name in arriving]
+    old.mkdir()
+    with ExitStack() as undo:
+        undo.callback(old.rmdir)
+        for source, destination in moves:
+            source.rename(destination)
+            undo.callback(destination.rename, source)
+        undo.pop_all()
+    _flush_folder(folder)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _finish(file: Path, predecessor: Path) -> None:
+    with file.open("r+b") as opened:  # Windows syncs only a file that is open for writing
+        os.fsync(opened.fileno())
+    if predecessor.is_file():
+        shutil.copymode(predecessor, file)
+
+
+def _flush_folder(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some network file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
     try:
-        partial.mkdir(parents=True)
-        yield partial
-        for written in [*partial.rglob("*"), partial]:
-            _flush(written)
-        if path.exists():
-            path.rename(replaced)
-        partial.rename(path)
-        _flush(path.parent)
-        shutil.rmtree(replaced, ignore_errors=True)
+        yield
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def replace_text(path: Path, text: str) -> None:
-    """Give a file new content, so that a reader finds the old or the new and never a part."""
-    partial = path.with_name(f".{path.name}")
-    partial.write_text(text, encoding="utf-8")
-    _flush(partial)
-    partial.replace(path)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -2,16 +2,27 @@
 
 import contextlib
 import importlib.metadata
+import math
 import os
 import platform
 from pathlib import Path
 
+from triptych.system import container
+
+THREAD_COUNTS = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "PJRT_NPROC",
+)
 _PACKAGES = ("triptych", "torch", "jax", "flax", "numpy", "transformers", "ctranslate2")
 
 
 def cpu_name() -> str:
     with contextlib.suppress(OSError):
-        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+        text = Path("/proc/cpuinfo").read_text(encoding="utf-8")
+        lines = (line.partition(":") for line in text.splitlines())
         facts = {key.strip(): value.strip() for key, _, value in lines}
         if "model name" in facts:
             flags = facts.get("flags", "").split()
@@ -29,6 +40,18 @@ def versions() -> dict[str, str]:
 
 
 def usable_cores() -> list[int]:
+    """Those that this process may run on, and no more of them than a container's quota pays for."""
+    cores = _visible_cores()
+    return cores[: math.ceil(min(container.cpu_quota(), len(cores)))]
+
+
+def thread_limits() -> dict[str, str]:
+    """The variables that keep the libraries within a container's quota, which they do not see."""
+    usable = len(usable_cores())
+    return dict.fromkeys(THREAD_COUNTS, str(usable)) if usable < len(_visible_cores()) else {}
+
+
+def _visible_cores() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))

@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 from triptych.checkpoints.native import config_json, write_checkpoint
 from triptych.generation.settings import GenerationSettings
 from triptych.output.terminal import to_json
-from triptych.system.atomic import atomic_folder, replace_text
+from triptych.system.atomic import remove_scratch, replace_file, writing_files
 from triptych.system.config_files import read_table
 from triptych.text.tokenization import JsonTokenizer, reading
 from triptych.training.packing import Position
@@ -131,6 +131,8 @@ class RunFolder:
         with self._refusing_on_failure():
             for leftover in self._checkpoints.glob(".step-*"):
                 shutil.rmtree(leftover)
+            for folder in (self.path, self._checkpoints, *self.checkpoints()):
+                remove_scratch(folder)
             self._point_to(self.checkpoints()[-1])
             self._metrics.touch()
             size = 0
@@ -149,7 +151,7 @@ class RunFolder:
         state = snapshot.state
         moments = {f"{kind}.{n}": x for kind in _MOMENTS for n, x in getattr(state, kind).items()}
         path = self._checkpoint(state.step)
-        with atomic_folder(path) as partial:
+        with writing_files(path, "training.json") as partial:
             tokenizer = JsonTokenizer(snapshot.tokenizer)
             write_checkpoint(partial, snapshot.config, state.weights, tokenizer, generation)
             (partial / "optimizer.safetensors").write_bytes(save(moments))
@@ -165,14 +167,16 @@ class RunFolder:
         if self.checkpoints()[-1:] != [path]:
             raise InputError(f"another process has trained in {self.path} meanwhile: resume again")
         with self._refusing_on_failure():
-            replace_text(path / "training.json", _training_json(snapshot))
-            replace_text(path / "config.json", config_json(snapshot.config, generation))
+            replace_file(path / "training.json", (_training_json(snapshot)).encode())
+            replace_file(path / "config.json", (config_json(snapshot.config, generation)).encode())
 
     def _checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:07}"
 
     def _point_to(self, checkpoint: Path) -> None:
-        replace_text(self.path / "latest", checkpoint.relative_to(self.path).as_posix() + "\n")
+        replace_file(
+            self.path / "latest", (checkpoint.relative_to(self.path).as_posix() + "\n").encode()
+        )
 
     def _discard(self, checkpoint: Path) -> None:
         """Hide it first, so that half of one is never taken for a checkpoint."""

@@ -23,10 +23,12 @@ from triptych.checking.wording import words
 from triptych.output.terminal import Progress, quiet
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, first_few, require_at_least
+from triptych_specs.scalars import with_python_numbers
 from triptych_specs.shapes import weight_shapes
 from triptych_specs.weights import init_weights
 
 
+@with_python_numbers
 def check_module(
     model: Any,
     call: Call | None = None,

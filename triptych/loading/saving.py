@@ -1,0 +1,82 @@
+"""`save`: a model in our own format, at the cost of nothing else in its folder."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from triptych.checkpoints.native import FILE_NAMES, write_checkpoint
+from triptych.generation.settings import GenerationSettings
+from triptych.loading.loaded import LoadedModel
+from triptych.loading.sources import resolve
+from triptych.system.atomic import writing_files
+from triptych.system.config_files import read_table
+from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import InputError, first_few
+
+_MODEL_FILES = {"config.json", "model.safetensors"}
+_FOLDER_SETTINGS = ("desktop.ini", "Thumbs.db")  # Windows's own, like the hidden .DS_Store
+
+
+def save(model: Any, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Write any implementation's `Transformer`, or what `load` returned, in our own format.
+
+    `overwrite` replaces a checkpoint that Triptych wrote, and nothing else. If the model brings no
+    tokenizer, the folder keeps its own, and its generation settings.
+    """
+    folder = Path(folder).expanduser()
+    if isinstance(model, LoadedModel):
+        weights, tokenizer, settings = model._weights, model.tokenizer, model.settings
+    elif hasattr(model, "to_weights"):
+        weights, tokenizer, settings = model.to_weights, None, None
+    else:
+        raise InputError(f"save takes a Transformer or a loaded model, not {type(model).__name__}")
+
+    present = _replaceable_files(folder, overwrite)
+    if present and tokenizer is None:
+        has_tokenizer = bool(present - _MODEL_FILES)
+        settings = _kept_settings(folder, model.config, has_tokenizer, settings)
+    with writing_files(folder, "config.json", present if tokenizer else ()) as new:
+        write_checkpoint(new, model.config, weights(), tokenizer, settings)
+
+
+def _replaceable_files(folder: Path, overwrite: bool) -> set[str]:
+    """The files of the checkpoint that is there. Hidden files stay, and are in nobody's way."""
+    names = {path.name for path in folder.glob("[!.]*")}.difference(_FOLDER_SETTINGS)
+    if not names:
+        return names
+    if others := sorted(names - FILE_NAMES):
+        raise InputError(
+            f"{folder} is not empty: it holds {first_few(others)}, which Triptych did not write. "
+            "Choose another folder"
+        )
+    if "config.json" not in names or "format_version" not in read_table(folder / "config.json"):
+        raise InputError(
+            f"{folder} is not empty, and Triptych did not write its {first_few(sorted(names))}: "
+            "choose another folder"
+        )
+    if not overwrite:
+        raise InputError(
+            f"{folder} exists and is not empty: choose another folder, or overwrite it"
+        )
+    return names
+
+
+def _kept_settings(
+    folder: Path,
+    config: TransformerConfig,
+    has_tokenizer: bool,
+    own: GenerationSettings | None,
+) -> GenerationSettings | None:
+    """The tokenizer and the settings both speak in token ids, so they need the same vocabulary."""
+    before = resolve(folder / "config.json").config
+    sizes = [{stack: x.vocab_size(stack) for stack in x.stacks} for x in (before, config)]
+    if sizes[0] == sizes[1]:
+        stored = read_table(folder / "config.json").get("generation")
+        has_own = own not in (None, GenerationSettings())
+        return own if has_own or stored is None else GenerationSettings(**stored)
+    if has_tokenizer:
+        raise InputError(
+            f"{folder} holds the tokenizer of a model with another vocabulary, which overwriting "
+            "would lose: choose another folder"
+        )
+    return own
