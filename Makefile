@@ -31,7 +31,7 @@ test-pretrained: $(INSTALLED)
 test-browser: $(INSTALLED)
 	$(BIN)/pytest -m browser
 
-# Installs a wheel and the last commit, and runs each outside the checkout.
+# Installs a wheel, then the last commit, with today's dependencies, and runs every command there.
 test-packaging: $(INSTALLED)
 	$(BIN)/pytest -m packaging
 

@@ -1,42 +1,111 @@
-"""The installed package works away from the checkout."""
+"""The package works as people install it: in a new environment, with today's dependencies."""
 
 import json
 import os
+import pkgutil
+import re
+import shlex
 import shutil
 import subprocess
-import sys
+import tomllib
+import venv
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, run_cli
+from triptych.cli import commands
 
-pytestmark = pytest.mark.packaging
+VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+PACKAGES = {"triptych", "triptych_specs", "impl_torch", "impl_flax", "impl_numpy"}
+
+# Each command once, in this order, with words that it must print.
+USES = {
+    'compare facebook/bart-base --text "Two dogs play in the snow."': "All three agree",
+    "count facebook/bart-base": "139,420,416",
+    'generate facebook/bart-base --text "Two dogs <mask> in the snow."': "playing in the snow",
+    "show attention": "MultiHeadAttention",
+    "check port.py:forward": "agrees",
+    "train --out run --steps 2 --set max_len=48": "BLEU",
+    "bench tiny --only tuned --rounds 1 --out results": "Flax",
+    "report tiny --benchmarks results --training run": "All three agree",
+}
+
+# A user's project, whose own `shared` must neither break ours nor be hidden by it.
+PROJECT = {
+    "shared.py": "from impl_numpy import Transformer\n",
+    "port.py": """
+import shared
+
+def forward(config, weights, src, tgt):
+    return shared.Transformer.from_weights(config, weights)(src, tgt)
+""",
+}
 
 
-def pip(*arguments):
-    subprocess.run([sys.executable, "-m", "pip", *arguments, "--no-deps", "--quiet"], check=True)
+def write_project(folder):
+    for name, code in PROJECT.items():
+        (folder / name).write_text(code)
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_runs_outside_the_checkout(tmp_path, route):
-    package, site = f"git+{ROOT.as_uri()}", tmp_path / "site"
-    if route == "wheel":
-        copy = shutil.copytree(ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "runs"))
-        pip("wheel", copy, "--wheel-dir", tmp_path)
-        (package,) = tmp_path.glob("*.whl")
-    pip("install", package, "--target", site)
+def run(*command, cwd=None):
+    """Without whatever would lead back to the checkout, or to its constraints."""
+    env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PIP_CONSTRAINT")}
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
-    packages = {path.parent.name for path in site.glob("*/__init__.py")}
-    assert packages == {"triptych", "triptych_specs", "impl_torch", "impl_flax", "impl_numpy"}
-    for name in packages:
-        assert (site / name / "py.typed").exists()
 
-    def run(*command):
-        env = os.environ | {"PYTHONPATH": str(site)}
-        return subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
+@pytest.fixture(scope="module")
+def scripts(tmp_path_factory):
+    """Those of a new environment."""
+    folder = tmp_path_factory.mktemp("environment")
+    venv.create(folder, with_pip=True)
+    return folder / ("Scripts" if os.name == "nt" else "bin")
 
-    assert str(site) in run(sys.executable, "-c", "import triptych; print(triptych.__file__)")
-    assert json.loads(run(site / "bin" / "triptych", "compare", "tiny", "--json"))["ok"]
-    if route == "wheel":
-        run(site / "bin" / "triptych", "report", "tiny", "-o", "report.html")
-        assert "MultiHeadAttention" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+@pytest.fixture(params=["wheel", "git"])
+def installed(request, scripts, tmp_path_factory):
+    """The environment with Triptych in it. The two routes take turns, to install the rest once."""
+    package = f"git+{ROOT.as_uri()}"
+    if request.param == "wheel":
+        folder, left_out = tmp_path_factory.mktemp("wheel"), shutil.ignore_patterns(".*", "runs")
+        copy = shutil.copytree(ROOT, folder / "copy", ignore=left_out)
+        run(scripts / "pip", "wheel", copy, "--no-deps", "--wheel-dir", folder)
+        (package,) = folder.glob("*.whl")
+    # The only pin: the newest torch might bring gigabytes of CUDA.
+    (torch,) = re.findall(r"^torch==.*", (ROOT / "constraints.txt").read_text(), re.M)
+    run(scripts / "pip", "install", "--no-compile", package, torch)
+    yield scripts
+    run(scripts / "pip", "uninstall", "--yes", "triptych")
+
+
+@pytest.mark.packaging
+def test_every_command_runs_in_a_new_environment_beside_a_users_shared(installed, tmp_path):
+    write_project(tmp_path)
+    code = """
+import importlib.metadata, json
+from triptych import TransformerConfig
+print(json.dumps([file.as_posix() for file in importlib.metadata.files("triptych")]))
+"""
+    files = json.loads(run(installed / "python", "-c", code, cwd=tmp_path))
+    assert {file.split("/")[0] for file in files if file.endswith(".py")} == PACKAGES
+    assert {f"{package}/py.typed" for package in PACKAGES} <= set(files)
+
+    assert VERSION in run(installed / "python", "-m", "triptych", "--version", cwd=tmp_path)
+    for use, words in USES.items():
+        assert words in run(installed / "triptych", *shlex.split(use), cwd=tmp_path), use
+
+
+def test_no_command_is_left_out_of_the_test_above():
+    names = {module.name for module in pkgutil.iter_modules(commands.__path__)}
+    assert {use.split()[0] for use in USES} == names
+
+
+def test_a_port_may_import_its_own_shared(tmp_path):
+    write_project(tmp_path)
+    assert run_cli("check", tmp_path / "port.py:forward", "--json").json["ok"]
+
+
+def test_the_version_is_the_projects():
+    answer = run_cli("--version")
+    assert (answer.status, answer.out) == (0, f"triptych {VERSION}\n")

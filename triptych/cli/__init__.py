@@ -7,7 +7,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def _app() -> typer.Typer:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback(help="One Transformer, written three times and proven to be the same.")(_nothing)
+    app.callback(help="One Transformer, written three times and proven to be the same.")(_options)
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")
         app.command()(_ending_on_broken_pipe(getattr(module, found.name)))
@@ -56,7 +56,18 @@ def _ending_on_broken_pipe(command: Callable[..., None]) -> Callable[..., None]:
     return wrapped
 
 
-def _nothing() -> None:
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"triptych {version('triptych')}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option("--version", callback=_print_version, help="Print the version.")
+
+
+def _options(version: Annotated[bool, _VERSION] = False) -> None:
     pass
 
 
