@@ -12,9 +12,11 @@ import typer
 
 import triptych
 from triptych.output import terminal
+from triptych.system.atomic import replace_file
 from triptych.system.hardware import describe_hardware, versions
 from triptych.training import train
 from triptych.training.corpus import read_corpus
+from triptych.training.dedicated import halve_the_cpu, reusing_memory
 from triptych.training.folder import RunFolder
 from triptych.training.validation import corpus_bleu
 
@@ -33,7 +35,8 @@ def main(
     test = read_corpus(data / f"{TEST_SET}.de.gz", data / f"{TEST_SET}.en.gz")
     out.mkdir(parents=True, exist_ok=True)
     folder, began = runs / f"multi30k-{impl}", time.perf_counter()
-    with terminal.progress() as progress:
+    with reusing_memory(), terminal.progress() as progress:  # as `triptych train` does
+        halve_the_cpu(impl, "cpu")
         run = train(
             folder,
             src=data / "train.de.gz",
@@ -63,7 +66,7 @@ def main(
         "target_met": bleu.score >= TARGET_BLEU and seconds <= TARGET_SECONDS,
     }
     text = terminal.to_json(figures, indent=1)
-    (out / f"multi30k-{impl}.json").write_text(text + "\n", encoding="utf-8")
+    replace_file(out / f"multi30k-{impl}.json", f"{text}\n".encode())
     print(text)
 
 

@@ -2,6 +2,7 @@ import gzip
 
 import pytest
 
+from tests.training.support import assert_same_run
 from triptych.training.corpus import Corpus, PairCounts, encode_corpus, read_corpus
 from triptych.training.subwords import END_ID, SMALLEST_VOCABULARY, train_tokenizer
 from triptych.training.toy import toy_corpora
@@ -31,8 +32,8 @@ def test_a_bom_crlf_gzip_and_a_missing_last_newline_change_nothing(tmp_path, nam
 
 def test_only_a_newline_ends_a_line(tmp_path):
     line = "a\rb\x0bc\x0cd\x1ce\x85f\u2028g\u2029h"
-    (tmp_path / "text").write_bytes(f"{line}\n".encode())
-    assert read_lines(tmp_path / "text") == [line]
+    (tmp_path / "text").write_bytes(f"{line}\n\nnext\n".encode())
+    assert read_lines(tmp_path / "text") == [line, "", "next"]
 
 
 @pytest.mark.parametrize(
@@ -57,6 +58,13 @@ def test_empty_and_over_long_pairs_are_skipped_and_counted():
     assert encoded.counts == PairCounts(kept=2, empty=2, too_long=2)
     assert (encoded.text.sources, encoded.text.targets) == (["abcd", "b"], ["A", "F"])
     assert BYTES_ONLY.decode_batch(encoded.targets) == ["A", "F"]
+
+
+def test_a_line_of_megabytes_is_skipped_without_being_tokenized(project, unbroken):
+    for name, extra in (("src", "zwei drei " * 10**6), ("tgt", "two")):
+        (project.path / name).write_text("\n".join([extra, *project.lines[name]]), "utf-8")
+    assert project.train().json["training_pairs"] == {"kept": 50, "empty": 0, "too_long": 1}
+    assert_same_run(project.path / "run", unbroken)  # so it has not shaped the subwords either
 
 
 def test_any_text_survives_the_tokenizer_even_the_names_of_special_tokens():

@@ -13,7 +13,7 @@ import pytest
 import torch.distributed
 
 from tests.support import ROOT
-from tests.training.support import assert_same_run
+from tests.training.support import assert_same_run, latest, losses
 from triptych.system.hardware import usable_cores
 from triptych.training.corpus import Corpus, encode_corpus
 from triptych.training.folder import RunFolder
@@ -28,7 +28,7 @@ def is_loopback(address):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def run_together(project, arguments, environments):
+def run_together(project, arguments, environments, meanwhile=lambda _: None, status=0):
     """Start a process for each, see where they listen, and return what they print."""
     command, listening, processes = [sys.executable, "-m", "triptych"], set(), []
     try:
@@ -36,13 +36,16 @@ def run_together(project, arguments, environments):
             environment = os.environ | environment | THRIFTY
             options = {"cwd": ROOT, "env": environment, "stdout": subprocess.PIPE}
             processes.append(psutil.Popen([*command, *project.arguments(*more)], **options))
-        while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
+        while None in (statuses := [process.poll() for process in processes]):
+            assert set(statuses) <= {None, status}
             for process in processes:
                 with suppress(psutil.Error):
                     found = process.net_connections()
                     listening |= {c.laddr.ip for c in found if c.status == psutil.CONN_LISTEN}
-            time.sleep(0.1)
-        assert statuses == [0, 0]
+            meanwhile(processes)
+            time.sleep(0.02)
+        assert statuses == [status, status]
+        assert listening, "no listener was seen, so nothing is known about where they listen"
         assert all(map(is_loopback, listening))
         return [process.communicate()[0] for process in processes]
     finally:
@@ -60,7 +63,8 @@ def test_the_shards_of_these_tests_hold_unequal_numbers_of_tokens(project, unbro
     assert first != second
 
 
-def test_distributed_data_parallel_reaches_the_weights_of_one_process(project, unbroken):
+@pytest.fixture
+def ranks():
     # torchrun's store listens on every interface, so the test plays its part: it hosts the store,
     # on loopback, and gives each process the environment that torchrun would.
     listener = socket.create_server((LOOPBACK, 0))
@@ -75,7 +79,23 @@ def test_distributed_data_parallel_reaches_the_weights_of_one_process(project, u
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
-    ranks = [common | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    yield [common | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+
+
+@pytest.mark.slow
+def test_sigterm_to_one_process_stops_all_at_a_saved_step(project, ranks):
+    run = project.path / "run"
+
+    def terminate_the_second(processes):
+        if not terminated and any(file.stat().st_size for file in run.glob("metrics.jsonl")):
+            terminated.append(processes[1].terminate())
+
+    terminated, endless = [], ["--steps=1000000", "--set=checkpoint_every=1000000"]
+    run_together(project, [endless, endless], ranks, terminate_the_second, status=143)
+    assert latest(run).name == f"step-{len(losses(run)):07}"
+
+
+def test_distributed_data_parallel_reaches_the_weights_of_one_process(project, unbroken, ranks):
     first, second = run_together(project, [[], []], ranks)
     assert b"bleu" in first
     assert not second

@@ -61,24 +61,50 @@ def test_resuming_a_finished_run_reports_it_and_changes_nothing(project):
     assert (project.path / "run/metrics.jsonl").read_text() == before
 
 
-def test_ctrl_c_saves_the_step_that_was_running(project, unbroken, monkeypatch):
+@pytest.fixture
+def usual_signals():
+    """Background jobs ignore Ctrl-C. Afterwards, the handlers must be as they were."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    assert {number: signal.signal(number, before[number]) for number in usual} == usual
+
+
+@pytest.mark.parametrize(
+    ("signals", "status"), [([signal.SIGINT], 130), ([signal.SIGTERM] * 2, 143)], ids=str
+)
+def test_ctrl_c_and_sigterm_save_the_step_that_was_running(
+    project, unbroken, monkeypatch, usual_signals, signals, status
+):
     log = RunFolder.log
 
     def interrupt_step_6(self, record):
         log(self, record)
-        if record["step"] == 6:
-            signal.raise_signal(signal.SIGINT)
+        for number in signals if record["step"] == 6 else []:
+            signal.raise_signal(number)
 
     monkeypatch.setattr(RunFolder, "log", interrupt_step_6)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
-    try:
-        stopped = project.train()
-    finally:
-        assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
-    assert (stopped.status, latest(project.path / "run").name) == (130, "step-0000006")
+    stopped = project.train()
+    assert (stopped.status, latest(project.path / "run").name) == (status, "step-0000006")
     assert "--resume" in stopped.err
     project.train("--resume")
     assert_same_run(project.path / "run", unbroken)
+
+
+def test_sigterm_does_not_wait_for_the_last_validation_which_resuming_makes_up(
+    project, unbroken, monkeypatch, usual_signals
+):
+    def terminated(*_):
+        signal.raise_signal(signal.SIGTERM)
+        yield "the first translation"
+        pytest.fail("the validation went on")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("triptych.training.validation.Validator.translate", terminated)
+        assert project.train().status == 143
+    assert_same_run(project.path / "run", unbroken)
+    assert project.train("--resume").status == 0
+    assert metrics(project.path / "run")[12:] == metrics(unbroken)[12:]
 
 
 def test_a_killed_process_leaves_a_run_that_generates_and_resumes(project, unbroken):

@@ -1,6 +1,7 @@
 """Running contestants against each other under the same conditions."""
 
 import math
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -14,7 +15,9 @@ from triptych.benchmarking.results import Entry, Machine, Race
 from triptych.output.terminal import Progress, quiet
 from triptych.running.backends import get_backend
 from triptych.system.hardware import usable_cores
-from triptych_specs.errors import InputError, require_at_least
+from triptych_specs.errors import InputError, require_at_least, require_at_most
+
+MOST_ROUNDS = 10_000
 
 
 @dataclass
@@ -32,7 +35,13 @@ class Arena:
     machine: Machine | None = None  # once its rate of matrix products is known
 
     def __post_init__(self) -> None:
+        if sys.platform == "win32":
+            raise InputError(
+                "bench does not run on Windows, where it can neither hand its contestants a pipe "
+                "nor read their peak memory: use WSL"
+            )
         require_at_least(1, threads=self.threads, rounds=self.rounds)
+        require_at_most(MOST_ROUNDS, rounds=self.rounds)
         if not 0 < self.time_limit <= 1e6:
             raise InputError(f"time_limit must be above 0 and at most 1e6, not {self.time_limit}")
         try:

@@ -15,8 +15,7 @@ from typing import Any
 import psutil
 
 from triptych.benchmarking.results import Status
-from triptych.running.backends import PREALLOCATE
-from triptych.system.hardware import THREAD_COUNTS
+from triptych.system.hardware import PREALLOCATE, THREAD_COUNTS
 
 # The first two pin NumPy to a kernel that may be old; the third would keep idle threads spinning.
 _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_WAIT_POLICY")

@@ -3,6 +3,7 @@
 import io
 import os
 import statistics
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,10 +13,12 @@ from rich.console import RenderableType
 from triptych.benchmarking.contest import Kind
 from triptych.output.display import Displayable
 from triptych.output.terminal import to_json
+from triptych.system.atomic import writing_files
 from triptych.system.config_files import read_table
 from triptych_specs.errors import InputError
 
 FORMAT_VERSION = 1
+_FILES = ("bench.json", "bench.md", "bench.svg")
 
 Status = Literal["ok", "wrong", "failed", "not installed", "too slow"]
 Count = Annotated[int, Field(ge=0, lt=2**80)]
@@ -142,11 +145,9 @@ class Results(Displayable, Record):
         folder, plot = make_folder(folder), io.StringIO()
         plot_results(self).savefig(plot, format="svg", metadata={"Date": None})
         texts = {"json": to_json(self.to_dict(), 1), "md": markdown(self), "svg": plot.getvalue()}
-        try:
+        with writing_files(folder, "bench.json") as new:
             for suffix, text in texts.items():
-                (folder / f"bench.{suffix}").write_text(text.rstrip() + "\n", encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"cannot write {error.filename}: {error.strerror}") from None
+                (new / f"bench.{suffix}").write_bytes(f"{text.rstrip()}\n".encode())
 
     def __rich__(self) -> RenderableType:
         from triptych.benchmarking.tables import terminal
@@ -165,7 +166,19 @@ def make_folder(folder: str | os.PathLike[str]) -> Path:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
     if not os.access(folder, os.W_OK):
         raise InputError(f"cannot write in {folder}")
+    taken = [name for name in _FILES if (folder / name).exists()]
+    if taken and not _holds_results(folder / "bench.json"):
+        raise InputError(
+            f"{folder / taken[0]} would be lost, and is not from Triptych's benchmarks: "
+            "move it, or choose another folder"
+        )
     return folder
+
+
+def _holds_results(path: Path) -> bool:
+    with suppress(InputError):
+        return {"format_version", "machine", "workloads"} <= read_table(path).keys()
+    return False
 
 
 def load_results(path: str | os.PathLike[str]) -> Results:

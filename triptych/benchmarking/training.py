@@ -12,8 +12,7 @@ from triptych.comparing.objective import SETTINGS, reference_loss
 from triptych.running.agreement import TOLERANCES
 from triptych.running.backends import LABELS
 from triptych.sizing.costs import training_flops
-from triptych.training.allocator import reusing_memory
-from triptych.training.processes import halve_the_cpu
+from triptych.training.dedicated import halve_the_cpu, reusing_memory
 from triptych.training.steps import TRAINABLE, mean_loss
 from triptych_specs.training import PackedBatch, TrainingState
 
@@ -48,7 +47,7 @@ def training_workload(name: str, title: str, task: Training) -> Workload:
 
 
 def _build_ours(impl: str, task: Training, seat: Seat) -> Runner:
-    halve_the_cpu(impl, seat.device)  # as `train` does
+    halve_the_cpu(impl, seat.device)  # as the command does
     module = seat.backend(impl).module("training")
     state = TrainingState.start(dict(task.model.source().weights()))
     trainer = module.Trainer(task.model.config, state, SETTINGS, seat.device)
@@ -65,7 +64,7 @@ def _build_stock(task: Training, seat: Seat) -> Runner:
 
 
 def _runner(trainer: Any, batches: Sequence[PackedBatch], seat: Seat) -> Runner:
-    seat.for_life.enter_context(reusing_memory())  # as `train` does; the peer gains from it too
+    seat.for_life.enter_context(reusing_memory())  # as the command does; the peer gains from it too
     before = mean_loss(trainer.loss, batches)
     return Runner(
         lambda: [trainer.step(batch, _LEARNING_RATE) for batch in batches],

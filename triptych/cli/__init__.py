@@ -5,6 +5,7 @@ import importlib
 import io
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated, NoReturn
@@ -13,10 +14,13 @@ import typer
 
 from triptych.cli import commands
 from triptych.output.terminal import printable
+from triptych.system.hardware import PREALLOCATE, thread_limits
 from triptych_specs.errors import InputError
 
 BAD_INPUT = 2
 BROKEN_PIPE = 141  # as a shell reports it
+
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory", re.IGNORECASE)  # PyTorch, XLA
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -24,12 +28,18 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack some characters
         sys.stdout.reconfigure(errors="backslashreplace")
+    for name, value in {PREALLOCATE: "false", **thread_limits()}.items():
+        os.environ.setdefault(name, value)  # before the libraries that read them are imported
     try:
         status = _app()(arguments, prog_name="triptych", standalone_mode=False)
     except (InputError, OSError) as error:
         _refuse(str(error))
     except typer.TyperException as error:
         _refuse(error.format_message())
+    except (MemoryError, RuntimeError) as error:  # estimates are rough, and do not cover a GPU
+        if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        _refuse("there is not enough memory: use a smaller model, batch or length")
     sys.exit(status or 0)
 
 

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Shaped
 
+from triptych.system.hardware import PREALLOCATE
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
 from triptych_specs.weights import Weight
 
 HostArray = Shaped[np.ndarray, "..."]
-
-PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"  # unless it is "false", JAX takes 75% of a GPU
 
 
 class Backend:

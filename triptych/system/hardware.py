@@ -1,4 +1,4 @@
-"""What a measured figure was measured on."""
+"""The cores that work may use, and what a measured figure was measured on."""
 
 import contextlib
 import importlib.metadata
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from triptych.system import container
 
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"  # unless it is "false", JAX takes 75% of a GPU
 THREAD_COUNTS = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",

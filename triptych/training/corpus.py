@@ -11,6 +11,9 @@ from tokenizers import Tokenizer
 from triptych.system.textfiles import read_lines
 from triptych_specs.errors import InputError
 
+_CHARACTERS_PER_TOKEN = 1000  # far more than any line's mean
+_LINES_AT_ONCE = 10_000  # the tokenizer's results are many times the size of their ids
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -30,6 +33,11 @@ class Corpus:
     def without_empty_pairs(self) -> "Corpus":
         pairs = zip(self.sources, self.targets, strict=True)
         return self.where([bool(source.strip() and target.strip()) for source, target in pairs])
+
+    def without_endless_pairs(self, longest: int) -> "Corpus":
+        """Less those that are plainly over `longest` tokens, and would take minutes to prove so."""
+        most, pairs = _CHARACTERS_PER_TOKEN * longest, zip(self.sources, self.targets, strict=True)
+        return self.where([all(len(side.strip()) <= most for side in pair) for pair in pairs])
 
 
 @dataclass(frozen=True)
@@ -66,15 +74,21 @@ def read_corpus(source: Path, target: Path) -> Corpus:
 
 def encode_corpus(corpus: Corpus, tokenizer: Tokenizer, longest: int) -> EncodedCorpus:
     """Tokenize, skipping the pairs that have an empty side or one of over `longest` tokens."""
-    text = corpus.without_empty_pairs()
+    filled = corpus.without_empty_pairs()
+    text = filled.without_endless_pairs(longest)
     plain = Tokenizer.from_str(tokenizer.to_str())
     plain.encode_special_tokens = True  # a "</s>" in the corpus is text, and ends nothing
     sources, targets = (
-        [encoding.ids for encoding in plain.encode_batch_fast(side)]
+        [
+            encoding.ids
+            for start in range(0, len(side), _LINES_AT_ONCE)
+            for encoding in plain.encode_batch_fast(side[start : start + _LINES_AT_ONCE])
+        ]
         for side in (text.sources, text.targets)
     )
     fits = [max(map(len, pair)) <= longest for pair in zip(sources, targets, strict=True)]
-    counts = PairCounts(sum(fits), len(corpus.sources) - len(fits), fits.count(False))
+    empty = len(corpus.sources) - len(filled.sources)
+    counts = PairCounts(sum(fits), empty, len(filled.sources) - sum(fits))
     if not counts.kept:
         raise InputError(
             f"{corpus.name} hold no usable pair: {counts.empty} are empty, and {counts.too_long} "

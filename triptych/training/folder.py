@@ -1,58 +1,30 @@
 """A run on disk. Whenever the process dies, the newest checkpoint that can be seen is whole.
 
+Only files that a run provably wrote are removed, and only once their successors are whole.
+
 RUN/metrics.jsonl
 RUN/latest                      the path of the newest checkpoint, for `triptych.load`
-RUN/checkpoints/step-0000500/   an ordinary checkpoint, plus optimizer.safetensors and training.json
+RUN/checkpoints/step-0000500/   see snapshots.py
 """
 
-import fcntl
 import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors.numpy import load_file, save
-from tokenizers import Tokenizer
-
-from triptych.checkpoints.native import config_json, write_checkpoint
 from triptych.generation.settings import GenerationSettings
 from triptych.output.terminal import to_json
-from triptych.system.atomic import remove_scratch, replace_file, writing_files
-from triptych.system.config_files import read_table
-from triptych.text.tokenization import JsonTokenizer, reading
-from triptych.training.packing import Position
-from triptych.training.recipe import Recipe
-from triptych_specs.config import TransformerConfig
+from triptych.system.atomic import remove_scratch, replace_file, scratch_in
+from triptych.training import snapshots
+from triptych.training.snapshots import Damaged, Snapshot, step_of
 from triptych_specs.errors import InputError
-from triptych_specs.shapes import weight_shapes
-from triptych_specs.training import TrainingState
-from triptych_specs.weights import checked_weights
 
-FORMAT_VERSION = 1
 _CHECKPOINTS_KEPT = 2  # so that a reader of the last one is not cut off by the next
-_MOMENTS = ("first_moments", "second_moments")
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """All that a run needs to go on, except for the text."""
-
-    recipe: Recipe
-    files: list[str] | None  # source, target and the validation pair; None for the toy task
-    digest: str  # of the training text
-    tokenizer: Tokenizer
-    state: TrainingState
-    position: Position
-    seconds: float = 0  # spent in training steps so far
-    tokens: int = 0  # trained on so far
-
-    @property
-    def config(self) -> TransformerConfig:
-        return self.recipe.config(self.tokenizer.get_vocab_size())
+_LOCK = ".triptych-lock"
+_BEGINNINGS = {"metrics.jsonl": b'{"step": 1, "epoch": 1, "loss": ', "latest": b"checkpoints/step-"}
 
 
 class RunFolder:
@@ -61,128 +33,151 @@ class RunFolder:
         self._metrics, self._checkpoints = path / "metrics.jsonl", path / "checkpoints"
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
-        found = [path for path in self._checkpoints.glob("step-*") if path.name[5:].isdecimal()]
-        return sorted(found, key=lambda path: int(path.name[5:]))
+        """Those that a run wrote, oldest first."""
+        return [path for path in self._named_like_checkpoints() if snapshots.is_ours(path)]
 
     def check_free(self, overwrite: bool) -> None:
         """Refuse to start a run on top of another, or among files that are not a run's."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} exists and is not a folder")
         if self.checkpoints():
+            self._refuse_strangers()
             if not overwrite:
                 raise InputError(f"{self.path} holds a run: --resume it, or --overwrite it")
             return
         # A run that was killed before its first checkpoint leaves hidden and empty files at most.
         for path in self.path.rglob("*"):
-            hidden = any(part.startswith(".") for part in path.relative_to(self.path).parts)
+            inside = path.relative_to(self.path)
+            hidden = any(part.startswith(".") for part in inside.parts)
             if not hidden and path.is_file() and path.stat().st_size:
-                raise InputError(f"{self.path} holds files and is not a run: choose another folder")
+                raise InputError(
+                    f"{self.path} holds {inside} and is not a run of Triptych's: "
+                    "choose another folder"
+                )
 
     def read(self) -> Snapshot:
         """The newest checkpoint."""
-        if not self.checkpoints():
+        if not (checkpoints := self.checkpoints()):
             raise InputError(f"{self.path} holds no checkpoint to resume: start without --resume")
-        path = self.checkpoints()[-1]
-        table = read_table(path / "training.json")
-        if (version := table.pop("format_version", None)) != FORMAT_VERSION:
-            raise InputError(
-                f"{path / 'training.json'} has format_version {version!r}, but this Triptych reads "
-                f"version {FORMAT_VERSION}"
-            )
-        with reading(path):
-            tokenizer = Tokenizer.from_file(str(path / "tokenizer.json"))
-            recipe, position = Recipe(**table.pop("recipe")), Position(**table.pop("position"))
-            config = recipe.config(tokenizer.get_vocab_size())
-            stored = load_file(path / "optimizer.safetensors")
-            parts = [load_file(path / "model.safetensors")]
-            parts += [
-                {n: stored[f"{kind}.{n}"] for n in weight_shapes(config)} for kind in _MOMENTS
-            ]
-            weights, first, second = (dict(checked_weights(config, part)) for part in parts)
-            state = TrainingState(weights, first, second, table.pop("step"))
-            return Snapshot(recipe, tokenizer=tokenizer, state=state, position=position, **table)
+        self._refuse_strangers()
+        *older, newest = checkpoints
+        try:
+            return snapshots.read_snapshot(newest)
+        except Damaged as damage:
+            for path in older[-1:]:
+                with suppress(Damaged):
+                    snapshots.read_snapshot(path)
+                    advice = f"{path} is good: move {newest.name} away, and resume again"
+                    break
+            else:
+                advice = "There is no good checkpoint beside it"
+            raise InputError(f"{damage}. {advice}") from None
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Hold the folder against other runs. The lock dies with the process."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.path / _LOCK)
         with self._refusing_on_failure():
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY)
-        try:
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+                lock.acquire(timeout=0)
+            except Timeout:
                 raise InputError(f"another process is training in {self.path}") from None
+        try:
             yield
         finally:
-            os.close(descriptor)
-
-    def clear(self) -> None:
-        """Remove the run, and no other file."""
-        with self._refusing_on_failure():
-            (self.path / "latest").unlink(missing_ok=True)
-            self._metrics.unlink(missing_ok=True)
-            for checkpoint in self.checkpoints():
-                self._discard(checkpoint)
+            # While it is held, so never another's. Windows refuses, and there `release` does it.
+            with suppress(OSError):
+                (self.path / _LOCK).unlink()
+            lock.release()
 
     def rewind(self, step: int) -> None:
-        """Forget what a dead process did after the checkpoint of `step`."""
+        """Forget what a dead process, or an overwritten run, did after the checkpoint of `step`."""
         with self._refusing_on_failure():
-            for leftover in self._checkpoints.glob(".step-*"):
-                shutil.rmtree(leftover)
-            for folder in (self.path, self._checkpoints, *self.checkpoints()):
+            for folder in (self.path, self._checkpoints, self._checkpoint(step)):
                 remove_scratch(folder)
-            self._point_to(self.checkpoints()[-1])
+            self._point_to(self._checkpoint(step))
             self._metrics.touch()
             size = 0
-            with reading(self._metrics):
-                for line in self._metrics.read_bytes().splitlines(keepends=True):
-                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                        break
-                    size += len(line)
+            for line, record in self._records():
+                if record["step"] > step:
+                    break
+                size += len(line)
             os.truncate(self._metrics, size)
 
     def log(self, record: Mapping[str, Any]) -> None:
-        with self._refusing_on_failure(), self._metrics.open("a", encoding="utf-8") as file:
-            file.write(to_json(record) + "\n")
+        with self._refusing_on_failure(), self._metrics.open("ab") as file:
+            file.write(f"{to_json(record)}\n".encode())
+
+    def has_validation(self, step: int) -> bool:
+        return any(record["step"] == step and "bleu" in record for _, record in self._records())
 
     def save(self, snapshot: Snapshot, generation: GenerationSettings) -> None:
-        state = snapshot.state
-        moments = {f"{kind}.{n}": x for kind in _MOMENTS for n, x in getattr(state, kind).items()}
-        path = self._checkpoint(state.step)
-        with writing_files(path, "training.json") as partial:
-            tokenizer = JsonTokenizer(snapshot.tokenizer)
-            write_checkpoint(partial, snapshot.config, state.weights, tokenizer, generation)
-            (partial / "optimizer.safetensors").write_bytes(save(moments))
-            (partial / "training.json").write_text(_training_json(snapshot), encoding="utf-8")
+        """Add a checkpoint. Then the old ones go, and any later ones of an overwritten run."""
+        path = self._checkpoint(snapshot.state.step)
+        snapshots.write_snapshot(path, snapshot, generation)
         with self._refusing_on_failure():
             self._point_to(path)
-            for old in self.checkpoints()[:-_CHECKPOINTS_KEPT]:
-                self._discard(old)
+            found = self.checkpoints()
+            kept = found[: found.index(path) + 1][-_CHECKPOINTS_KEPT:]
+            for old in found:
+                if old not in kept:
+                    self._discard(old)
 
     def amend(self, snapshot: Snapshot, generation: GenerationSettings) -> None:
         """Store what was changed on resuming, so that it holds even if no checkpoint follows."""
         path = self._checkpoint(snapshot.state.step)
         if self.checkpoints()[-1:] != [path]:
             raise InputError(f"another process has trained in {self.path} meanwhile: resume again")
-        with self._refusing_on_failure():
-            replace_file(path / "training.json", (_training_json(snapshot)).encode())
-            replace_file(path / "config.json", (config_json(snapshot.config, generation)).encode())
+        snapshots.rewrite_settings(path, snapshot, generation)
+
+    def _named_like_checkpoints(self) -> list[Path]:
+        steps = map(step_of, self._checkpoints.glob("step-*"))
+        return [self._checkpoint(step) for step in sorted(x for x in steps if x is not None)]
+
+    def _refuse_strangers(self) -> None:
+        """Files that a run would replace, and that may be somebody else's."""
+        others = [path for path in self._named_like_checkpoints() if not snapshots.is_ours(path)]
+        strangers = [path / name for path in others for name in snapshots.FILES]
+        for name, ours in _BEGINNINGS.items():
+            if (self.path / name).is_file():
+                with (self.path / name).open("rb") as file:
+                    if not ours.startswith(file.read(len(ours))):
+                        strangers.append(self.path / name)
+        for stranger in filter(Path.exists, strangers):
+            what = stranger.parent if stranger.parent in others else stranger
+            raise InputError(f"{what} is damaged, or Triptych did not write it: move it away")
+
+    def _records(self) -> Iterator[tuple[bytes, dict[str, Any]]]:
+        """The metrics' lines, less the half of one that a killed process may leave."""
+        lines = self._metrics.read_bytes().splitlines(keepends=True)
+        for number, line in enumerate(lines, start=1):
+            if not line.endswith(b"\n"):
+                return
+            try:
+                record = json.loads(line)
+                record["step"] = int(record["step"])
+            except (ValueError, KeyError, TypeError, RecursionError):
+                raise InputError(f"{self._metrics} is damaged: remove line {number}") from None
+            yield line, record
 
     def _checkpoint(self, step: int) -> Path:
-        return self._checkpoints / f"step-{step:07}"
+        return self._checkpoints / snapshots.folder_name(step)
 
     def _point_to(self, checkpoint: Path) -> None:
-        replace_file(
-            self.path / "latest", (checkpoint.relative_to(self.path).as_posix() + "\n").encode()
-        )
+        replace_file(self.path / "latest", f"checkpoints/{checkpoint.name}\n".encode())
 
     def _discard(self, checkpoint: Path) -> None:
-        """Hide it first, so that half of one is never taken for a checkpoint."""
-        hidden = checkpoint.with_name(f".{checkpoint.name}.discarded")
-        shutil.rmtree(hidden, ignore_errors=True)
-        shutil.rmtree(checkpoint.rename(hidden))
+        if checkpoint.is_symlink():  # it was moved elsewhere, to be kept
+            checkpoint.unlink()
+        elif {path.name for path in checkpoint.iterdir()} <= set(snapshots.FILES):
+            # Hidden first, so that half of one is never taken for a checkpoint.
+            shutil.rmtree(checkpoint.rename(scratch_in(self._checkpoints)))
+        else:  # somebody's notes stay where they were put
+            for name in snapshots.FILES:
+                (checkpoint / name).unlink(missing_ok=True)
 
     @contextmanager
     def _refusing_on_failure(self) -> Iterator[None]:
@@ -190,14 +185,3 @@ class RunFolder:
             yield
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror or error}") from None
-
-
-def _training_json(snapshot: Snapshot) -> str:
-    table = {
-        "format_version": FORMAT_VERSION,
-        "step": snapshot.state.step,
-        "position": asdict(snapshot.position),
-        **{key: getattr(snapshot, key) for key in ("seconds", "tokens", "files", "digest")},
-        "recipe": snapshot.recipe.model_dump(),
-    }
-    return to_json(table, 2) + "\n"

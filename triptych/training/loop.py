@@ -1,21 +1,21 @@
 """The training loop, written once for both frameworks."""
 
 import math
-import signal
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from triptych.generation.settings import GenerationSettings
 from triptych.output.terminal import Progress
 from triptych.system.hardware import describe_hardware
-from triptych.training.folder import RunFolder, Snapshot
+from triptych.training.folder import RunFolder
 from triptych.training.packing import Packer
+from triptych.training.processes import Processes
 from triptych.training.result import Validation
+from triptych.training.snapshots import Snapshot
 from triptych.training.steps import Trainer
+from triptych.training.stopping import Received, deferred_signals, stop
 from triptych.training.validation import Validator, corpus_bleu
 from triptych_specs.errors import InputError
 
@@ -31,34 +31,44 @@ class Loop:
     packer: Packer
     validator: Validator
     generation: GenerationSettings
-    impl: str
-    device: str
+    group: Processes
     folder: RunFolder | None
     progress: Progress
-    alone: bool  # no other process takes part
+    _received: Received = field(init=False)
 
     def run(self) -> Validation | None:
-        start, recipe = self.snapshot, self.snapshot.recipe
-        if start.state.step == recipe.steps:
-            return self._validate()  # for the report alone: the metrics have it
-        validation = None
-        with _deferred_interrupt() as interrupted:
-            for step, standing in self._steps():
-                validating = step % recipe.validate_every == 0 or step == recipe.steps
-                saving = step % recipe.checkpoint_every == 0 or step == recipe.steps
-                if not (validating or saving or interrupted.is_set()):
-                    continue
-                # The loss takes every process, and a Ctrl-C may have reached only this one.
-                if validating or saving or self.alone:
-                    self._check_weights(step)
-                self.snapshot = replace(start, state=self.trainer.state(), **standing)
-                if validating and (validation := self._validate()):
-                    self._log(step, **validation.metrics())
-                stopping = interrupted.is_set()
+        with deferred_signals() as self._received:
+            validation = self._report() if self._is_finished() else self._train()
+        if self._received.number:  # after the last step, which is saved
+            stop(self._received.number)
+        return validation
+
+    def _is_finished(self) -> bool:
+        return self.snapshot.state.step == self.snapshot.recipe.steps
+
+    def _report(self) -> Validation | None:
+        """The metrics have the last validation already, unless a signal cut it short."""
+        step = self.snapshot.state.step
+        return self._validate(log=self.folder is not None and not self.folder.has_validation(step))
+
+    def _train(self) -> Validation | None:
+        start, recipe, validation = self.snapshot, self.snapshot.recipe, None
+        for step, standing in self._steps():
+            validating = step % recipe.validate_every == 0 or step == recipe.steps
+            saving = step % recipe.checkpoint_every == 0 or step == recipe.steps
+            # A signal may reach one process alone, and all must stop at the same step.
+            stopping = self.group.largest(self._received.number)
+            if not (validating or saving or stopping):
+                continue
+            self._check_weights(step)
+            self.snapshot = replace(start, state=self.trainer.state(), **standing)
+            try:
+                validation = self._validate() if validating and not stopping else None
+            finally:  # a validation that fails costs no training
                 if self.folder and (saving or stopping):
                     self.folder.save(self.snapshot, self.generation)
-                if stopping:
-                    raise KeyboardInterrupt
+            if stopping:
+                stop(stopping)
         return validation
 
     def _steps(self) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -66,7 +76,8 @@ class Loop:
         start, recipe = self.snapshot, self.snapshot.recipe
         batches = self.packer.shuffled(recipe.seed, start.position)
         seconds, tokens, reported = start.seconds, start.tokens, -math.inf
-        first_line = {"impl": self.impl, "hardware": describe_hardware(self.impl, self.device)}
+        impl = self.group.impl
+        first_line = {"impl": impl, "hardware": describe_hardware(impl, self.group.device)}
         for step in range(start.state.step + 1, recipe.steps + 1):
             began, rate = time.perf_counter(), recipe.rate(step)
             batch, position = next(batches)
@@ -91,15 +102,18 @@ class Loop:
         if not math.isfinite(loss):
             self._diverge(step, loss)
 
-    def _validate(self) -> Validation | None:
+    def _validate(self, log: bool = True) -> Validation | None:
+        """None in all processes but the first, and if a signal comes meanwhile."""
         step, text = self.snapshot.state.step, self.validator.text
         self.progress(f"step {step:,}: validating")
         loss = self.validator.loss(self.trainer)
         if self.folder is None:
             return None
-        translations = self.validator.translate(
-            self.snapshot, self.generation, self.impl, self.device
-        )
+        translations, where = [], (self.group.impl, self.group.device)
+        for translation in self.validator.translate(self.snapshot, self.generation, *where):
+            if self._received.number:  # whoever sends SIGTERM does not wait long
+                return None
+            translations.append(translation)
         bleu = corpus_bleu(translations, text.targets)
         self.progress(f"step {step:,}: validation loss {loss:.3f}, BLEU {bleu.score:.1f}")
         example = {
@@ -107,7 +121,10 @@ class Loop:
             "translation": translations[0],
             "reference": text.targets[0],
         }
-        return Validation(loss, bleu.score, bleu.signature, example)
+        validation = Validation(loss, bleu.score, bleu.signature, example)
+        if log:
+            self._log(step, **validation.metrics())
+        return validation
 
     def _log(self, step: int, **values: Any) -> None:
         if self.folder:
@@ -120,26 +137,6 @@ class Loop:
         raise InputError(
             f"the loss is not finite ({loss}) at step {step}: lower learning_rate{kept}"
         )
-
-
-@contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C sets the event, so that the step can end and be saved. A second is usual."""
-    interrupted = threading.Event()
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield interrupted  # Ctrl-C is somebody else's
-        return
-
-    def defer(*_: object) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, defer)
-    try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _duration(seconds: float) -> str:

@@ -19,6 +19,8 @@ from triptych_specs.validated import Validated
 
 RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
 
+MOST_BATCH_TOKENS = 16_000_000
+
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 _FROM_THE_TOKENIZER = ("src_vocab_size", "tgt_vocab_size", "src_pad_id", "tgt_pad_id")
@@ -39,7 +41,7 @@ class Recipe(Validated):
 
     vocab_size: Annotated[int, Field(ge=SMALLEST_VOCABULARY, le=1_000_000)] = 37_000
     longest_sentence: Annotated[int, Field(ge=2)] = 128
-    batch_tokens: PositiveInt = 25_000
+    batch_tokens: Annotated[int, Field(ge=1, le=MOST_BATCH_TOKENS)] = 25_000
 
     steps: PositiveInt = 100_000
     learning_rate: PositiveFloat = 7e-4

@@ -7,34 +7,41 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from triptych.generation.settings import GenerationSettings
 from triptych.loading.sources import ModelName
 from triptych.output.terminal import Progress, quiet
-from triptych.sizing.costs import BYTES_PER_NUMBER
+from triptych.sizing.needs import bytes_to_train
 from triptych.system.memory import require_memory
-from triptych.training.allocator import reusing_memory
 from triptych.training.corpus import Corpus, encode_corpus, read_corpus
-from triptych.training.folder import RunFolder, Snapshot
+from triptych.training.folder import RunFolder
 from triptych.training.initial import initial_weights
 from triptych.training.loop import Loop
-from triptych.training.packing import Packer, Position
+from triptych.training.packing import BatchShape, Packer, Position
 from triptych.training.processes import find_processes
 from triptych.training.recipe import Recipe, check_resumable, make_recipe
 from triptych.training.result import TrainingResult
+from triptych.training.snapshots import Snapshot
 from triptych.training.steps import check_trainable, trainer_class
-from triptych.training.subwords import END_ID, PAD_ID, START_ID, train_tokenizer
+from triptych.training.subwords import (
+    END_ID,
+    PAD_ID,
+    SMALLEST_VOCABULARY,
+    START_ID,
+    train_tokenizer,
+)
 from triptych.training.toy import toy_corpora
 from triptych.training.validation import Validator
 from triptych_specs.counts import count_parameters
 from triptych_specs.errors import InputError
+from triptych_specs.scalars import with_python_numbers
 from triptych_specs.training import TrainingState
 
 File = str | os.PathLike[str]
 
-_COPIES_OF_THE_WEIGHTS = 7  # weights, gradients and two moments; then a snapshot of three of those
 
-
-@reusing_memory()
+@with_python_numbers
 def train(
     out: File,
     *,
@@ -63,33 +70,38 @@ def train(
     check_trainable(impl)
     if resume and overwrite:
         raise InputError("--resume keeps the run and --overwrite removes it: choose one")
-    group = find_processes(impl, coordinator, processes, process_id)
+    group = find_processes(impl, device, coordinator, processes, process_id)
     progress = progress if group.is_first else quiet
     folder = RunFolder(Path(out).expanduser())
     files = _all_or_none(src=src, tgt=tgt, val_src=val_src, val_tgt=val_tgt)
 
     if resume:
-        snapshot = _to_resume(folder, files, recipe, model, overrides or {})
-        training, validation = _read_corpora(snapshot.files)
-        if training.digest() != snapshot.digest:
-            raise InputError(f"{training.name} are not the text that the run was started on")
+        last = _to_resume(folder, files, recipe, model, overrides or {})
+        chosen, files = last.recipe, last.files
     else:
         folder.check_free(overwrite)
+        last = None
         chosen = make_recipe(recipe or ("multi30k" if files else "toy"), model, overrides or {})
-        training, validation = _read_corpora(files)
-        progress("learning subwords")
-        snapshot = _to_start(chosen, files, training)
+        _require_room(chosen, SMALLEST_VOCABULARY, BatchShape(0, 0, 0))  # before the text is read
+    training, validation = _read_corpora(files)
+    if last and training.digest() != last.digest:
+        raise InputError(f"{training.name} are not the text that the run was started on")
 
-    config, chosen = snapshot.config, snapshot.recipe
-    longest = min(chosen.longest_sentence, config.max_len)
-    pairs = encode_corpus(training, snapshot.tokenizer, longest)
-    held_out = encode_corpus(validation, snapshot.tokenizer, config.max_len)
+    longest = min(chosen.longest_sentence, chosen.config().max_len)
+    tokenizer = last.tokenizer if last else _learn_subwords(training, chosen, longest, progress)
+    config = chosen.config(tokenizer.get_vocab_size())
+    pairs = encode_corpus(training, tokenizer, longest)
+    held_out = encode_corpus(validation, tokenizer, config.max_len)
     progress(f"training on {pairs.counts}")
     progress(f"validating on {held_out.counts}")
     generation = _generation(chosen, config.max_len, max(map(len, pairs.targets)))
+    packer = Packer(pairs.sources, pairs.targets, chosen.batch_tokens, START_ID)
+    own_rows = packer.shape.rows // group.count if device == "cpu" else 0  # else on the GPU
+    _require_room(chosen, tokenizer.get_vocab_size(), packer.shape._replace(rows=own_rows))
+    snapshot = last or _to_start(chosen, files, training, tokenizer)
 
     with ExitStack() as stack:
-        stack.enter_context(group.joined(device))
+        stack.enter_context(group.joined())
         make_trainer = stack.enter_context(trainer_class(impl, chosen.dtype, device))
         trainer = make_trainer(config, snapshot.state, chosen.step_settings())
         if group.is_first:
@@ -98,14 +110,12 @@ def train(
         loop = Loop(
             snapshot,
             trainer,
-            Packer(pairs.sources, pairs.targets, chosen.batch_tokens, START_ID),
+            packer,
             Validator(held_out, chosen.batch_tokens),
             generation,
-            impl,
-            device,
+            group,
             folder if group.is_first else None,
             progress,
-            alone=group.count == 1,
         )
         validated = loop.run()
     if validated is None:
@@ -141,15 +151,23 @@ def _read_corpora(files: list[str] | None) -> tuple[Corpus, Corpus]:
     return read_corpus(src, tgt), read_corpus(val_src, val_tgt)
 
 
-def _to_start(recipe: Recipe, files: list[str] | None, training: Corpus) -> Snapshot:
-    text = training.without_empty_pairs()
-    tokenizer = train_tokenizer(text.sources + text.targets, recipe.vocab_size)
+def _require_room(recipe: Recipe, vocab_size: int, batch: BatchShape) -> None:
+    needed = bytes_to_train(recipe.config(vocab_size), *batch, recipe.dtype)
+    require_memory(needed, "use a smaller model, or lower batch_tokens")
+
+
+def _learn_subwords(corpus: Corpus, recipe: Recipe, longest: int, progress: Progress) -> Tokenizer:
+    progress("learning subwords")
+    text = corpus.without_empty_pairs().without_endless_pairs(longest)
+    return train_tokenizer(text.sources + text.targets, recipe.vocab_size)
+
+
+def _to_start(
+    recipe: Recipe, files: list[str] | None, training: Corpus, tokenizer: Tokenizer
+) -> Snapshot:
     config = recipe.config(tokenizer.get_vocab_size())
-    weight_bytes = count_parameters(config).total * BYTES_PER_NUMBER[recipe.dtype]
-    require_memory(_COPIES_OF_THE_WEIGHTS * weight_bytes)
-    state = TrainingState.start(
-        initial_weights(config, recipe.seed, recipe.dtype, recipe.init_scale)
-    )
+    weights = initial_weights(config, recipe.seed, recipe.dtype, recipe.init_scale)
+    state = TrainingState.start(weights)
     return Snapshot(recipe, files, training.digest(), tokenizer, state, Position())
 
 
@@ -181,7 +199,6 @@ def _open(
         folder.amend(first, generation)
     else:
         folder.check_free(overwrite)
-        folder.clear()
         folder.save(first, generation)
     folder.rewind(first.state.step)
 

@@ -1,5 +1,6 @@
 """How good the model is on pairs that it does not train on."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sacrebleu.metrics import BLEU
@@ -8,8 +9,8 @@ from triptych.generation.settings import GenerationSettings
 from triptych.loading.loaded import LoadedModel
 from triptych.text.tokenization import JsonTokenizer
 from triptych.training.corpus import EncodedCorpus
-from triptych.training.folder import Snapshot
 from triptych.training.packing import Packer
+from triptych.training.snapshots import Snapshot
 from triptych.training.steps import Trainer, mean_loss
 from triptych.training.subwords import START_ID
 
@@ -37,11 +38,11 @@ class Validator:
 
     def translate(
         self, snapshot: Snapshot, generation: GenerationSettings, impl: str, device: str
-    ) -> list[str]:
+    ) -> Iterator[str]:
         """On the CPU, NumPy does this: it judges both frameworks alike and compiles nothing."""
         tokenizer, weights = JsonTokenizer(snapshot.tokenizer), snapshot.state.weights
         impl = "numpy" if device == "cpu" else impl
         model = LoadedModel.from_weights(
             snapshot.config, weights, tokenizer, generation, impl, device
         )
-        return model.generate(self.text.sources)
+        return (result.text for result in model.stream(self.text.sources))

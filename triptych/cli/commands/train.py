@@ -13,7 +13,7 @@ def train(
     ] = None,
     out: Annotated[Path, typer.Option(help="The run's folder.")] = Path("runs/translator"),
     impl: Annotated[str, typer.Option(help="torch or flax.")] = "torch",
-    src: Annotated[Path | None, typer.Option(help="Sentences, one a line: UTF-8, or .gz.")] = None,
+    src: Annotated[Path | None, typer.Option(help="A sentence a line: UTF-8, .gz, .bz2.")] = None,
     tgt: Annotated[Path | None, typer.Option(help="Their translations, line by line.")] = None,
     val_src: Annotated[Path | None, typer.Option(help="Sentences to validate on.")] = None,
     val_tgt: Annotated[Path | None, typer.Option(help="Their translations.")] = None,
@@ -48,12 +48,16 @@ def train(
     from triptych import training
     from triptych.output.terminal import progress
     from triptych.system.config_files import parse_overrides
+    from triptych.training.dedicated import halve_the_cpu, reusing_memory
+    from triptych.training.stopping import Terminated
 
     given = {
         key: value for key, value in {"steps": steps, "seed": seed}.items() if value is not None
     }
     try:
-        with progress() as report:
+        with reusing_memory(), progress() as report:
+            if processes == 1:
+                halve_the_cpu(impl, device)
             result = training.train(
                 out,
                 src=src,
@@ -72,8 +76,8 @@ def train(
                 process_id=process_id,
                 progress=report,
             )
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Terminated) as stop:
         typer.echo("interrupted: --resume goes on from the last checkpoint", err=True)
-        raise typer.Exit(130) from None
+        raise typer.Exit(143 if isinstance(stop, Terminated) else 130) from None
     if result is not None:
         emit(result, as_json)
