@@ -24,6 +24,7 @@ from triptych.sizing.needs import bytes_to_check
 from triptych.system.memory import require_memory
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean, first_few
+from triptych_specs.options import CLASSIC, require_options
 
 MOST_SCANNED = 130  # tensors, each of which costs a call of the port
 
@@ -33,6 +34,7 @@ def diagnose(
 ) -> tuple[Diagnosis, Variant]:
     """The diagnosis and the variant behind it. `known` holds differences that are plain to see."""
     require_memory(bytes_to_check(config))
+    require_options(config, CLASSIC, "check")
     progress("Comparing the port with the reference")
     ladder, trace, failure = first_call(port, config, seed)
     lab, reference = Lab(port, ladder), _reference(ladder.ordinary)
