@@ -100,6 +100,29 @@ class TransformerConfig(Validated):
         return self.num_kv_heads or self.num_heads
 
     @property
+    def biases_attention_output(self) -> bool:
+        own = self.attention_output_bias
+        return self.attention_bias if own is None else own
+
+    @property
+    def has_modern_attention(self) -> bool:
+        """Whether attention differs at all from the paper's."""
+        return (
+            self.adjusts_scores
+            or self.d_rotary > 0
+            or self.kv_heads != self.num_heads
+            or self.num_heads * self.d_head != self.d_model
+            or self.biases_attention_output != self.attention_bias
+            or self.qk_norm
+            or self.attention_scale is not None
+        )
+
+    @property
+    def adjusts_scores(self) -> bool:
+        """Whether more than a scale and the mask may stand between Q K^T and the softmax."""
+        return self.positions == "relative" or bool(self.attention_cap or self.window)
+
+    @property
     def has_encoder(self) -> bool:
         return self.num_encoder_layers > 0
 

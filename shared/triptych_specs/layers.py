@@ -139,12 +139,12 @@ def describe_norm(config: TransformerConfig, name: str, width: str = "d") -> Nor
 def _attention(config: TransformerConfig, name: str) -> Sublayer:
     d_q = "d" if config.num_heads * config.d_head == config.d_model else "d_q"
     d_kv = d_q if config.kv_heads == config.num_heads else "d_kv"
-    bias, output_bias = config.attention_bias, config.attention_output_bias
+    bias = config.attention_bias
     maps = (
         LinearMap("query", "d", d_q, bias),
         LinearMap("key", "d", d_kv, bias),
         LinearMap("value", "d", d_kv, bias),
-        LinearMap("output", d_q, "d", bias if output_bias is None else output_bias),
+        LinearMap("output", d_q, "d", config.biases_attention_output),
     )
     normed = ("query", "key") if config.qk_norm else ()
     inner = [describe_norm(config, f"{name}.{part}_norm", "d_head") for part in normed]

@@ -32,7 +32,7 @@ def weight_shapes(config: TransformerConfig) -> dict[str, Shape]:
                 inner = _sublayer_shapes(config, sublayer, width)
                 shapes |= _inside(f"{stack}.layers.{index}", inner)
             if index == 0:
-                shapes |= _inside(f"{stack}.layers.0.self_attention", _relative_bias(config))
+                shapes |= _inside(f"{stack}.layers.0.self_attention.kernel", _relative_bias(config))
         if config.final_norm:
             shapes |= _inside(f"{stack}.norm", _outer_norm(config))
     if config.has_decoder:
