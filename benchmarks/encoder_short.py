@@ -8,7 +8,7 @@ from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
 from triptych.benchmarking.forward import build_forward
 from triptych.benchmarking.models import ours
-from triptych.benchmarking.results import Race
+from triptych.benchmarking.records import Race
 
 # bfloat16 has a time limit: a CPU with no units for it emulates it, perhaps very slowly.
 CONTESTANTS = [

@@ -4,7 +4,7 @@ from benchmarks import lineups, targets
 from benchmarks.suite import Options, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
-from triptych.benchmarking.results import Race
+from triptych.benchmarking.records import Race
 
 CONTESTANTS = lineups.GENERATING
 

@@ -9,7 +9,7 @@ from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
 from triptych.benchmarking.generating import build_generation
 from triptych.benchmarking.models import ours
-from triptych.benchmarking.results import Race
+from triptych.benchmarking.records import Race
 from triptych_specs.counts import count_parameters
 
 CONTESTANTS = [*ours(build_generation, "tuned"), TRANSFORMERS]

@@ -9,7 +9,7 @@ from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant, Kind, Runner, Seat
 from triptych.benchmarking.forward import Forward, build_forward, forward_workload
 from triptych.benchmarking.models import Stored, ours
-from triptych.benchmarking.results import Race
+from triptych.benchmarking.records import Race
 from triptych.loading.sources import resolve
 from triptych.running.batches import random_batch
 

@@ -8,7 +8,7 @@ from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
 from triptych.benchmarking.forward import forward_workload
 from triptych.benchmarking.models import Stored
-from triptych.benchmarking.results import Race
+from triptych.benchmarking.records import Race
 from triptych.loading.sources import resolve
 from triptych.running.batches import make_batch
 

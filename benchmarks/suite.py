@@ -15,7 +15,8 @@ from benchmarks.sentences import MODEL_WRITTEN, Sentences, read_sentences
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant, choose, parse_only
 from triptych.benchmarking.machine import start_results
-from triptych.benchmarking.results import Entry, Race, Results, make_folder
+from triptych.benchmarking.records import Entry, Race
+from triptych.benchmarking.results import Results, make_folder
 from triptych.benchmarking.tables import describe_machine, terminal_race
 from triptych.output import terminal
 from triptych_specs.errors import InputError, did_you_mean

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from triptych.benchmarking.results import Entry, Machine, Race, Target
+from triptych.benchmarking.records import Entry, Machine, Race, Target
 from triptych.benchmarking.tables import format_seconds
 from triptych.output.terminal import format_bytes
 from triptych.running.backends import IMPLEMENTATIONS

@@ -7,7 +7,7 @@ from benchmarks.suite import Options, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
 from triptych.benchmarking.models import Stored
-from triptych.benchmarking.results import Race
+from triptych.benchmarking.records import Race
 from triptych.benchmarking.training import TRAINERS, Training, training_workload
 from triptych.loading.sources import resolve
 from triptych.training.packing import Packer, assemble

@@ -79,6 +79,21 @@ def test_expect_names_the_fewest_conventions():
     assert "None of the conventions" in run_cli("count", "base", "--expect", "65,000,000").out
 
 
+@pytest.mark.parametrize(
+    ("family", "total", "descriptions"),
+    [
+        ("gpt2", 163_009_536, ["no biases on Q, K and V", "no tables tied"]),
+        ("gpt2", 124_412_160, ["no biases on Q, K and V"]),
+        ("gpt2", 124_337_664, ["no biases", "no biases in the norms"]),
+        ("bert", 109_482_240, ["with BERT's pooler"]),
+    ],
+)
+def test_expect_explains_much_quoted_totals(tmp_path, family, total, descriptions):
+    (tmp_path / "config.json").write_text(f'{{"model_type": "{family}"}}')
+    (found,) = count(tmp_path, expect=total).explanations
+    assert [convention.description for convention in found] == descriptions
+
+
 @pytest.mark.parametrize("config", VARIANTS.values(), ids=VARIANTS)
 def test_flops_and_bytes_are_what_pytorch_counts(config):
     result = count(config, batch_size=3, src_len=7, tgt_len=5)

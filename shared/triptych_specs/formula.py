@@ -1,5 +1,6 @@
 """Just enough algebra that a printed formula and its value come from the same object."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -15,15 +16,16 @@ class Formula:
     terms: Mapping[Product, int] = field(default_factory=dict)
 
     def __add__(self, other: "Formula") -> "Formula":
-        return Formula(Counter(self.terms) + Counter(other.terms))
+        sums = {product: self.terms.get(product, 0) + n for product, n in other.terms.items()}
+        return Formula({**self.terms, **sums})
 
     def __mul__(self, other: "Formula | int") -> "Formula":
         factors = other.terms if isinstance(other, Formula) else {(): int(other)}
-        terms: Counter[Product] = Counter()
-        for left, a in self.terms.items():
-            for right, b in factors.items():
-                terms[tuple(sorted(left + right))] += a * b
-        return Formula(+terms)
+        terms: dict[Product, int] = {}
+        for (left, a), (right, b) in itertools.product(self.terms.items(), factors.items()):
+            product = tuple(sorted(left + right))
+            terms[product] = terms.get(product, 0) + a * b
+        return Formula({product: n for product, n in terms.items() if n})
 
     __rmul__ = __mul__
 

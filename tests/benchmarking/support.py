@@ -1,7 +1,8 @@
 """Results with round figures, and running a contestant without a process of its own."""
 
 from triptych.benchmarking.contest import Seat
-from triptych.benchmarking.results import Entry, Machine, Race, Results
+from triptych.benchmarking.records import Entry, Machine, Race
+from triptych.benchmarking.results import Results
 
 MACHINE = Machine(
     cpu="Some CPU",

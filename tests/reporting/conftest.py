@@ -4,7 +4,8 @@ import pytest
 
 import triptych
 from tests.reporting.support import MARKUP, NAME, TEXT, read_page, write_run
-from triptych.benchmarking.results import Entry, Machine, Race, Results
+from triptych.benchmarking.records import Entry, Machine, Race
+from triptych.benchmarking.results import Results
 from triptych.output.terminal import to_json
 
 

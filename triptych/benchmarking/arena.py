@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from triptych.benchmarking.contest import Contestant, Seat, Workload
 from triptych.benchmarking.process import Process, Withdrawn
-from triptych.benchmarking.results import Entry, Machine, Race
+from triptych.benchmarking.records import Entry, Machine, Race
 from triptych.output.terminal import Progress, quiet
 from triptych.running.backends import get_backend
 from triptych.system.hardware import usable_cores

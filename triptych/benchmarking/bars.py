@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from triptych.benchmarking.results import Race
+from triptych.benchmarking.records import Race
 from triptych.benchmarking.tables import format_seconds
 from triptych.output.terminal import format_bytes
 

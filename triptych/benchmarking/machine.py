@@ -14,7 +14,8 @@ from threadpoolctl import threadpool_info
 
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant, Runner, Seat, Workload
-from triptych.benchmarking.results import Machine, Results
+from triptych.benchmarking.records import Machine
+from triptych.benchmarking.results import Results
 from triptych.running.agreement import TOLERANCES, relative_error
 from triptych.running.backends import LABELS, HostArray
 from triptych.system.hardware import cpu_name, versions

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from triptych.benchmarking.bars import bars_of, longest_usual
-from triptych.benchmarking.results import Race, Results
+from triptych.benchmarking.records import Race, Run
 from triptych.output.terminal import printable
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ _COLOURS = {"written": "#56B4E9", "tuned": "#0072B2", "bfloat16": "#CC79A7", "pe
 _LINE_COLOURS = ("#D55E00", "#009E73", "#0072B2", "#999999", "#CC79A7", "#E69F00")
 
 
-def plot_results(results: Results) -> "Figure":
+def plot_results(results: Run) -> "Figure":
     """A matplotlib figure, made without pyplot, so that it needs no display."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from triptych.benchmarking.results import Status
+from triptych.benchmarking.records import Status
 from triptych.system.hardware import PREALLOCATE, THREAD_COUNTS
 
 # The first two pin NumPy to a kernel that may be old; the third would keep idle threads spinning.

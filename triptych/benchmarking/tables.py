@@ -5,7 +5,7 @@ import re
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from triptych.benchmarking.results import Entry, Machine, Race, Results, Target
+from triptych.benchmarking.records import Entry, Machine, Race, Run, Target
 from triptych.output.terminal import format_bytes, heading, printable, table
 
 _VERDICTS = {True: ("met", "green"), False: ("MISSED", "red"), None: ("not judged", "yellow")}
@@ -27,7 +27,7 @@ def describe_machine(machine: Machine) -> list[str]:
     ]
 
 
-def terminal(results: Results) -> RenderableType:
+def terminal(results: Run) -> RenderableType:
     machine = [Text(printable(line)) for line in describe_machine(results.machine)]
     return Group(*machine, *(terminal_race(race, results.machine) for race in results.workloads))
 
@@ -48,7 +48,7 @@ def terminal_race(race: Race, machine: Machine) -> RenderableType:
     return Group(*parts)
 
 
-def markdown(results: Results) -> str:
+def markdown(results: Run) -> str:
     run = f"Run on {results.date[:10]}" + (f" with {results.command}" if results.command else "")
     blocks = [_bullets([run, *describe_machine(results.machine)])]
     targets = [

@@ -1,93 +1,38 @@
-"""`count`, and its result."""
+"""`count`: a model's figures, from its config alone."""
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict
+from typing import Any
 
 from rich.console import RenderableType
 
-from triptych.counting.conventions import Convention, explain
+from triptych.counting.conventions import explain
+from triptych.counting.figures import Figures, StoredTensors
 from triptych.counting.fitting import largest_batches, parse_bytes
-from triptych.counting.rows import Row, parameter_rows
+from triptych.counting.rows import parameter_rows
+from triptych.counting.tables import render
 from triptych.loading.sources import ModelName, Source, resolve
 from triptych.output.display import Displayable
 from triptych.sizing import costs
-from triptych.sizing.activations import Activations, saved_activations
-from triptych_specs.config import TransformerConfig
-from triptych_specs.counts import ParameterCount, count_parameters, symbol_values
+from triptych.sizing.activations import saved_activations
+from triptych_specs.counts import count_parameters
 from triptych_specs.errors import require_at_least
+from triptych_specs.options import CLASSIC, MODERN, require_options
 from triptych_specs.scalars import with_python_numbers
-from triptych_specs.shapes import Step, choose_lengths, walk_shapes
+from triptych_specs.shapes import choose_lengths, walk_shapes
 
-if TYPE_CHECKING:
-    from triptych.checkpoints.stored_weights import UnusedTensor
-
+OPTIONS = CLASSIC | MODERN
 DEFAULT_LENGTH = 128
 
 # Table 3 of the paper. Its exact vocabulary and conventions are not published.
 _PAPER_TOTALS = {"base": "65M", "big": "213M"}
 
 
-@dataclass(frozen=True)
-class StoredTensors:
-    """An account of every number in a checkpoint's weight files."""
-
-    total: int
-    used: int
-    unused: "list[UnusedTensor]"
-
-
-@dataclass(frozen=True, repr=False)
-class Count(Displayable):
-    """`to_dict()` holds all of it; docs/counts.md says what each figure means."""
-
-    name: str
-    config: TransformerConfig
-    batch_size: int
-    src_len: int
-    tgt_len: int
-    parameters: ParameterCount
-    rows: list[Row]
-    shapes: list[Step]
-    flops: dict[str, int]
-    memory: dict[str, dict[str, int]]  # dtype, then use
-    activations: Activations  # in float32
-    budget: int | None  # bytes
-    largest_batch: dict[str, dict[str, int]] | None  # dtype, then inference or training
-    stored: StoredTensors | None
-    expected: int | None
-    explanations: list[tuple[Convention, ...]]
-    notes: list[str]
-
-    def to_dict(self) -> dict[str, Any]:
-        result = {
-            "model": self.name,
-            "config": self.config.model_dump(),
-            "batch_size": self.batch_size,
-            "src_len": self.src_len,
-            "tgt_len": self.tgt_len,
-            "parameters": {"total": self.parameters.total, **asdict(self.parameters)},
-            "formula": self.rows[-1].formula,
-            "symbols": symbol_values(self.config),
-            "rows": [asdict(row) for row in self.rows],
-            "shapes": [asdict(step) for step in self.shapes],
-            "flops": self.flops,
-            "memory": self.memory,
-            "activations": {"total": self.activations.total, **asdict(self.activations)},
-            "stored": self.stored and asdict(self.stored),
-            "notes": self.notes,
-        }
-        if self.expected is not None:
-            found = [[asdict(convention) for convention in each] for each in self.explanations]
-            result["expect"] = {"total": self.expected, "explanations": found}
-        if self.budget is not None:
-            result["fits"] = {"bytes": self.budget, "largest_batch": self.largest_batch}
-        return result
+class Count(Figures, Displayable):
+    """The figures, which print as tables."""
 
     def __rich__(self) -> RenderableType:
-        from triptych.counting.tables import render
-
         return render(self)
 
 
@@ -113,6 +58,7 @@ def count(
     budget = None if memory is None else parse_bytes(memory)
     source = resolve(model, overrides, need_weights=False)
     config = source.config
+    require_options(config, OPTIONS, "count")
     src_len, tgt_len = choose_lengths(config, src_len, tgt_len, DEFAULT_LENGTH, DEFAULT_LENGTH)
     sizes = (config, batch_size, src_len, tgt_len)
     forward = costs.forward_flops(*sizes)
@@ -135,6 +81,7 @@ def count(
         source.name,
         *sizes,
         parameters=count_parameters(config),
+        active_parameters=costs.active_parameters(config),
         rows=list(parameter_rows(config)),
         shapes=walk_shapes(*sizes),
         flops={
@@ -142,6 +89,7 @@ def count(
             "training_step": costs.training_flops(*sizes),
             "decoding_step": costs.decoding_flops(*sizes),
             **{f"forward_{part}": flops for part, flops in asdict(forward).items()},
+            "beyond_windows": costs.flops_beyond_windows(*sizes),
         },
         memory={d: costs.memory_bytes(*sizes, d) | {"activations": saved[d].total} for d in dtypes},
         activations=saved["float32"],

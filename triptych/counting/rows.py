@@ -7,7 +7,7 @@ from typing import Literal
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import Tally, depth_symbol, layer_items, outer_items, symbol_values
 from triptych_specs.formula import symbol
-from triptych_specs.layers import layer_groups
+from triptych_specs.layers import LayerGroup, layer_groups
 
 
 @dataclass(frozen=True)
@@ -38,19 +38,26 @@ def parameter_rows(config: TransformerConfig) -> Iterator[Row]:
 
     whole = Tally()
     for group in (g for s in config.stacks for g in layer_groups(config, s, by_weights=True)):
-        stack, layer = group.layer.stack, Tally()
+        section, layer = _section(config, group), Tally()
         for item in layer_items(group.layer):
             layer += item.tally
-            yield row(stack, item.label, item.tally)
-        yield row(stack, "one layer", layer, "subtotal")
+            yield row(section, item.label, item.tally)
+        yield row(section, "one layer", layer, "subtotal")
         depth = depth_symbol(config, group)
         layers = layer * symbol(depth)
         whole += layers
         yield row(
-            stack, f"all {values[depth]:,} layers", layers, "subtotal", f"{depth}·(one layer)"
+            section, f"all {values[depth]:,} layers", layers, "subtotal", f"{depth}·(one layer)"
         )
     for item in outer_items(config):
         whole += item.tally
         yield row("outside the layers", item.label, item.tally)
     sizes = {name: value for name, value in values.items() if not name.startswith("V")}
     yield row("model", "total", whole, "total", str(whole.total.substitute(sizes)))
+
+
+def _section(config: TransformerConfig, group: LayerGroup) -> str:
+    stack = group.layer.stack
+    if group.count == config.num_layers(stack):
+        return stack
+    return f"{stack}, {'with' if group.layer.has_experts else 'without'} experts"

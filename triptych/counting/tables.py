@@ -1,20 +1,24 @@
 """A count as tables that fit 80 columns."""
 
 import itertools
+import textwrap
 from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
+from rich.padding import Padding
 from rich.text import Text
 
-from triptych.counting.count import Count
+from triptych.counting.figures import Figures
 from triptych.output.terminal import format_bytes, format_scaled, heading, printable, table
 from triptych_specs.counts import symbol_values
+from triptych_specs.layers import layer_groups
 from triptych_specs.shapes import Shape, Step
 
 _FLOPS = {
     "forward": "forward pass",
     "forward_projections": "  attention's four linear maps",
     "forward_attention": "  scores, and weights times values",
+    "beyond_windows": "    of which beyond the windows",
     "forward_feed_forward": "  feed-forward",
     "forward_output": "  output layer",
     "training_step": "training step",
@@ -26,27 +30,32 @@ _USES = {
     "activations": "activations kept for backward",
 }
 _LISTED_BY_NAME = 8
+_WIDTH = 80
 
 
-def render(count: Count) -> RenderableType:
+def render(count: Figures) -> RenderableType:
     sections = (_parameters, _stored, _shapes, _flops, _memory, _largest_batch, _expectation)
     return Group(*(part for section in sections for part in section(count)))
 
 
-def _parameters(count: Count) -> Iterator[RenderableType]:
-    *rows, total = count.rows
-    yield Text(f"{printable(count.name)}: {total.total:,} parameters", style="bold")
+def _parameters(count: Figures) -> Iterator[RenderableType]:
+    total = count.rows[-1]
+    title = f"{printable(count.name)}: {total.total:,} parameters"
+    if count.active_parameters < total.total:
+        title += f", {count.active_parameters:,} active for a token"
+    yield Text(title, style="bold")
     yield Text(f"= {total.formula}")
-    yield Text(", ".join(f"{name} = {n:,}" for name, n in symbol_values(count.config).items()))
+    symbols = ", ".join(f"{name}={n:,}" for name, n in symbol_values(count.config).items())
+    yield Text(textwrap.fill(symbols, _WIDTH - 20).replace("=", " = "))
     yield Text()
     parts = table("part, and its formula", "weights", "biases", "norms", "total")
     for section, members in itertools.groupby(count.rows, lambda row: row.section):
         if section != total.section:
             parts.add_row(Text(section, style="italic"))
         for row in members:
-            label = Text(("  " if row in rows else "") + row.label)
+            label = Group(Padding(row.label, (0, 0, 0, 2 * (row is not total))))
             if row.total and row is not total:
-                label.append(f"\n    {row.formula}", style="cyan not bold")
+                label.renderables.append(Padding(Text(row.formula, "cyan not bold"), (0, 0, 0, 4)))
             figures = (f"{n:,}" if n else "-" for n in (row.weights, row.biases, row.norms))
             style = "" if row.kind == "item" else "bold"
             parts.add_row(label, *figures, f"{row.total:,}", style=style)
@@ -54,7 +63,7 @@ def _parameters(count: Count) -> Iterator[RenderableType]:
     yield from (Text(f"\n{note}") for note in count.notes)
 
 
-def _stored(count: Count) -> Iterator[RenderableType]:
+def _stored(count: Figures) -> Iterator[RenderableType]:
     if count.stored is None:
         return
     yield heading("Stored tensors")
@@ -73,24 +82,46 @@ def _stored(count: Count) -> Iterator[RenderableType]:
     yield account
 
 
-def _shapes(count: Count) -> Iterator[RenderableType]:
+def _shapes(count: Figures) -> Iterator[RenderableType]:
     lengths = {
         "encoder": f"source length {count.src_len}",
         "decoder": f"target length {count.tgt_len}",
     }
     sizes = ", ".join(lengths[stack] for stack in count.config.stacks)
     yield heading(f"Shapes at batch size {count.batch_size}, {sizes}")
-    walk = table("step", "input", "weights", "output", left=4)
-    current = None
-    for step in count.shapes:
-        layer, inside, name = step.name.partition(".layers.0.")
-        if inside and layer != current:
-            walk.add_row(Text(f"each {layer} layer", style="italic"))
-            current = layer
-        if not step.name.endswith(".layers.0"):
-            label = f"  {name}" if inside else step.name
-            walk.add_row(label, _shape(step.input), _weights(step), _shape(step.output))
+    rows = [("step", "input", "weights", "output"), *_walk(count)]
+    widths = (max(len(x) for row in rows for x in row[i].split("\n")) for i in range(4))
+    if sum(width + 2 for width in widths) - 2 > _WIDTH:  # most inputs are the line above's output
+        rows = [(step, weights, output) for step, _, weights, output in rows]
+    walk = table(*rows[0], left=4)
+    for row in rows[1:]:
+        walk.add_row(*row, style="" if row[-1] else "italic")
     yield walk
+
+
+def _walk(count: Figures) -> Iterator[tuple[str, ...]]:
+    """Each step under a title for its layer and one for its sublayer, so that names are short."""
+    names, titles = [step.name for step in count.shapes], set()
+    for step in count.shapes:
+        label, path = step.name, step.name.split(".")
+        if len(path) == 3:  # a layer's result
+            continue
+        if len(path) > 3:
+            layer, sublayer = ".".join(path[:3]), ".".join(path[:4])
+            has_steps = any(name.startswith(f"{sublayer}.") for name in names)
+            if layer not in titles:
+                yield _layer_title(count, layer), "", "", ""
+            if has_steps and sublayer not in titles:
+                yield f"  {path[3]}", "", "", ""
+            titles |= {layer, sublayer}
+            label = f"    {''.join(path[4:]) or 'result'}" if has_steps else f"  {path[3]}"
+        yield label, _shape(step.input), _weights(step), _shape(step.output)
+
+
+def _layer_title(count: Figures, layer: str) -> str:
+    stack = "encoder" if layer.startswith("encoder") else "decoder"
+    are_alike = len(layer_groups(count.config, stack, by_weights=True)) == 1
+    return f"each {stack} layer" if are_alike else f"like {layer}"
 
 
 def _weights(step: Step) -> str:
@@ -103,6 +134,8 @@ def _weights(step: Step) -> str:
         return "\n".join([*map(_shape, tables.values()), *norm])
     if step.weights_per_head:
         return f"{pair(step.weights)}\nhead: {pair(step.weights_per_head)}"
+    if step.weights and "weight" not in step.weights:  # the experts' matrices
+        return "\n".join(map(_shape, step.weights.values()))
     return pair(step.weights)
 
 
@@ -110,7 +143,7 @@ def _shape(shape: Shape) -> str:
     return f"[{','.join(map(str, shape))}]"
 
 
-def _flops(count: Count) -> Iterator[RenderableType]:
+def _flops(count: Figures) -> Iterator[RenderableType]:
     yield heading("FLOPs of the matrix products (a multiply-add is 2)")
     flops = table("", "exactly", "about")
     for key, label in _FLOPS.items():
@@ -119,7 +152,7 @@ def _flops(count: Count) -> Iterator[RenderableType]:
     yield flops
 
 
-def _memory(count: Count) -> Iterator[RenderableType]:
+def _memory(count: Figures) -> Iterator[RenderableType]:
     yield heading("Memory (1 GB is 10⁹ bytes)")
     memory = table("", *count.memory)
     for use, size in count.memory["float32"].items():
@@ -129,7 +162,7 @@ def _memory(count: Count) -> Iterator[RenderableType]:
     yield memory
 
 
-def _largest_batch(count: Count) -> Iterator[RenderableType]:
+def _largest_batch(count: Figures) -> Iterator[RenderableType]:
     if count.budget is None or count.largest_batch is None:
         return
     yield heading(f"The largest batch that fits in {format_bytes(count.budget)}, at these lengths")
@@ -141,7 +174,7 @@ def _largest_batch(count: Count) -> Iterator[RenderableType]:
     yield Text("For the PyTorch model as written. The framework itself needs some more.")
 
 
-def _expectation(count: Count) -> Iterator[RenderableType]:
+def _expectation(count: Figures) -> Iterator[RenderableType]:
     if count.expected is None:
         return
     difference = count.expected - count.parameters.total
@@ -153,8 +186,8 @@ def _expectation(count: Count) -> Iterator[RenderableType]:
     if not count.explanations:
         yield Text(
             f"{gap} None of the conventions explains it, alone or together: biases, ties, final "
-            "or embedding norms, learned positions, or leaving out the norms, the embeddings or "
-            "the output layer. Check the vocabulary sizes."
+            "or embedding norms, learned positions, a pooler, or leaving out the norms, the "
+            "embeddings, the output layer or idle experts. Check the vocabulary sizes."
         )
     for index, conventions in enumerate(count.explanations):
         yield Text("Or:" if index else f"{gap} It is exact for this model, but:")

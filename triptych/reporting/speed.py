@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from triptych.benchmarking import load_results
 from triptych.benchmarking.bars import Bar, bars_of, longest_usual
-from triptych.benchmarking.results import Race
+from triptych.benchmarking.records import Race
 from triptych.benchmarking.tables import describe_machine, terminal_race
 from triptych.output.display import to_html
 from triptych.reporting.charts import Chart, Series, linear_chart, numbered_style
