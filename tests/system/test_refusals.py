@@ -106,10 +106,13 @@ def test_endless_nesting_is_refused(tmp_path, name):
         ("model.txt", b'{"d_model": 64}', ["is not TOML", "named .json"]),
         ("model.toml", "d_model = 64".encode("utf-16"), ["UTF-16"]),
         ("model.json", gzip.compress(b"{}"), ["gzip"]),
+        ("model.json", b"\n", ["is empty"]),
+        ("model.json", b'{\n// mine\n"d_ff": 1}', ["line 2", "near '// mine'"]),
+        ("model.toml", "d_ff =\xa08".encode(), [r"near 'd_ff =\xa08'"]),
     ],
-    ids=["yaml", "json", "utf-16", "gzip"],
+    ids=["yaml", "json", "utf-16", "gzip", "empty", "comment", "no-break space"],
 )
-def test_a_config_in_another_format_is_told_so(tmp_path, name, content, words):
+def test_a_config_that_cannot_be_parsed_is_told_why(tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content)
     run_cli("count", tmp_path / name).assert_refused(*words)
 

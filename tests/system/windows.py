@@ -51,6 +51,8 @@ COMMANDS = [
 ]
 
 if __name__ == "__main__":
+    import portalocker  # noqa: F401 (for sacrebleu; on the real Windows it does without fcntl)
+
     imitate_files(pytest.MonkeyPatch())
     sys.modules["fcntl"] = None
     vars(os).pop("sched_getaffinity", None)

@@ -30,6 +30,13 @@ def test_a_bom_crlf_gzip_and_a_missing_last_newline_change_nothing(tmp_path, nam
     assert read_lines(tmp_path / name) == ["für", "", "zwei"]
 
 
+def test_blank_lines_at_the_end_of_one_file_change_nothing(tmp_path):
+    (tmp_path / "de").write_text("eins\nzwei\n\n  \n")
+    (tmp_path / "en").write_text("one\ntwo")
+    corpus = read_corpus(tmp_path / "de", tmp_path / "en")
+    assert (corpus.sources, corpus.targets) == (["eins", "zwei"], ["one", "two"])
+
+
 def test_only_a_newline_ends_a_line(tmp_path):
     line = "a\rb\x0bc\x0cd\x1ce\x85f\u2028g\u2029h"
     (tmp_path / "text").write_bytes(f"{line}\n\nnext\n".encode())

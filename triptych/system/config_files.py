@@ -33,7 +33,7 @@ def read_table(path: Path) -> dict[str, Any]:
         raise InputError(f"cannot read {path}: it is nested over {DEEPEST} levels deep") from None
     except ValueError as error:
         if suffix in (".json", ".toml"):
-            raise InputError(f"cannot read {path}: {error}") from None
+            raise InputError(f"cannot read {path}: {_with_the_line(error, text)}") from None
         problem = "is YAML" if suffix in (".yaml", ".yml") else f"is not TOML ({error})"
         raise InputError(
             f"{path} {problem}: Triptych reads TOML and JSON, the latter from a file named .json"
@@ -82,6 +82,17 @@ def _parse_toml(text: str) -> Any:
     if _LONG_DOTTED_KEY.search(text):  # tomllib's time and memory go with the square of its length
         raise RecursionError
     return tomllib.loads(text)
+
+
+def _with_the_line(error: ValueError, text: str) -> str:
+    """A parser names the place. What stands there, a comment or a no-break space, is the cause."""
+    if not text.strip():
+        return "it is empty"
+    place = re.search(r"line (\d+),? column (\d+)", str(error))
+    if place is None:
+        return str(error)
+    line, start = text.split("\n")[int(place[1]) - 1], max(int(place[2]) - 40, 0)
+    return f"{error}, near {line[start : start + 60]!r}"
 
 
 def _check_depth(value: Any) -> None:

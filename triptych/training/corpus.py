@@ -64,6 +64,9 @@ class EncodedCorpus:
 
 def read_corpus(source: Path, target: Path) -> Corpus:
     sources, targets = list(read_lines(source)), list(read_lines(target))
+    shorter, longer = sorted((sources, targets), key=len)
+    if not any(map(str.strip, longer[len(shorter) :])):  # blank lines at the end of one file
+        del longer[len(shorter) :]
     if len(sources) != len(targets):
         raise InputError(
             f"{source} has {len(sources)} lines but {target} has {len(targets)}: "

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sacrebleu.metrics import BLEU
-
 from triptych.generation.settings import GenerationSettings
 from triptych.loading.loaded import LoadedModel
 from triptych.text.tokenization import JsonTokenizer
@@ -23,6 +21,8 @@ class Bleu:
 
 def corpus_bleu(translations: list[str], references: list[str]) -> Bleu:
     """sacrebleu's default, on detokenised text."""
+    from sacrebleu.metrics import BLEU  # here, because `show` and `report` import this file too
+
     metric = BLEU()
     return Bleu(metric.corpus_score(translations, [references]).score, str(metric.get_signature()))
 
