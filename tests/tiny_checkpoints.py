@@ -6,6 +6,7 @@ import json
 import sentencepiece
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import implementations
 
 transformers.logging.set_verbosity_error()
@@ -50,6 +51,16 @@ def save_tiny(family, folder, **changes):
             model.final_logits_bias[0, tokenizer.eos_token_id] = 1.5  # so that some outputs end
     model.save_pretrained(folder)
     return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in edit(load_file(path)).items()}
+    save_file(tensors, path, metadata={"format": "pt"})
 
 
 def load_reference(folder, **options):

@@ -1,15 +1,23 @@
 """Checkpoints as transformers saves them give what transformers gives."""
 
 import json
-import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from tests.support import run_cli
-from tests.tiny_checkpoints import FAMILIES, TEXTS, load_reference, reference_output, save_tiny
-from triptych import InputError, count, load
+from tests.tiny_checkpoints import (
+    FAMILIES,
+    TEXTS,
+    edit_json,
+    edit_tensors,
+    load_reference,
+    reference_output,
+    save_tiny,
+)
+from triptych import InputError, count, load, load_config
 from triptych.loading.sources import resolve
 from triptych.loading.text_batches import teacher_forced_batch
 from triptych.running.agreement import step_error
@@ -27,21 +35,6 @@ def assert_matches_transformers(folder, impl="numpy", texts=TEXTS, like=None):
     assert step_error("output", output, expected, batch.src_padding, batch.tgt_padding) < 1e-5
 
 
-@pytest.fixture
-def copy(checkpoints, tmp_path):
-    return lambda family: shutil.copytree(checkpoints[family], tmp_path / family)
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(folder, edit):
-    path = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in edit(load_file(path)).items()}
-    save_file(tensors, path, metadata={"format": "pt"})
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_outputs_match(checkpoints, backend, family):
     texts = PAIRS if family == "bert" else TEXTS
@@ -53,40 +46,12 @@ def test_outputs_match(checkpoints, backend, family):
     [
         ("bart", {"tie_word_embeddings": False, "scale_embedding": True}),
         ("gpt2", {"tie_word_embeddings": False, "n_inner": 20, "activation_function": "relu"}),
+        ("gpt2", {"num_attention_heads": 2, "activation_function": "gelu_fast"}),
         ("marian", {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": 90}),
     ],
 )
 def test_other_settings_match(tmp_path, family, changes):
     assert_matches_transformers(save_tiny(family, tmp_path / family, **changes))
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("older_files", [False, True])
-def test_tokens_match(copy, family, older_files):
-    folder = copy(family)
-    _, theirs = load_reference(folder)
-    if older_files:
-        (folder / "tokenizer.json").unlink(missing_ok=True)
-    ours = resolve(folder).tokenizer
-    for text in [*TEXTS, ">>deu<< Größe 雪", "A </s> child"]:
-        ids = theirs(text).input_ids
-        assert ours.encode(text).ids == ids
-        assert ours.encode_target(text) == theirs(text_target=text).input_ids
-    ids = theirs(TEXTS[0]).input_ids
-    text = theirs.decode(ids, skip_special_tokens=True)
-    assert ours.decode(ids).replace(" .", ".") == text.replace(" .", ".")
-    if family == "bert":
-        assert ours.encode(*PAIRS[0]).types == theirs(*PAIRS[0]).token_type_ids
-
-
-def test_a_tokenizer_file_neither_pads_nor_truncates(copy):
-    folder = copy("bert")
-    expected = resolve(folder).tokenizer.encode(TEXTS[0]).ids
-    padding = {"strategy": {"Fixed": 40}, "direction": "Right", "pad_to_multiple_of": None}
-    padding |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
-    truncation = {"max_length": 4, "strategy": "LongestFirst", "stride": 0}
-    edit_json(folder / "tokenizer.json", padding=padding, truncation=truncation)
-    assert resolve(folder).tokenizer.encode(TEXTS[0]).ids == expected
 
 
 @pytest.mark.parametrize(
@@ -144,7 +109,7 @@ def generate(folder):
 @pytest.mark.parametrize(
     ("family", "file", "changes", "words"),
     [
-        ("bart", "config", {"model_type": "t5"}, "'t5' is not one of bart, bert, gpt2, marian"),
+        ("bart", "config", {"model_type": "mamba"}, "'mamba' is not one of bart, bert, "),
         ("bart", "config", {"decoder_ffn_dim": 8}, "encoder_ffn_dim 40 and decoder_ffn_dim 8"),
         ("bart", "config", {"normalize_before": True}, "normalize_before"),
         ("bart", "config", {"activation_function": "mish"}, "'mish'"),
@@ -155,6 +120,7 @@ def generate(folder):
         ("bert", "config", {"position_embedding_type": "relative_key"}, "relative_key"),
         ("bert", "config", {}, "no decoder"),
         ("gpt2", "config", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
+        ("gpt2", "config", {"is_causal": False}, "is_causal"),
         ("gpt2", "generation_config", {"do_sample": True, "typical_p": 0.5}, "typical_p"),
     ],
 )
@@ -180,10 +146,64 @@ def test_a_missing_shard_is_named(copy):
     generate(folder).assert_refused("lacks the shard two.safetensors")
 
 
-def test_tied_copies_that_differ_are_refused(copy):
+@pytest.mark.parametrize(
+    ("family", "table", "copy_of_it", "tying"),
+    [
+        ("bart", "model.shared.weight", "lm_head.weight", "inputs"),
+        ("bart", "model.shared.weight", "model.encoder.embed_tokens.weight", "decoder"),
+        ("gpt2", "transformer.wte.weight", "lm_head.weight", "none"),
+    ],
+)
+def test_a_tied_copy_that_differs_is_a_table_of_its_own(copy, family, table, copy_of_it, tying):
+    folder = copy(family)
+    tied = load_config(folder)
+    edit_tensors(folder, lambda t: t | {copy_of_it: t[table]})
+    assert load_config(folder) == tied
+    edit_tensors(folder, lambda t: t | {copy_of_it: t[table].flip(0)})
+    assert load_config(folder).tie_embeddings == tying
+    assert_matches_transformers(folder)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "positions"), [("float", "sinusoidal_halves"), ("half", "learned")]
+)
+def test_marians_stored_positions_are_used_unless_they_are_the_usual_ones(copy, dtype, positions):
+    folder = copy("marian")
+    table = getattr(load_reference(folder)[0].model.encoder.embed_positions.weight, dtype)()
+    names = [f"model.{stack}.embed_positions.weight" for stack in ("encoder", "decoder")]
+    edit_tensors(folder, lambda t: t | dict.fromkeys(names, table.detach()))
+    assert load_config(folder).positions == positions
+    assert_matches_transformers(folder)
+
+
+def test_an_early_bert_config_needs_no_model_type(copy):
+    folder = copy("bert")
+    expected, table = load_config(folder), json.loads((folder / "config.json").read_text())
+    del table["model_type"], table["architectures"]
+    (folder / "config.json").write_text(json.dumps(table))
+    assert load_config(folder) == load_config(folder / "config.json") == expected
+    assert load(folder, "numpy").tokenize("A child")["src"].shape == (1, 4)
+    edit_json(folder / "config.json", type_vocab_size=1)  # RoBERTa's, whose positions differ
+    with pytest.raises(InputError, match="model_type"):
+        load_config(folder)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin", "tokenizer.json"])
+def test_an_unreadable_file_is_not_called_damaged(copy, monkeypatch, file):
     folder = copy("bart")
-    edit_tensors(folder, lambda t: t | {"lm_head.weight": t["model.shared.weight"] + 1})
-    generate(folder).assert_refused("ties model.shared.weight to lm_head.weight")
+    if file == "pytorch_model.bin":
+        (folder / "model.safetensors").rename(folder / file)
+    real_open = Path.open
+
+    def refusing_open(path, *arguments, **options):  # permissions do not stop the superuser
+        if path.name == file:
+            raise PermissionError(13, "Permission denied")
+        return real_open(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", refusing_open)
+    run = generate(folder)
+    run.assert_refused("cannot read", file, "Permission denied")
+    assert "damaged" not in run.err
 
 
 def test_code_in_a_pickle_is_not_run(copy):

@@ -1,68 +1,138 @@
 """Hub ids, against a stand-in for the hub on loopback."""
 
 import hashlib
-import os
-import subprocess
-import sys
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import unquote
 
+import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
-from tests.support import Run
+from tests.support import run_cli
+from tests.tiny_checkpoints import edit_json
+from triptych import InputError, load, load_config
+
+MAIN, OLDER = "a" * 40, "b" * 40
+COMMITS = {"main": MAIN, MAIN: MAIN, "refs/pr/1": OLDER, OLDER: OLDER}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        repository, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        commit, self.content = COMMITS.get(unquote(revision)), b""
+        if self.server.drops[name]:
+            self.server.drops[name] -= 1
+            return
+        if self.server.refusal:
+            return self.answer(*self.server.refusal)
+        if repository != "tiny/model":
+            return self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        if commit is None:
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        path = self.server.folders[commit] / name
+        if not path.is_file():
+            return self.answer(404, self.server.not_found | {"X-Repo-Commit": commit})
+        self.content = path.read_bytes()
+        self.answer(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(self.content).hexdigest()})
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(self.content)
+        if self.content:
+            self.server.downloaded.append(self.path.rpartition("/")[2])
+
+    def answer(self, status, headers):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(self.content)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
 
 
 @pytest.fixture
-def hub(checkpoints):
-    """Serves the tiny GPT-2 as tiny/gpt2, and notes which files were downloaded."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            path = checkpoints["gpt2"] / self.path.rpartition("/")[2]
-            known = self.path.startswith("/tiny/gpt2/resolve/")
-            self.content = path.read_bytes() if known and path.is_file() else b""
-            self.send_response(200 if self.content else 404)
-            if not self.content:
-                self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
-            self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header("ETag", hashlib.sha1(self.content).hexdigest())
-            self.send_header("Content-Length", len(self.content))
-            self.end_headers()
-
-        def do_GET(self):
-            self.do_HEAD()
-            self.wfile.write(self.content)
-            if self.content:
-                server.downloaded.append(self.path.rpartition("/")[2])
-
-        def log_message(self, *_):
-            pass
-
+def hub(copy, tmp_path, monkeypatch):
+    """Serves tiny/model: a GPT-2, and in a pull request a BERT with a BART in a subfolder."""
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.downloaded = []
+        server.folders = {MAIN: copy("gpt2"), OLDER: copy("bert")}
+        copy("bart").rename(server.folders[OLDER] / "bart")
+        server.downloaded, server.drops, server.refusal = [], Counter(), None
+        server.not_found = {"X-Error-Code": "EntryNotFound"}
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        huggingface_hub.close_session()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+        huggingface_hub.close_session()
 
 
-def test_downloads_are_few_and_serve_when_the_network_is_gone(hub, tmp_path):
-    def triptych(*arguments):
-        env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-        env |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
-        env |= {"no_proxy": "127.0.0.1"}
-        command = [sys.executable, "-m", "triptych", *arguments]
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
-        return Run(done.returncode, done.stdout, done.stderr)
-
-    assert triptych("count", "tiny/gpt2").status == 0
+@pytest.mark.parametrize(
+    "not_found", [{"X-Error-Code": "EntryNotFound"}, {}], ids=["hub", "mirror"]
+)
+def test_downloads_are_few_and_serve_when_the_network_is_gone(hub, not_found):
+    hub.not_found = not_found
+    assert run_cli("count", "tiny/model").status == 0
     assert hub.downloaded == ["config.json"]
-    triptych("count", "tiny/gtp2").assert_refused("'tiny/gtp2' is no preset, file, folder or hub")
-    generate = ("generate", "tiny/gpt2", "--impl", "numpy", "--text", "A child", "--json")
-    online = triptych(*generate).json
+    generate = ("generate", "tiny/model", "--impl", "numpy", "--text", "A child", "--json")
+    online = run_cli(*generate).json
 
     hub.shutdown()
     hub.server_close()
-    assert triptych(*generate).json == online
-    run = triptych("count", "tiny/other")
+    assert run_cli(*generate).json == online
+    run = run_cli("count", "tiny/other")
     run.assert_refused("tiny/other", "no network")
     assert len(run.err.splitlines()) == 1
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "tokenizer_config.json"])
+def test_a_dropped_request_is_never_taken_for_a_missing_file(hub, file):
+    edit_json(hub.folders[MAIN] / "generation_config.json", num_beams=4)
+    hub.drops[file] = 1000
+    with pytest.raises(InputError, match=f"cannot tell whether tiny/model has {file}"):
+        load("tiny/model", "numpy")
+    hub.drops[file] = 1
+    assert load("tiny/model", "numpy").settings.num_beams == 4
+    assert file in hub.downloaded
+
+
+def test_a_revision_and_a_subfolder_are_part_of_the_name(hub, checkpoints):
+    bert, bart = (load_config(checkpoints[family]) for family in ("bert", "bart"))
+    assert load_config("tiny/model@refs/pr/1") == bert
+    assert load_config(f"tiny/model/bart@{OLDER}") == bart
+    loaded = load("tiny/model", "numpy", revision="refs/pr/1", subfolder="bart")
+    assert loaded.generate("A") == load(checkpoints["bart"], "numpy").generate("A")
+    assert load(hub.folders[OLDER], "numpy", subfolder="bart").config == bart
+    run_cli("count", "tiny/model@v9").assert_refused("tiny/model has no revision 'v9'")
+    run_cli("count", "tiny/model/bart").assert_refused("tiny/model/bart has no config.json")
+
+
+@pytest.mark.parametrize(
+    ("refusal", "words"),
+    [
+        ((401, {"X-Error-Code": "RepoNotFound"}), "or it is private and needs `hf auth login`"),
+        ((401, {"X-Error-Message": "Invalid credentials in Authorization header"}), "your token"),
+        ((403, {"X-Error-Code": "GatedRepo"}), "is gated"),
+        ((503, {}), "HTTP 503"),
+    ],
+)
+def test_the_hubs_refusal_is_named(hub, refusal, words):
+    hub.refusal = refusal
+    run_cli("count", "tiny/model").assert_refused(words)
+
+
+def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
+    (tmp_path / "cache").write_text("a file is in its place")
+    run_cli("count", "tiny/model").assert_refused("cannot write", tmp_path / "cache")

@@ -7,8 +7,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.tiny_checkpoints import TEXTS, load_reference, reference_tokens
-from triptych import InputError, load
+from tests.support import run_cli
+from tests.tiny_checkpoints import TEXTS, edit_json, load_reference, reference_tokens
+from triptych import InputError, load, save
 from triptych.generation.request import Request
 from triptych.generation.search import Sampling, top
 from triptych.generation.settings import GenerationSettings
@@ -66,6 +67,44 @@ def test_settings_are_read_from_either_file(checkpoints, tmp_path, file):
     assert [result.tokens for result in load(folder, "numpy").stream(TEXTS)] == expected
 
 
+@pytest.mark.parametrize("forced", [{}, {"force_bos_token_to_be_generated": True}])
+def test_an_older_config_forces_only_the_tokens_that_it_names(checkpoints, tmp_path, forced):
+    folder = shutil.copytree(checkpoints["bart"], tmp_path / "bart")
+    (folder / "generation_config.json").unlink()
+    table = json.loads((folder / "config.json").read_text())
+    del table["forced_eos_token_id"]
+    (folder / "config.json").write_text(json.dumps(table | forced))
+    expected = reference_tokens(*load_reference(folder), TEXTS[0], max_new_tokens=4)
+    assert next(load(folder, "numpy").stream(TEXTS[0], max_new_tokens=4)).tokens == expected
+    assert (expected[0] == 0, expected[-1] == 2) == (bool(forced), False)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"encoder_no_repeat_ngram_size": 3}, {"encoder_no_repeat_ngram_size": 0}),
+        ({"begin_suppress_tokens": [4]}, {"begin_suppress_tokens": None}),
+        ({"typical_p": 0.5, "do_sample": True}, {"do_sample": False}),
+        ({"num_beam_groups": 2, "num_beams": 4}, {"num_beams": 1}),
+        ({"num_beams": 1000}, {"num_beams": 1}),
+    ],
+)
+def test_an_unsupported_setting_is_saved_and_refused_until_it_is_overridden(
+    checkpoints, tmp_path, theirs, ours
+):
+    folder = shutil.copytree(checkpoints["gpt2"], tmp_path / "gpt2")
+    expected = load(folder, "numpy").generate("A child")
+    edit_json(folder / "generation_config.json", **theirs)
+    save(load(folder, "numpy"), tmp_path / "saved")
+    saved = load(tmp_path / "saved", "numpy")
+    with pytest.raises(InputError, match=next(iter(theirs))):
+        saved.generate("A child")
+    assert saved.generate("A child", **ours) == expected
+    flags = [f"--setting={key}={value}" for key, value in ours.items()]
+    run = run_cli("generate", folder, "--impl", "numpy", "--text", "A child", "--json", *flags)
+    assert [run.json["text"]] == expected
+
+
 @pytest.mark.parametrize(
     ("settings", "odds"),
     [
@@ -116,6 +155,7 @@ def test_top_finds_the_highest_of_many_scores():
     ("settings", "message"),
     [
         ({"num_beam": 2}, "did you mean 'num_beams'"),
+        ({"typical_p": 0.5}, "typical_p = 0.5 is unsupported"),
         ({"num_beams": 0}, "num_beams should be greater than or equal to 1"),
         ({"num_beams": 2, "top_k": 5}, "sampling takes one beam"),
         ({"decoder_start_token_id": 1}, "would hide the start token"),

@@ -6,7 +6,8 @@ from triptych.checkpoints.families import family_of
 from triptych.checkpoints.files import Files
 from triptych.checkpoints.native import Native
 from triptych.checkpoints.stored_weights import StoredWeights
-from triptych.checkpoints.tensors import Stored, open_tensors
+from triptych.checkpoints.tensors import open_tensors
+from triptych.checkpoints.tokenizer import find_tokenizer
 from triptych.generation.settings import GenerationSettings
 from triptych.system.config_files import read_table
 from triptych.text.tokenization import Tokenizer
@@ -18,11 +19,12 @@ class Checkpoint:
     def __init__(self, files: Files, need_weights: bool) -> None:
         self._files = files
         self._family = family_of(read_table(files.require("config.json")))
-        if need_weights:  # fetch the small files first, so that cached weights suffice offline
-            files.find("tokenizer.json")
+        self._tensors = open_tensors(files, required=False)
+        if need_weights and self._tensors is None:
+            self._tensors = open_tensors(files, required=True)
+        self.config = self._family.refine(self._tensors) if self._tensors else self._family.config
+        if need_weights:  # fetched now, so that a model that was loaded once generates offline
             files.find("generation_config.json")
-        self._tensors = open_tensors(files, required=need_weights)
-        self.config = self._family.refine(self._read)
         if self.has_weights:
             self._refuse_left_over_layers()
 
@@ -37,7 +39,7 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return self._family.tokenizer(self._files)
+        return find_tokenizer(self._files, self._family.table)
 
     @cached_property
     def generation_settings(self) -> GenerationSettings:
@@ -50,15 +52,11 @@ class Checkpoint:
 
     @property
     def is_float64(self) -> bool:
-        name = f"{self.config.stacks[0]}.layers.0.feed_forward_norm.bias"
-        sample = self._read(self._family.locate(name).names[0])
-        return sample is not None and sample.dtype == "float64"
-
-    def _read(self, name: str) -> Stored | None:
-        for stored in (name, self._family.prefix + name):
-            if self._tensors is not None and stored in self._tensors.shapes:
-                return self._tensors.read(stored)
-        return None
+        if self._tensors is None:
+            return False
+        name = f"{self.config.stacks[0]}.layers.0.feed_forward_norm.weight"
+        sample = self._family.find(name, self._tensors)
+        return sample is not None and self._tensors.read(sample).dtype == "float64"
 
     def _refuse_left_over_layers(self) -> None:
         """Without them, this would be another model than the one that was saved."""

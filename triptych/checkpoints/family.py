@@ -2,82 +2,131 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from triptych.checkpoints.files import Files
+from triptych.checkpoints.location import Location, Part
+from triptych.checkpoints.tying import HEAD, SOURCE, TARGET, tied_to, tying_that_holds
 from triptych_specs.config import Activation, TransformerConfig
 from triptych_specs.errors import InputError
 
 if TYPE_CHECKING:
-    from triptych.checkpoints.tensors import Stored
+    from triptych.checkpoints.tensors import TensorFile
     from triptych.generation.settings import GenerationSettings
-    from triptych.text.tokenization import Tokenizer
 
-_FIXED_FOR_ALL: dict[str, Any] = {"auto_map": None, "quantization_config": None, "pruned_heads": {}}
+Table = Mapping[str, Any]
+
+_BAD_VALUE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_FIXED_FOR_ALL: dict[str, Any] = {
+    "auto_map": None,
+    "quantization_config": None,
+    "pruned_heads": {},
+    "per_layer_config": {},
+}
 _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "silu": "silu",
-    "swish": "silu",
+    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
+    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_accurate"], "gelu_tanh"),
+    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_python_tanh"], "gelu_tanh"),
+    **dict.fromkeys(["silu", "swish"], "silu"),
 }
-
-
-@dataclass(frozen=True)
-class Location:
-    """Where one of our weights is stored, and in what form."""
-
-    names: tuple[str, ...]  # the first that is present is read
-    transposed: bool = False  # stored as (out, in)
-    third: int | None = None  # which third of a packed Q/K/V tensor
-    tied: bool = False  # all the names that are present must hold the same values
-    optional: bool = False  # zeros if absent
 
 
 class Family(ABC):
     """One kind of checkpoint, made from its config.json."""
 
-    prefix: ClassVar[str] = ""  # which stored names may or may not start with
     defaults: ClassVar[dict[str, Any]] = {}  # for keys that config.json may leave out
+    aliases: ClassVar[dict[str, str]] = {}  # other spellings of keys
     fixed: ClassVar[dict[str, Any]] = {}  # keys for which we can honour one value only
 
-    def __init__(self, table: Mapping[str, Any]) -> None:
-        self.table = {**self.defaults, **table}
+    prefix: ClassVar[str] = ""  # a pattern that stored names may or may not start with
+    names: ClassVar[dict[str, str]] = {}  # patterns that turn our names into theirs, in order
+    shared_table: ClassVar[str | None] = None  # a name for the token table of both stacks
+    tying: ClassVar[str | None] = None  # the `tie_embeddings` that holds unless the tensors differ
+
+    def __init__(self, table: Table) -> None:
+        self.written = table
+        # As in transformers, an alias wins over the key that it stands for.
+        renamed = {key: table[alias] for alias, key in self.aliases.items() if alias in table}
+        self.table = {**self.defaults, **table, **renamed}
         for key, value in (_FIXED_FOR_ALL | self.fixed).items():
             if self.table.get(key) not in (value, None):
-                raise InputError(f"config.json sets {key} to {table[key]!r}, which is unsupported")
+                raise unsupported(key, self.table[key])
         try:
             self.config = self.read_config(self.table)
         except InputError as error:
-            raise InputError(f"config.json: {error}") from None
+            raise InputError(f"config.json: {str(error).removeprefix('config.json ')}") from None
+        except KeyError as error:
+            raise InputError(f"config.json lacks {error.args[0]}") from None
+        except _BAD_VALUE:
+            raise InputError(f"config.json: {self._first_bad_value()}") from None
 
     @abstractmethod
-    def read_config(self, table: Mapping[str, Any]) -> TransformerConfig:
+    def read_config(self, table: Table) -> TransformerConfig:
         """Our config, from config.json alone."""
 
-    @abstractmethod
+    def stored_name(self, name: str) -> str:
+        return rename(name, self.names)
+
     def locate(self, name: str) -> Location:
         """Where the weight that we call `name` is stored."""
+        # A tied table may be stored under the name of any of its uses.
+        tied = [self.stored_name(use) for use in tied_to(name, self.config, self._tying)]
+        if self.shared_table and (name in (SOURCE, TARGET) or (name == HEAD and tied)):
+            tied.insert(0, self.shared_table)
+        return Location((self.stored_name(name), *tied), transposed=is_matrix(name))
 
-    def refine(self, read: Callable[[str], "Stored | None"]) -> TransformerConfig:
+    def unprefixed(self, stored_names: Iterable[str]) -> dict[str, str]:
+        """The stored names, by the names that `locate` uses."""
+        return {re.sub(f"^({self.prefix})", "", name): name for name in stored_names}
+
+    def find(self, name: str, tensors: "TensorFile") -> str | None:
+        """The stored name of one of our weights."""
+        stored = self.unprefixed(tensors.shapes)
+        return next((stored[x] for x in self.locate(name).names if x in stored), None)
+
+    def refine(self, tensors: "TensorFile") -> TransformerConfig:
         """The config, corrected by what only the stored tensors can tell."""
-        return self.config
 
-    def tokenizer(self, files: Files) -> "Tokenizer | None":
-        from triptych.text.tokenization import JsonTokenizer
+        def differ(*uses: str) -> bool:
+            first, second = (self.find(use, tensors) for use in uses)
+            return first is not None and second is not None and not tensors.equal(first, second)
 
-        path = files.find("tokenizer.json")
-        return None if path is None else JsonTokenizer.read(path)
+        return self.config.replace(
+            tie_embeddings=tying_that_holds(self.config, self._tying, differ)
+        )
 
     def generation_settings(self, files: Files) -> "GenerationSettings":
         from triptych.generation.settings import from_transformers
 
-        # Older checkpoints keep them in config.json; the newer file replaces those altogether.
-        newer = files.json("generation_config.json")
-        return from_transformers(self.table if newer is None else newer)
+        table = files.json("generation_config.json")
+        if table is None:  # older checkpoints keep them in config.json, where no default applies
+            table = dict(self.written)
+            if table.get("force_bos_token_to_be_generated"):
+                table["forced_bos_token_id"] = table.get("bos_token_id")
+        settings = from_transformers(table)
+        if settings.decoder_start_token_id is None:
+            return settings.replace(decoder_start_token_id=self.table.get("decoder_start_token_id"))
+        return settings
+
+    @property
+    def _tying(self) -> str:
+        return self.tying or self.config.tie_embeddings
+
+    def _first_bad_value(self) -> str:
+        """Families do arithmetic on values before our config can check them."""
+        for key, value in self.table.items():
+            with suppress(*_BAD_VALUE):
+                without = {name: each for name, each in self.table.items() if name != key}
+                self.read_config(self.defaults | without)
+                return f"{key} cannot be {value!r:.80}"
+        return "several of its values are of the wrong kind"
+
+
+def unsupported(key: str, value: object) -> InputError:
+    return InputError(f"config.json sets {key} to {value!r:.80}, which is unsupported")
 
 
 def activation(name: object) -> Activation:
@@ -96,4 +145,10 @@ def rename(name: str, rules: Mapping[str, str]) -> str:
 
 def is_matrix(name: str) -> bool:
     """Whether one of our names is that of a linear map's matrix."""
-    return name.endswith(".weight") and ".embedding." not in name and "norm." not in name
+    return name.endswith(".weight") and not re.search(r"\.embedding\.|norm\.|relative_bias", name)
+
+
+def part_of_qkv(name: str) -> Part | None:
+    """For a weight or bias of the queries, keys or values: its place among the three."""
+    kinds, kind = ("query", "key", "value"), name.split(".")[-2]
+    return Part(kinds.index(kind), 3) if kind in kinds else None

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from triptych.checkpoints.family import Family, Location
+from triptych.checkpoints.family import Family
 from triptych.checkpoints.files import Files
+from triptych.checkpoints.location import Location
 from triptych.system.config_files import make_config
+from triptych.text.tokenizer_files import TOKENIZER_FILES
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
 
@@ -17,10 +19,7 @@ if TYPE_CHECKING:
     from triptych_specs.weights import Weight
 
 FORMAT_VERSION = 1
-FILE_NAMES = {
-    *("config.json", "model.safetensors", "tokenizer.json"),
-    *("source.spm", "target.spm", "vocab.json", "target_vocab.json"),  # Marian's tokenizer
-}
+FILE_NAMES = {"config.json", "model.safetensors", *TOKENIZER_FILES}
 
 
 class Native(Family):
@@ -36,11 +35,6 @@ class Native(Family):
 
     def locate(self, name: str) -> Location:
         return Location((name,))
-
-    def tokenizer(self, files: Files) -> "Tokenizer | None":
-        from triptych.checkpoints.sentence_pieces import MarianTokenizer
-
-        return MarianTokenizer(files) if files.find("source.spm") else super().tokenizer(files)
 
     def generation_settings(self, files: Files) -> "GenerationSettings":
         from triptych.generation.settings import GenerationSettings

@@ -2,23 +2,25 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from triptych.checkpoints.family import Family
+from triptych.checkpoints.location import Location
 from triptych.checkpoints.tensors import TensorFile
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, first_few
-from triptych_specs.shapes import Shape, weight_shapes
+from triptych_specs.shapes import weight_shapes
 from triptych_specs.weights import Weight
 
-_UNUSED_KINDS = {
-    "buffer": r"(position_ids|token_type_ids|attn\.(masked_)?bias|final_logits_bias|\.version"
-    r"|embed_positions\.weight)$",
+_UNUSED_KINDS = {  # the first that matches
+    "buffer": r"(position_ids|token_type_ids|(attn|attention)\.(masked_)?bias|final_logits_bias"
+    r"|\.version|embed_positions\.weight|inv_freq|EncDecAttention\.relative_attention_bias.weight)$",
     "pooler": r"(^|\.)pooler\.",
-    "layer": r"(^|\.)(encoder|decoder|embeddings|h)\.",
+    "task head": r"^(cls|lm_head)\.|(^|\.)(vision_tower|multi_modal_projector)\.",
+    "layer": r"(^|\.)(encoder|decoder|embeddings|h|layers?)\.",
 }
 
 
@@ -43,8 +45,8 @@ class StoredWeights(Mapping[str, Weight]):
                 "stored"
             )
         self._shapes = weight_shapes(config)
-        self._locations = {name: family.locate(name) for name in self._shapes}
-        stored = {name.removeprefix(family.prefix): name for name in tensors.shapes}
+        stored = family.unprefixed(tensors.shapes)
+        self._locations = {name: _as_stored(family.locate(name), stored) for name in self._shapes}
         self._found = {
             name: [stored[alias] for alias in dict.fromkeys(location.names) if alias in stored]
             for name, location in self._locations.items()
@@ -61,17 +63,11 @@ class StoredWeights(Mapping[str, Weight]):
         location, shape = self._locations[name], self._shapes[name]
         if not self._found[name]:
             return np.zeros(shape, self._dtype)
-        first, *copies = self._found[name]
-        tensor = self._tensors.read(first)
-        for copy in copies if location.tied else []:
-            if not np.array_equal(tensor, self._tensors.read(copy)):
-                raise InputError(f"config.json ties {first} to {copy}, but their values differ")
-        if location.third is not None:
-            tensor = np.split(tensor, 3, axis=-1)[location.third]
-        tensor = (tensor.T if location.transposed else tensor).astype(self._dtype, copy=False)
-        if not math.isfinite(tensor.max()) or not math.isfinite(tensor.min()):
-            raise InputError(f"the stored tensor {first} holds NaN or infinity")
-        return tensor.reshape(shape)
+        stored = self._found[name][0]
+        weight = location.read(self._tensors, stored, shape, self._dtype)
+        if not math.isfinite(weight.max()) or not math.isfinite(weight.min()):
+            raise InputError(f"the stored tensor {stored} holds NaN or infinity")
+        return weight
 
     def stored_size(self) -> int:
         return sum(map(math.prod, self._tensors.shapes.values()))
@@ -95,7 +91,7 @@ class StoredWeights(Mapping[str, Weight]):
         if missing:
             raise InputError(f"the config needs tensors that are not stored: {first_few(missing)}")
         for name, found in self._found.items():
-            expected = self._stored_shape(name)
+            expected = self._locations[name].stored_shape(self._shapes[name])
             # An output bias is stored as one row.
             if found and (shape := self._tensors.shapes[found[0]]) not in (
                 expected,
@@ -103,15 +99,13 @@ class StoredWeights(Mapping[str, Weight]):
             ):
                 raise InputError(f"{found[0]} has shape {shape}, but the config needs {expected}")
 
-    def _stored_shape(self, name: str) -> Shape:
-        location, shape = self._locations[name], self._shapes[name]
-        if location.third is not None:
-            shape = (*shape[:-1], 3 * shape[-1])
-        return shape[::-1] if location.transposed else shape
+
+def _as_stored(location: Location, stored: Container[str]) -> Location:
+    """Of a weight's two possible forms, the one that this checkpoint has."""
+    other = location.otherwise
+    return other if other and other.names[0] in stored else location
 
 
 def _kind(name: str) -> str:
-    if name.startswith("cls."):  # BERT's heads have a "decoder" of their own
-        return "task head"
     kinds = (kind for kind, pattern in _UNUSED_KINDS.items() if re.search(pattern, name))
     return next(kinds, "task head")

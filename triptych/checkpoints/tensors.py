@@ -1,6 +1,7 @@
 """A checkpoint's stored tensors: safetensors or PyTorch files, whole or in shards."""
 
 import pickle
+import zipfile
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16, which safetensors needs)
 import numpy as np
 from jaxtyping import Shaped
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from triptych.checkpoints.files import Files
 from triptych.system.config_files import read_table
+from triptych.text.tokenization import reading
 from triptych_specs.errors import InputError
 from triptych_specs.shapes import Shape
 
@@ -22,8 +24,11 @@ class TensorFile(ABC):
     shapes: dict[str, Shape]
 
     @abstractmethod
-    def read(self, name: str) -> Stored:
-        """One floating-point tensor, in its stored dtype or a wider one."""
+    def read(self, name: str, row: int | None = None) -> Stored:
+        """One floating-point tensor, or one row of it, in its stored dtype or a wider one."""
+
+    def equal(self, first: str, second: str) -> bool:
+        return first == second or np.array_equal(self.read(first), self.read(second))
 
 
 class SafetensorsFile(TensorFile):
@@ -34,28 +39,45 @@ class SafetensorsFile(TensorFile):
             self.shapes = {name: tuple(part.get_shape()) for name, part in slices.items()}
             self._dtypes = {name: part.get_dtype() for name, part in slices.items()}
 
-    def read(self, name: str) -> Stored:
+    def read(self, name: str, row: int | None = None) -> Stored:
         if self._dtypes[name] not in ("F16", "BF16", "F32", "F64"):
             raise _unsupported(name, self._dtypes[name])
-        if _version(self._path) != self._version:
-            raise InputError(f"{self._path} has changed since the model was loaded from it")
+        _check_unchanged(self._path, self._version)
         # Opened anew each time: while it is open, every page that was read stays in memory.
         with self._open() as file:
-            return file.get_tensor(name)
+            return file.get_tensor(name) if row is None else file.get_slice(name)[row]
 
     def _open(self) -> Any:
-        try:
+        with reading(self._path):
+            self._path.open("rb").close()  # safetensors reports any failure here as a missing file
             return safe_open(self._path, framework="numpy")
-        except (SafetensorError, OSError) as error:
-            raise InputError(f"{self._path} is cut off or damaged: {error}") from None
 
 
 class PytorchFile(TensorFile):
     def __init__(self, path: Path) -> None:
+        self._path, self._version = path, _version(path)
+        with reading(path):
+            path.open("rb").close()
+        # Files from before PyTorch 1.6 are no archives, and can only be read whole.
+        self._whole = None if zipfile.is_zipfile(path) else self._open(mapped=False)
+        tensors = self._whole or self._open(mapped=True)
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+    def read(self, name: str, row: int | None = None) -> Stored:
+        if self._whole is None:
+            _check_unchanged(self._path, self._version)
+        tensor = (self._whole or self._open(mapped=True))[name]
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise _unsupported(name, str(tensor.dtype))
+        tensor = tensor if row is None else tensor[row]
+        return (tensor.float() if tensor.itemsize == 2 else tensor.clone()).numpy(force=True)
+
+    def _open(self, mapped: bool) -> dict[str, Any]:
         import torch
 
+        path = self._path
         try:
-            tensors = torch.load(path, map_location="cpu", weights_only=True)
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError:
             raise InputError(
                 f"{path} is damaged, or holds more than tensors: reading it could run code"
@@ -64,14 +86,7 @@ class PytorchFile(TensorFile):
             raise InputError(f"{path} is cut off or damaged ({type(error).__name__})") from None
         if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
             raise InputError(f"{path} is not a plain dictionary of tensors")
-        self._tensors = tensors
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-
-    def read(self, name: str) -> Stored:
-        tensor = self._tensors[name]
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise _unsupported(name, str(tensor.dtype))
-        return (tensor.float() if tensor.itemsize == 2 else tensor).numpy(force=True)
+        return tensors
 
 
 class Shards(TensorFile):
@@ -79,8 +94,8 @@ class Shards(TensorFile):
         self._homes = {name: shard for shard in shards for name in shard.shapes}
         self.shapes = {name: shard.shapes[name] for name, shard in self._homes.items()}
 
-    def read(self, name: str) -> Stored:
-        return self._homes[name].read(name)
+    def read(self, name: str, row: int | None = None) -> Stored:
+        return self._homes[name].read(name, row)
 
 
 def open_tensors(files: Files, required: bool) -> TensorFile | None:
@@ -119,9 +134,17 @@ def _version(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
 
 
+def _check_unchanged(path: Path, version: tuple[int, int] | None) -> None:
+    if _version(path) != version:
+        raise InputError(f"{path} has changed since the model was loaded from it")
+
+
 def _is_lfs_pointer(path: Path) -> bool:
     """What a clone made without Git LFS holds in place of a large file."""
-    return path.stat().st_size < 200 and path.read_bytes().startswith(b"version https://git-lfs")
+    with reading(path):
+        return path.stat().st_size < 200 and path.read_bytes().startswith(
+            b"version https://git-lfs"
+        )
 
 
 def _unsupported(name: str, dtype: str) -> InputError:

@@ -8,7 +8,7 @@ from triptych_specs.presets import PRESETS
 
 MODEL_HELP = (
     f"A preset ({', '.join(PRESETS)}), a TOML or JSON config file, a checkpoint folder "
-    "or a Hugging Face model id."
+    "or a Hugging Face model id: owner/model[/subfolder][@revision]."
 )
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]

@@ -16,9 +16,12 @@ TOKENS_PER_BATCH = 8192  # input tokens, padding included: bounds memory when in
 
 
 def decode(
-    make_cache: MakeCache, requests: Sequence[Request], settings: GenerationSettings
+    make_cache: MakeCache,
+    requests: Sequence[Request],
+    settings: GenerationSettings,
+    watch: Callable[[list[int]], None] | None = None,
 ) -> list[list[int]]:
-    """The new tokens for each request of one batch."""
+    """The new tokens for each request of one batch. `watch` sees a lone sequence as it grows."""
     # Padding on the left puts every prompt's last token in the last column.
     tokens, padding = pad_rows([request.prompt for request in requests], left=True)
     positions = np.maximum(np.cumsum(~padding, axis=1) - 1, 0)
@@ -41,6 +44,8 @@ def decode(
         running = [search for search in running if search.result is None]
         if not running:
             return [search.result or [] for search in searches]
+        if watch and len(requests) == width == 1:
+            watch(beams[0][len(requests[0].prompt) :])
         cache.reorder(np.stack(parents))
         tokens = np.array([[beam[-1]] for beam in beams])
         positions = np.array([[len(beam) - 1] for beam in beams])

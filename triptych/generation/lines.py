@@ -1,18 +1,20 @@
 """A stream of inputs to a stream of results: in order, in batches, and in bounded memory."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from triptych.generation.decoding import batches_by_length
 from triptych.generation.request import Request, check_settings, longest_input, make_request
 from triptych.generation.room import require_room_for_one
 from triptych.generation.settings import GenerationSettings
-from triptych.text.tokenization import Tokenizer
+from triptych.text.tokenization import Encoding, Messages, Tokenizer
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, require_at_least
 
 Decode = Callable[[list[Request], GenerationSettings], list[list[int]]]
+Prompt = str | Messages
 
 BATCHES_AHEAD = 8  # more would sort lengths better, and delay the first result
 
@@ -40,9 +42,12 @@ class Lines:
         require_room_for_one(config, settings)
         self._config, self._settings, self._tokenizer = config, settings, tokenizer
 
-    def read(self, texts: Iterable[str], truncate: bool = False) -> Iterator[Line]:
-        """Tokenize and check each text."""
-        return self._requests(self._encode(text, truncate) for text in texts)
+    def read(
+        self, texts: Iterable[Prompt], truncate: bool = False, chat: bool = False
+    ) -> Iterator[Line]:
+        """Tokenize and check each input. With `chat`, a text is a user's message."""
+        numbered = enumerate(texts, start=1)
+        return self._requests(self._encode(text, n, truncate, chat) for n, text in numbered)
 
     def read_ids(self, inputs: Iterable[Sequence[int]]) -> Iterator[Line]:
         return self._requests((self._without_padding(ids), False) for ids in inputs)
@@ -66,17 +71,30 @@ class Lines:
                 text = self._tokenizer.decode(tokens) if self._tokenizer else ""
                 yield Generated(text, tokens, line.truncated)
 
-    def _encode(self, text: str, truncate: bool) -> tuple[list[int] | None, bool]:
-        if not isinstance(text, str):
-            raise InputError(f"each input must be a string, not {type(text).__name__}")
-        if not text.strip():
-            return None, False
+    def _encode(
+        self, text: Prompt, number: int, truncate: bool, chat: bool
+    ) -> tuple[list[int] | None, bool]:
         assert self._tokenizer is not None
-        encoding, limit = self._tokenizer.encode(text), longest_input(self._config, self._settings)
+        limit, is_source = longest_input(self._config, self._settings), self._config.has_encoder
+        if isinstance(text, str):
+            if not text.strip():
+                return None, False
+            excerpt = self._tokenizer.excerpt(text, limit, from_end=not is_source)
+            if len(excerpt) < len(text) and not truncate:
+                raise InputError(
+                    f"line {number} has far more tokens than the limit of {limit} that max_len "
+                    "leaves; --truncate cuts text"
+                )
+            text = [{"role": "user", "content": excerpt}] if chat else excerpt
+        if isinstance(text, str):
+            encoding = self._tokenizer.encode(text)
+        else:
+            ids = self._tokenizer.encode_chat(_checked_messages(text))
+            encoding = Encoding(ids, [0] * len(ids), opening=1)
         if not truncate or len(encoding.ids) <= limit:
             return encoding.ids, False
         # A prompt goes on from its end, so that is the part to keep.
-        return encoding.cut(limit) if self._config.has_encoder else encoding.ids[-limit:], True
+        return encoding.cut(limit) if is_source else encoding.cut_start(limit), True
 
     def _without_padding(self, ids: Sequence[int]) -> list[int]:
         pad_id = self._config.pad_id(self._config.stacks[0])
@@ -96,6 +114,23 @@ class Lines:
                 yield Line(make_request(self._config, self._settings, ids, repeat), truncated)
             except InputError as error:
                 raise InputError(f"line {number} {error}") from None
+
+
+def as_prompts(texts: Prompt | Iterable[Prompt]) -> Iterable[Prompt]:
+    """A text, or a list of messages, is one input."""
+    is_chat = isinstance(texts, Sequence) and bool(texts) and isinstance(texts[0], Mapping)
+    return cast(Iterable[Prompt], [texts] if is_chat or isinstance(texts, str | Mapping) else texts)
+
+
+def _checked_messages(messages: object) -> Messages:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError(
+            f"each input must be a string or a list of messages, not {type(messages).__name__}"
+        )
+    for message in messages:
+        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
+            raise InputError(f"each message must have a role and a content, not {message!r:.60}")
+    return messages
 
 
 def _windows(lines: Iterator[Line], size: int) -> Iterator[list[Line]]:

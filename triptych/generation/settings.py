@@ -1,5 +1,6 @@
 """How to generate. The names and meanings are those of transformers. See docs/generation.md."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -38,7 +39,13 @@ class GenerationSettings(Validated):
     suppress_tokens: Tokens = ()
     renormalize_logits: bool = False
 
-    @field_validator("eos_token_ids", "bad_words_ids", "suppress_tokens", mode="before")
+    # A checkpoint's settings that we cannot honour, as (name, value in JSON). They are kept, and
+    # stop generation until the caller overrides them.
+    unsupported: tuple[tuple[str, str], ...] = ()
+
+    @field_validator(
+        "eos_token_ids", "bad_words_ids", "suppress_tokens", "unsupported", mode="before"
+    )
     @classmethod
     def _lists_to_tuples(cls, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -48,10 +55,15 @@ class GenerationSettings(Validated):
     def overridden(self, **changes: Any) -> Self:
         """These settings with a caller's on top.
 
-        None leaves a setting as it is, except that it switches a forced token off.
+        None leaves a setting as it is, except that it switches off a forced token or a setting
+        that we lack.
         """
         if "eos_token_id" in changes:
             changes["eos_token_ids"] = _as_list(changes.pop("eos_token_id"))
+        switched_off = {key: changes.pop(key) for key in _UNSUPPORTED if key in changes}
+        for key, value in switched_off.items():
+            if value not in (None, _UNSUPPORTED[key]):
+                raise InputError(f"the generation setting {key} = {value!r} is unsupported")
         self.replace(**{key: 0 for key in changes if key not in type(self).model_fields})
         changes = {k: v for k, v in changes.items() if v is not None or k.startswith("forced_")}
         implied: dict[str, Any] = {}
@@ -64,10 +76,24 @@ class GenerationSettings(Validated):
         for bound in ("min", "max"):
             if f"{bound}_length" in changes:
                 implied[f"{bound}_new_tokens"] = None
-        settings = self.replace(**(implied | changes))
+        settings = self.replace(**(implied | changes | {"unsupported": ()}))
+        for key, value in self.unsupported:
+            if key not in switched_off | implied | changes and settings._is_affected_by(key):
+                how = "none switches it off" if key in _UNSUPPORTED else "give another value"
+                raise InputError(
+                    f"the checkpoint's generation setting {key} = {value} is unsupported: override "
+                    f"it, as in --setting {key}=VALUE ({how})"
+                )
         if settings.do_sample and settings.num_beams > 1:
             raise InputError(f"sampling takes one beam, but num_beams is {settings.num_beams}")
         return settings
+
+    def _is_affected_by(self, key: str) -> bool:
+        if key in _FOR_SAMPLING:
+            return self.do_sample
+        if key == "penalty_alpha":
+            return self.num_beams == 1 and not self.do_sample
+        return self.num_beams > 1 or key not in _FOR_BEAMS
 
 
 # Settings of transformers that change the result and that we lack, each with its neutral value.
@@ -96,28 +122,35 @@ _UNSUPPORTED: dict[str, Any] = {
     "typical_p": 1,
     "watermarking_config": None,
 }
-_SAMPLING = ("epsilon_cutoff", "eta_cutoff", "min_p", "top_h", "typical_p")
+_FOR_SAMPLING = {
+    *("temperature", "top_k", "top_p"),
+    *("epsilon_cutoff", "eta_cutoff", "min_p", "top_h", "typical_p"),
+}
+_FOR_BEAMS = {"diversity_penalty", "early_stopping", "length_penalty", "num_beam_groups"}
 
 
 def from_transformers(table: Mapping[str, Any]) -> GenerationSettings:
     """The settings in a generation_config.json, or in an older config.json."""
     table = {key: value for key, value in table.items() if value is not None}
-    if not table.get("do_sample"):  # then these do nothing
-        table = {
-            k: v for k, v in table.items() if k not in _SAMPLING and (k, v) != ("temperature", 0)
-        }
-    for key, neutral in _UNSUPPORTED.items():
-        if table.get(key, neutral) != neutral:
-            raise InputError(f"the generation setting {key} = {table[key]!r} is unsupported")
-    fields = {key: table[key] for key in GenerationSettings.model_fields if key in table}
-    fields.setdefault("decoder_start_token_id", table.get("bos_token_id"))
-    if fields.get("do_sample"):
-        fields.setdefault("top_k", 50)  # what its author saw in transformers
-    fields["eos_token_ids"] = _as_list(table.get("eos_token_id"))
-    try:
-        return GenerationSettings(**fields)
-    except InputError as error:
-        raise InputError(f"the checkpoint's generation setting {error}") from None
+    table.setdefault("decoder_start_token_id", table.get("bos_token_id"))
+    table["eos_token_ids"] = _as_list(table.get("eos_token_id"))
+    if table.get("do_sample"):
+        table.setdefault("top_k", 50)  # what its author saw in transformers
+    elif table.get("temperature") == 0:  # a way of saying "greedy"
+        del table["temperature"]
+    unsupported = [
+        key for key, neutral in _UNSUPPORTED.items() if table.get(key, neutral) != neutral
+    ]
+    fields = {}
+    for key in GenerationSettings.model_fields:
+        if key in table and key not in ("seed", "unsupported"):
+            try:
+                GenerationSettings(**{key: table[key]})
+                fields[key] = table[key]
+            except InputError:
+                unsupported.append(key)
+    kept = [(key, json.dumps(table[key])) for key in unsupported]
+    return GenerationSettings(**fields, unsupported=kept)
 
 
 def _as_list(ids: Any) -> Any:

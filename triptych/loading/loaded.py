@@ -5,11 +5,11 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 from triptych.generation.decoding import decode
-from triptych.generation.lines import Generated, Lines
+from triptych.generation.lines import Generated, Lines, Prompt, as_prompts
 from triptych.generation.request import Request
 from triptych.generation.room import require_room
 from triptych.generation.settings import GenerationSettings
-from triptych.loading.sources import ModelName, Source, resolve
+from triptych.loading.sources import ModelName, Source, locate, resolve
 from triptych.loading.text_batches import Text, input_batch
 from triptych.running.backends import Backend, get_backend
 from triptych.sizing.needs import bytes_to_hold
@@ -57,42 +57,56 @@ class LoadedModel:
         """From memory instead of from files."""
         dtype = str(next(iter(weights.values())).dtype)
         backend = get_backend(impl, device)
-        return cls(backend, config, lambda: weights, tokenizer, lambda: settings, dtype)
+        return cls(backend, config, partial(dict, weights), tokenizer, settings.replace, dtype)
 
     @cached_property
     def settings(self) -> GenerationSettings:
-        """Read on first use: one that we cannot honour should stop nothing but generation."""
+        """Read on first use: a file that cannot be read should stop nothing but generation."""
         return self._read_settings()
 
-    def tokenize(self, texts: str | Sequence[Text]) -> dict[str, Any]:
+    def tokenize(
+        self, texts: str | Sequence[Text], *, truncate: bool | None = None
+    ) -> dict[str, Any]:
         """Keyword arguments for `self.model`, from texts or from pairs of texts.
 
-        An encoder-decoder's `tgt` is still to be added.
+        An encoder-decoder's `tgt` is still to be added. With `truncate`, a text is cut to
+        `max_len`. A sentence-transformers model's texts are cut to its own limit, as in its
+        training, unless `truncate` is False.
         """
         texts = [texts] if isinstance(texts, str) else texts
-        arguments = input_batch(self.config, self._require_tokenizer(), texts).arguments
+        tokenizer, longest = self._require_tokenizer(), self.config.max_len
+        limit = None
+        if truncate or (truncate is None and tokenizer.trained_length):
+            limit = min(tokenizer.trained_length or longest, longest)
+        arguments = input_batch(self.config, tokenizer, texts, limit).arguments
         with self._backend.running(self._dtype):
             return self._backend.arrays(arguments)
 
-    def generate(self, texts: str | Iterable[str], **options: Any) -> list[str]:
+    def generate(self, texts: Prompt | Iterable[Prompt], **options: Any) -> list[str]:
         """The new text for each input, in order. Takes the options of `stream`."""
         return [result.text for result in self.stream(texts, **options)]
 
     def stream(
         self,
-        texts: str | Iterable[str],
+        texts: Prompt | Iterable[Prompt],
         *,
         batch_size: int = 32,
         truncate: bool = False,
+        chat: bool = False,
+        on_text: Callable[[str], None] | None = None,
         **settings: Any,
     ) -> Iterator[Generated]:
         """Each input's `text` and `tokens`, in order, reading only a few batches ahead.
 
+        An input is a text or a list of messages; with `chat`, a text is a user's message.
+        `on_text` is given the text so far after each token, if one sequence is being generated.
         `settings`, such as `num_beams` or `max_new_tokens`, override the checkpoint's.
         """
-        lines = Lines(self.config, self.settings.overridden(**settings), self._require_tokenizer())
-        texts = [texts] if isinstance(texts, str) else texts
-        return lines.generate(lines.read(texts, truncate), self._decode, batch_size)
+        tokenizer = self._require_tokenizer()
+        lines = Lines(self.config, self.settings.overridden(**settings), tokenizer)
+        watch = (lambda tokens: on_text(tokenizer.decode(tokens))) if on_text else None
+        prompts = lines.read(as_prompts(texts), truncate, chat)
+        return lines.generate(prompts, partial(self._decode, watch=watch), batch_size)
 
     def generate_tokens(
         self, inputs: Iterable[Sequence[int]], *, batch_size: int = 32, **settings: Any
@@ -105,11 +119,16 @@ class LoadedModel:
         results = lines.generate(lines.read_ids(inputs), self._decode, batch_size)
         return [result.tokens for result in results]
 
-    def _decode(self, requests: list[Request], settings: GenerationSettings) -> list[list[int]]:
+    def _decode(
+        self,
+        requests: list[Request],
+        settings: GenerationSettings,
+        watch: Callable[[list[int]], None] | None = None,
+    ) -> list[list[int]]:
         require_room(self.config, settings, requests, self._dtype)
         with self._backend.running(self._dtype):
             make_cache = partial(self._backend.module("cache").Cache, self.model)
-            return decode(make_cache, requests, settings)
+            return decode(make_cache, requests, settings, watch)
 
     def _require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -125,6 +144,8 @@ def load(
     device: str = "cpu",
     optimize: bool = True,
     overrides: Mapping[str, Any] | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> LoadedModel:
     """Load a checkpoint folder or a Hugging Face model. A bare config gets random weights.
 
@@ -133,7 +154,9 @@ def load(
     that, and all else stays float32.
     """
     backend = get_backend(impl, device)
-    return load_source(resolve(model, overrides), backend, dtype, optimize)
+    return load_source(
+        resolve(locate(model, revision, subfolder), overrides), backend, dtype, optimize
+    )
 
 
 def load_source(

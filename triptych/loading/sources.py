@@ -63,6 +63,25 @@ def load_config(model: ModelName, /, **overrides: Any) -> TransformerConfig:
     return resolve(model, overrides, need_weights=False).config
 
 
+def locate(model: ModelName, revision: str | None, subfolder: str | None) -> ModelName:
+    """One name for a model, its subfolder and its revision: `owner/model/subfolder@revision`."""
+    if not revision and not subfolder:
+        return model
+    if isinstance(model, TransformerConfig):
+        raise InputError("a config has no revision or subfolder")
+    if os.path.isdir(Path(model).expanduser()):  # noqa: PTH112
+        if revision:
+            raise InputError(f"{model} is a folder, and only a model on the hub has revisions")
+        return Path(model, subfolder or "")
+    path, _, named = os.fspath(model).partition("@")
+    if named and revision:
+        raise InputError(f"{model} names a revision already")
+    if subfolder and "/" not in path:
+        raise InputError(f"{model!r} is no folder, and a subfolder on the hub needs owner/model")
+    path = f"{path}/{subfolder.strip('/')}" if subfolder else path
+    return f"{path}@{revision or named}".removesuffix("@")
+
+
 def resolve(
     model: ModelName, overrides: Mapping[str, Any] | None = None, need_weights: bool = True
 ) -> Source:
@@ -77,11 +96,13 @@ def resolve(
         return Source(name, make_config({**_file_fields(path), **overrides}))
 
     from triptych.checkpoints.checkpoint import Checkpoint
-    from triptych.checkpoints.files import Folder, HubRepository
+    from triptych.checkpoints.files import Folder
 
     if name and os.path.isdir(path):  # noqa: PTH112
         checkpoint = Checkpoint(Folder(path), need_weights)
     elif isinstance(model, str) and _could_be_hub_id(name):
+        from triptych.checkpoints.hub import HubRepository
+
         try:
             repository = HubRepository(name)
         except InputError as error:
@@ -96,7 +117,7 @@ def _file_fields(path: Path) -> dict[str, Any]:
     if path.suffix in (".safetensors", ".bin"):
         raise InputError(f"{path} holds weights: name the folder that has it and config.json")
     table = read_table(path)
-    if "model_type" not in table and "format_version" not in table:
+    if not table.keys() & {"model_type", "format_version", "hidden_size"}:
         return table
     from triptych.checkpoints.families import family_of
 
@@ -105,4 +126,6 @@ def _file_fields(path: Path) -> dict[str, Any]:
 
 def _could_be_hub_id(name: str) -> bool:
     is_path = name.startswith((".", "/", "~")) or name.endswith((".toml", ".json", "/"))
-    return bool(name) and not is_path and name.count("/") <= 1
+    first, *rest = name.partition("@")[0].split("/")
+    is_in_a_folder = len(rest) > 1 and os.path.isdir(first)  # noqa: PTH112
+    return bool(first) and not is_path and not is_in_a_folder

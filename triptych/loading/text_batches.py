@@ -11,15 +11,23 @@ from triptych_specs.errors import InputError
 Text = str | tuple[str, str]
 
 
-def input_batch(config: TransformerConfig, tokenizer: Tokenizer, texts: Sequence[Text]) -> Batch:
-    """The texts as the first stack's arguments."""
+def input_batch(
+    config: TransformerConfig, tokenizer: Tokenizer, texts: Sequence[Text], limit: int | None = None
+) -> Batch:
+    """The texts as the first stack's arguments, each cut to `limit` tokens if there is one."""
     if not texts:
         raise InputError("there are no texts")
     for text in texts:
         is_pair = isinstance(text, tuple | list) and [type(part) for part in text] == [str, str]
         if not isinstance(text, str) and not is_pair:
             raise InputError(f"each text must be a string or a pair of strings, not {text!r:.60}")
-    encodings = [tokenizer.encode(*((text,) if isinstance(text, str) else text)) for text in texts]
+    encodings = []
+    for number, text in enumerate(texts, start=1):
+        whole = [text] if isinstance(text, str) else list(text)
+        parts = whole if limit else [tokenizer.excerpt(part, config.max_len) for part in whole]
+        if parts != whole:
+            raise InputError(f"text {number} has far more than {config.max_len} tokens (max_len)")
+        encodings.append(tokenizer.encode(parts[0], parts[1] if parts[1:] else None, limit))
     batch = _checked_batch(config, config.stacks[0], [encoding.ids for encoding in encodings])
     if config.has_encoder and config.type_vocab_size:
         batch.arguments["src_types"] = pad_rows([encoding.types for encoding in encodings])[0]

@@ -1,16 +1,21 @@
-"""Between text and token ids."""
+"""What any tokenizer does, and one that needs nothing but a tokenizer.json."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from triptych_specs.errors import InputError
 
 if TYPE_CHECKING:
     import tokenizers
+
+Messages = Sequence[Mapping[str, Any]]  # a conversation: each has a "role" and a "content"
+
+NO_CHAT_TEMPLATE = "this model has no chat template, so it takes plain text"
+_QUICK_TO_ENCODE = 100_000  # characters
 
 
 @dataclass(frozen=True)
@@ -18,20 +23,36 @@ class Encoding:
     ids: list[int]
     types: list[int]
     closing: int = 0  # how many special tokens were put after the text
+    opening: int = 0  # and before it
+
+    @classmethod
+    def marked(cls, ids: list[int], types: list[int], is_special: list[int]) -> Self:
+        if 0 not in is_special:
+            return cls(ids, types)
+        return cls(ids, types, is_special[::-1].index(0), is_special.index(0))
 
     def cut(self, length: int) -> list[int]:
         """The first ids, and still the closing ones."""
         return self.ids[: length - self.closing] + self.ids[len(self.ids) - self.closing :]
 
+    def cut_start(self, length: int) -> list[int]:
+        """The last ids, and still the opening ones."""
+        opening = min(self.opening, length - 1)
+        return self.ids[:opening] + self.ids[opening - length :]
+
 
 class Tokenizer(ABC):
     @abstractmethod
-    def encode(self, text: str, pair: str | None = None) -> Encoding:
-        """The whole text with its special tokens: never padded, never cut."""
+    def encode(self, text: str, pair: str | None = None, limit: int | None = None) -> Encoding:
+        """The text with its special tokens: never padded, and cut only to a given `limit`."""
 
     def encode_target(self, text: str) -> list[int]:
         """The ids of a text in the decoder's language."""
         return self.encode(text).ids
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """The ids of a conversation, up to where the assistant's answer starts."""
+        raise InputError(NO_CHAT_TEMPLATE)
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
@@ -44,39 +65,62 @@ class Tokenizer(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None: ...
 
+    @property
+    def trained_length(self) -> int | None:
+        """Where a sentence-transformers model's texts were cut in training."""
+        return None
+
+    def excerpt(self, text: str, limit: int, from_end: bool = False) -> str:
+        """The text or, of a huge one, a part that still has far more than `limit` tokens."""
+        size = _QUICK_TO_ENCODE
+        while size < len(text):
+            part = text[-size:] if from_end else text[:size]
+            if len(self.encode(part).ids) > 2 * limit:
+                return part
+            size *= 4
+        return text
+
 
 class JsonTokenizer(Tokenizer):
     """A tokenizer of the tokenizers library."""
 
-    def __init__(self, tokenizer: "tokenizers.Tokenizer") -> None:
+    def __init__(self, tokenizer: "tokenizers.Tokenizer", truncation_side: str = "right") -> None:
         # A tokenizer file may ask for either, as all-MiniLM-L6-v2's does at 128 tokens.
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        self._tokenizer = tokenizer
+        self._tokenizer, self._truncation_side = tokenizer, truncation_side
+        self._is_from_a_run = _is_from_a_run(tokenizer)
 
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        import tokenizers
-
-        with reading(path):
-            return cls(tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")))
-
-    def encode(self, text: str, pair: str | None = None) -> Encoding:
+    def encode(self, text: str, pair: str | None = None, limit: int | None = None) -> Encoding:
         check_text(text, pair)
-        encoding = self._tokenizer.encode(text, pair)
-        from_the_end = encoding.special_tokens_mask[::-1]
-        closing = from_the_end.index(0) if 0 in from_the_end else 0
-        return Encoding(encoding.ids, encoding.type_ids, closing)
+        # A run's model was trained with a literal "</s>" as text. No file or copy keeps this flag.
+        self._tokenizer.encode_special_tokens = self._is_from_a_run
+        if limit is not None:
+            self._tokenizer.enable_truncation(limit, direction=self._truncation_side)
+        try:
+            encoding = self._tokenizer.encode(text, pair)
+        finally:
+            self._tokenizer.no_truncation()
+        return Encoding.marked(encoding.ids, encoding.type_ids, encoding.special_tokens_mask)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)
 
     def piece(self, token_id: int, target: bool = False) -> str:
-        text = self._tokenizer.decode([token_id], skip_special_tokens=False)
-        return text or self._tokenizer.id_to_token(token_id) or f"<{token_id}>"
+        name = self._tokenizer.id_to_token(token_id) or f"<{token_id}>"
+        if name.startswith("▁"):  # sentencepiece's space, which a decoder drops from a first token
+            return name.replace("▁", " ")
+        return self._tokenizer.decode([token_id], skip_special_tokens=False) or name
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self._tokenizer.to_str(), encoding="utf-8")
+
+
+def _is_from_a_run(tokenizer: "tokenizers.Tokenizer") -> bool:
+    """Whether `triptych train` made it, which its special tokens and its decoder show."""
+    added = {i: token.content for i, token in tokenizer.get_added_tokens_decoder().items()}
+    is_sequence = type(tokenizer.decoder).__name__ == "Sequence"
+    return is_sequence and added == {0: "<pad>", 1: "<s>", 2: "</s>"}
 
 
 def check_text(*texts: str | None) -> None:
@@ -89,9 +133,11 @@ def check_text(*texts: str | None) -> None:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """The tokenizer libraries raise plain exceptions, which do not name the file."""
+def reading(path: Path | str) -> Iterator[None]:
+    """The libraries that parse files raise plain exceptions, which do not name the file."""
     try:
         yield
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     except Exception as error:
         raise InputError(f"{path} is cut off or damaged: {error}") from None

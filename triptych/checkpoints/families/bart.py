@@ -1,35 +1,17 @@
 """BART: the paper's two stacks, with learned positions and a norm after each embedding."""
 
-from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from triptych.checkpoints.family import Family, Location, activation, is_matrix, rename
-from triptych.checkpoints.files import Files
+from triptych.checkpoints.family import Family, Table, activation
+from triptych.checkpoints.location import Location
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
 
 if TYPE_CHECKING:
-    from triptych.checkpoints.tensors import Stored
-    from triptych.text.tokenization import Tokenizer
-
-_NAMES = {
-    r"embedding\.tokens": "embed_tokens",
-    r"embedding\.positions": "embed_positions",
-    r"embedding\.norm": "layernorm_embedding",
-    r"attention\.(q|k|v)(uery|ey|alue)": r"attention.\1_proj",
-    r"attention\.output": "attention.out_proj",
-    r"attention_norm": "attention_layer_norm",
-    r"self_attention": "self_attn",
-    r"cross_attention": "encoder_attn",
-    r"feed_forward\.hidden": "fc1",
-    r"feed_forward\.output": "fc2",
-    r"feed_forward_norm": "final_layer_norm",
-    r"^output": "lm_head",
-}
+    from triptych.checkpoints.tensors import TensorFile
 
 
 class Bart(Family):
-    prefix = "model."
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 50265,
         "d_model": 1024,
@@ -42,17 +24,39 @@ class Bart(Family):
         "scale_embedding": False,
         "tie_word_embeddings": True,
         "pad_token_id": 1,
-        **dict.fromkeys(["eos_token_id", "decoder_start_token_id", "forced_eos_token_id"], 2),
+        "decoder_start_token_id": 2,
+    }
+    aliases: ClassVar[dict[str, str]] = {
+        "hidden_size": "d_model",
+        "num_attention_heads": "encoder_attention_heads",
+        "num_hidden_layers": "encoder_layers",
     }
     fixed: ClassVar[dict[str, Any]] = {
         "is_encoder_decoder": True,
+        "is_causal": None,
         "normalize_before": False,
         "add_final_layer_norm": False,
         "normalize_embedding": True,
         "static_position_embeddings": False,
     }
+    prefix = r"model\."
+    shared_table = "shared.weight"
+    names: ClassVar[dict[str, str]] = {
+        r"embedding\.tokens": "embed_tokens",
+        r"embedding\.positions": "embed_positions",
+        r"embedding\.norm": "layernorm_embedding",
+        r"attention\.(q|k|v)(uery|ey|alue)": r"attention.\1_proj",
+        r"attention\.output": "attention.out_proj",
+        r"attention_norm": "attention_layer_norm",
+        r"self_attention": "self_attn",
+        r"cross_attention": "encoder_attn",
+        r"feed_forward\.hidden": "fc1",
+        r"feed_forward\.output": "fc2",
+        r"feed_forward_norm": "final_layer_norm",
+        r"^output": "lm_head",
+    }
 
-    def read_config(self, table: Mapping[str, Any]) -> TransformerConfig:
+    def read_config(self, table: Table) -> TransformerConfig:
         return TransformerConfig(
             **self.read_stacks(table),
             tgt_vocab_size=table["vocab_size"],
@@ -64,7 +68,7 @@ class Bart(Family):
             tie_embeddings="all" if table["tie_word_embeddings"] else "none",
         )
 
-    def read_stacks(self, table: Mapping[str, Any]) -> dict[str, Any]:
+    def read_stacks(self, table: Table) -> dict[str, Any]:
         """The fields that Marian spells the same way."""
         for size in ("attention_heads", "ffn_dim"):
             encoder, decoder = table[f"encoder_{size}"], table[f"decoder_{size}"]
@@ -87,23 +91,10 @@ class Bart(Family):
     def locate(self, name: str) -> Location:
         if name == "output.bias":
             return Location(("final_logits_bias",), optional=True)
-        stored = rename(name, _NAMES)
-        if not name.endswith("tokens.weight"):
-            return Location((stored,), transposed=is_matrix(name))
-        if self.config.tie_embeddings == "all":
-            aliases = ("shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head")
-            return Location(tuple(f"{alias}.weight" for alias in aliases), tied=True)
-        if self.config.tie_embeddings == "decoder" and name.startswith("decoder"):
-            return Location((stored, "lm_head.weight"), tied=True)
-        return Location((stored, "shared.weight"))
+        return super().locate(name)
 
-    def refine(self, read: Callable[[str], "Stored | None"]) -> TransformerConfig:
+    def refine(self, tensors: "TensorFile") -> TransformerConfig:
         # A buffer that is nearly always zeros, and then no part of the parameter count.
-        bias = read("final_logits_bias")
-        is_used = bias is not None and bool(bias.any())
-        return self.config.replace(output_bias=True) if is_used else self.config
-
-    def tokenizer(self, files: Files) -> "Tokenizer | None":
-        from triptych.checkpoints.vocabularies import byte_pairs
-
-        return super().tokenizer(files) or byte_pairs(files, wrap=True)
+        config, bias = super().refine(tensors), self.find("output.bias", tensors)
+        is_used = bias is not None and bool(tensors.read(bias).any())
+        return config.replace(output_bias=True) if is_used else config

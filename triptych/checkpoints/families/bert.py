@@ -1,34 +1,16 @@
 """BERT: an encoder with learned positions and segment types."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar
 
-from triptych.checkpoints.family import Family, Location, activation, is_matrix, rename
-from triptych.checkpoints.files import Files
+from triptych.checkpoints.family import Family, Table, activation, rename
+from triptych.checkpoints.location import Location
 from triptych_specs.config import TransformerConfig
 
-if TYPE_CHECKING:
-    from triptych.text.tokenization import Tokenizer
-
-_NAMES = {
-    r"encoder\.embedding\.": "embeddings.",
-    r"\.tokens": ".word_embeddings",
-    r"\.positions": ".position_embeddings",
-    r"\.types": ".token_type_embeddings",
-    r"\.norm": ".LayerNorm",
-    r"\.layers": ".layer",
-    r"self_attention\.output": "attention.output.dense",
-    r"self_attention_norm": "attention.output.LayerNorm",
-    r"self_attention": "attention.self",
-    r"feed_forward\.hidden": "intermediate.dense",
-    r"feed_forward\.output": "output.dense",
-    r"feed_forward_norm": "output.LayerNorm",
-}
 _OLDER_NAMES = {r"LayerNorm\.weight": "LayerNorm.gamma", r"LayerNorm\.bias": "LayerNorm.beta"}
 
 
 class Bert(Family):
-    prefix = "bert."
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 30522,
         "hidden_size": 768,
@@ -45,10 +27,27 @@ class Bert(Family):
     fixed: ClassVar[dict[str, Any]] = {
         "position_embedding_type": "absolute",
         "is_decoder": False,
+        "is_causal": False,
+        "is_encoder_decoder": False,
         "add_cross_attention": False,
     }
+    prefix = r"bert\."
+    names: ClassVar[dict[str, str]] = {
+        r"encoder\.embedding\.": "embeddings.",
+        r"\.tokens": ".word_embeddings",
+        r"\.positions": ".position_embeddings",
+        r"\.types": ".token_type_embeddings",
+        r"\.norm": ".LayerNorm",
+        r"\.layers": ".layer",
+        r"self_attention\.output": "attention.output.dense",
+        r"self_attention_norm": "attention.output.LayerNorm",
+        r"self_attention": "attention.self",
+        r"feed_forward\.hidden": "intermediate.dense",
+        r"feed_forward\.output": "output.dense",
+        r"feed_forward_norm": "output.LayerNorm",
+    }
 
-    def read_config(self, table: Mapping[str, Any]) -> TransformerConfig:
+    def read_config(self, table: Table) -> TransformerConfig:
         return TransformerConfig(
             src_vocab_size=table["vocab_size"],
             src_pad_id=table["pad_token_id"],
@@ -68,10 +67,5 @@ class Bert(Family):
         )
 
     def locate(self, name: str) -> Location:
-        stored = rename(name, _NAMES)
-        return Location((stored, rename(stored, _OLDER_NAMES)), transposed=is_matrix(name))
-
-    def tokenizer(self, files: Files) -> "Tokenizer | None":
-        from triptych.checkpoints.vocabularies import word_pieces
-
-        return super().tokenizer(files) or word_pieces(files)
+        location = super().locate(name)
+        return replace(location, names=(location.names[0], rename(location.names[0], _OLDER_NAMES)))

@@ -1,14 +1,13 @@
 """Marian (opus-mt): the paper's own architecture, stored under BART's names."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from triptych.checkpoints.families.bart import Bart
-from triptych.checkpoints.files import Files
+from triptych.checkpoints.family import Table
 from triptych_specs.config import TransformerConfig
 
 if TYPE_CHECKING:
-    from triptych.text.tokenization import Tokenizer
+    from triptych.checkpoints.tensors import Stored, TensorFile
 
 
 class Marian(Bart):
@@ -16,14 +15,13 @@ class Marian(Bart):
         "vocab_size": 58101,
         "share_encoder_decoder_embeddings": True,
         **dict.fromkeys(["pad_token_id", "decoder_start_token_id"], 58100),
-        **dict.fromkeys(["eos_token_id", "forced_eos_token_id"], 0),
     }
     fixed: ClassVar[dict[str, Any]] = Bart.fixed | {
         "normalize_embedding": False,
         "static_position_embeddings": True,
     }
 
-    def read_config(self, table: Mapping[str, Any]) -> TransformerConfig:
+    def read_config(self, table: Table) -> TransformerConfig:
         shared = table["share_encoder_decoder_embeddings"]
         tie: Literal["all", "decoder"] = "all" if shared else "decoder"
         own_vocab_size = None if shared else table.get("decoder_vocab_size")
@@ -35,7 +33,20 @@ class Marian(Bart):
             tie_embeddings=tie if table["tie_word_embeddings"] else "none",
         )
 
-    def tokenizer(self, files: Files) -> "Tokenizer | None":
-        from triptych.checkpoints.sentence_pieces import MarianTokenizer
+    def refine(self, tensors: "TensorFile") -> TransformerConfig:
+        # transformers uses a stored position table, even one that is only rounded to 16 bits.
+        config = super().refine(tensors)
+        names = [self.find(f"{x}.embedding.positions.weight", tensors) for x in config.stacks]
+        if all(_is_sinusoidal(tensors.read(name)) for name in names if name):
+            return config
+        return config.replace(positions="learned")
 
-        return MarianTokenizer(files) if files.find("source.spm") else None
+
+def _is_sinusoidal(table: "Stored") -> bool:
+    import numpy as np
+
+    if table.ndim != 2 or table.shape[1] % 2:
+        return False
+    length, width = table.shape
+    angles = np.arange(length)[:, None] / 10000 ** (np.arange(0, width, 2) / width)
+    return bool(np.abs(table - np.hstack([np.sin(angles), np.cos(angles)])).max() < 1e-6)

@@ -1,5 +1,6 @@
 """`triptych generate`."""
 
+import json
 import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -14,6 +15,7 @@ from triptych_specs.errors import InputError, require_at_least
 
 if TYPE_CHECKING:
     from triptych.generation.lines import Generated, Lines
+    from triptych.loading.loaded import LoadedModel
 
 
 def generate(
@@ -23,6 +25,9 @@ def generate(
         Path | None,
         typer.Option("--input", help="A file with an input per line. [default: standard input]"),
     ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Each input is a user's message in the chat template.")
+    ] = False,
     impl: Annotated[str, typer.Option(help="torch, flax, numpy, or all side by side.")] = "torch",
     num_beams: Annotated[int | None, typer.Option(help="1 is greedy search.")] = None,
     min_new_tokens: Annotated[int | None, typer.Option(help="Do not end before this.")] = None,
@@ -36,6 +41,10 @@ def generate(
     top_k: Annotated[int | None, typer.Option(help="Sample from the k likeliest.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Sample from the likeliest share.")] = None,
     seed: Annotated[int | None, typer.Option(help="Seed for sampling. [default: 0]")] = None,
+    setting: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Any other setting, in JSON or none. Repeatable."),
+    ] = None,
     batch_size: Annotated[int, typer.Option(help="The most inputs to run together.")] = 32,
     truncate: Annotated[bool, typer.Option("--truncate", help="Cut over-long inputs.")] = False,
     dtype: Annotated[str | None, typer.Option(help="float32, float64 or bfloat16.")] = None,
@@ -69,37 +78,71 @@ def generate(
         "top_k": top_k,
         "top_p": top_p,
         "seed": seed,
-    }
+    } | _parse_settings(setting or [])
     changes = parse_overrides(overrides or [])
     source = resolve(model, changes, need_weights=False)
     if source.tokenizer is None:
         raise InputError(f"{model} has no tokenizer: generate needs a checkpoint that has one")
     lines = Lines(source.config, source.settings().overridden(**settings), source.tokenizer)
 
-    total = None
+    total, is_typed = None, False
     texts: Iterable[str]
     if text:
-        texts, total = text, _check_all(lines, text, truncate)
+        texts, total = text, _check_all(lines, text, truncate, chat)
     elif input_file and str(input_file) != "-":
         texts = read_lines(input_file)
         if not input_file.exists() or input_file.is_file():  # a pipe can be read only once
-            total = _check_all(lines, read_lines(input_file), truncate)
+            total = _check_all(lines, read_lines(input_file), truncate, chat)
     else:
         texts = decode_lines(sys.stdin.buffer, "standard input")
-        batch_size = 1 if sys.stdin.isatty() else batch_size  # answer each line as it is typed
+        is_typed = sys.stdin.isatty()
+        batch_size = 1 if is_typed else batch_size  # answer each line as it is typed
 
     if not source.has_weights:  # now that the input is known to be good, download them
         source = resolve(model, changes)
-    options = {"batch_size": batch_size, "truncate": truncate, **settings}
-    streams = {b.name: partial(load_source(source, b, dtype).stream, **options) for b in backends}
+    options = {"batch_size": batch_size, "truncate": truncate, "chat": chat, **settings}
+    models = {backend.name: load_source(source, backend, dtype) for backend in backends}
+    if (total == 1 or is_typed) and len(models) == 1 and not as_json:
+        _print_as_generated(models[backends[0].name], texts, options)
+        return
+    streams = {name: partial(loaded.stream, **options) for name, loaded in models.items()}
     results = stream_together(streams, texts)
     if not _print_all(results, total, as_json):
         raise typer.Exit(1)
 
 
-def _check_all(lines: "Lines", texts: Iterable[str], truncate: bool) -> int:
+def _parse_settings(assignments: list[str]) -> dict[str, Any]:
+    settings = {}
+    for assignment in assignments:
+        key, _, value = assignment.partition("=")
+        try:
+            settings[key.strip()] = json.loads(value.lower().replace("none", "null"))
+        except ValueError:
+            raise InputError(
+                f"--setting takes key=value, with a value in JSON or none, not {assignment!r}"
+            ) from None
+    return settings
+
+
+def _check_all(lines: "Lines", texts: Iterable[str], truncate: bool, chat: bool) -> int:
     """Refuse a bad line before any work is done. Returns the number of lines."""
-    return sum(1 for _ in lines.read(texts, truncate))
+    return sum(1 for _ in lines.read(texts, truncate, chat))
+
+
+def _print_as_generated(
+    loaded: "LoadedModel", texts: Iterable[str], options: dict[str, Any]
+) -> None:
+    from triptych.output.growing import GrowingText
+
+    shown = GrowingText(sys.stdout)
+    for number, result in enumerate(loaded.stream(texts, on_text=shown.grow, **options), start=1):
+        shown.finish(result.text)
+        _note_a_cut(number, result)
+
+
+def _note_a_cut(number: int, result: "Generated") -> None:
+    if result.truncated:
+        print(f"line {number} was too long, and has been cut", file=sys.stderr)
 
 
 def _print_all(results: Iterator[dict[str, "Generated"]], total: int | None, as_json: bool) -> bool:
@@ -113,8 +156,7 @@ def _print_all(results: Iterator[dict[str, "Generated"]], total: int | None, as_
             same = all(result.tokens == first.tokens for result in by_impl.values())
             agreed &= same
             with bar.advancing():
-                if first.truncated:
-                    print(f"line {number} was too long, and has been cut", file=sys.stderr)
+                _note_a_cut(number, first)
                 _print_line(number, by_impl, same, as_json)
     return agreed
 

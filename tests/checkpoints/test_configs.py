@@ -1,0 +1,131 @@
+"""Every key that transformers reads from a config.json is used, refused or known to be harmless."""
+
+import dataclasses
+import json
+
+import pytest
+import transformers
+
+from triptych import InputError, load_config
+from triptych.checkpoints.families import FAMILIES, family_of
+from triptych.checkpoints.files import Folder
+
+# These cannot change the outputs of the model that we run, or the tokens that it generates.
+HARMLESS = {
+    # Records, and the form of transformers' results.
+    *("transformers_version", "architectures", "dtype", "output_hidden_states", "return_dict"),
+    *("output_router_logits", "use_cache"),
+    # The same arithmetic, in another order.
+    *("chunk_size_feed_forward", "pretraining_tp", "reorder_and_upcast_attn"),
+    # Initialisation and training.
+    *("init_std", "initializer_range", "initializer_factor", "sinusoidal_pos_embds"),
+    *("attention_dropout", "attention_probs_dropout_prob", "activation_dropout"),
+    *("embd_pdrop", "attn_pdrop", "encoder_layerdrop", "decoder_layerdrop"),
+    *("router_aux_loss_coef", "router_jitter_noise"),
+    # It starts a target only if no other start token is named.
+    "bos_token_id",
+    # Task heads.
+    *("id2label", "label2id", "problem_type", "classifier_dropout", "qa_dropout"),
+    *("seq_classif_dropout", "summary_type", "summary_use_proj", "summary_activation"),
+    *("summary_proj_to_labels", "summary_first_dropout"),
+}
+ENCODERS = {"tie_word_embeddings"}  # of a head that we do not run
+DECODERS = {"pad_token_id"}  # it stops a gradient, and hides nothing
+HARMLESS_IN = {
+    **dict.fromkeys(["bert", "distilbert", "roberta", "xlm-roberta"], ENCODERS),
+    **dict.fromkeys(["gpt2", "llama", "ministral", "mistral", "mixtral", "gemma2"], DECODERS),
+    **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], DECODERS),
+    "gpt_neox": DECODERS | {"is_decoder"},  # it is causal either way
+    "gemma3_text": DECODERS | {"attn_logit_softcapping"},  # transformers never applies it
+    "gemma3": {
+        *("vision_config", "mm_tokens_per_image"),
+        *(f"{token}_token_{x}" for token in ("boi", "eoi", "image") for x in ("id", "index")),
+    },
+    "bart": {"is_decoder"},  # each stack sets its own
+    "marian": {"is_decoder"},
+    "t5": {"is_decoder"},
+}
+# What must be switched on for other keys to matter.
+CONTEXT = {
+    "marian": {"share_encoder_decoder_embeddings": False},
+    "qwen2": {"use_sliding_window": True},
+    "qwen3": {"use_sliding_window": True},
+    "qwen3_moe": {"use_sliding_window": True},
+}
+OTHER_VALUES = {
+    "is_causal": [False, True],
+    "layer_types": [["chunked_attention"]],
+    "mlp_only_layers": [[0]],
+    "per_layer_config": [{"0": {"intermediate_size": 8}}],
+    "rope_parameters": [{"rope_type": "linear", "factor": 2.0}],
+    "text_config": [{"hidden_size": 64}],
+}
+
+
+def other_values(key, value):
+    if key in OTHER_VALUES:
+        return OTHER_VALUES[key]
+    if isinstance(value, bool):
+        return [not value]
+    return [(value or 0) + 2] if isinstance(value, int | float | None) else ["other"]
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_every_field_and_alias_is_used_refused_or_harmless(model_type, tmp_path):
+    def understood(table):
+        try:
+            family = family_of(table)
+        except InputError:
+            return "refused"
+        return family.config, family.generation_settings(Folder(tmp_path))
+
+    theirs = transformers.AutoConfig.for_model(model_type)
+    keys = {field.name for field in dataclasses.fields(theirs)} | theirs.attribute_map.keys()
+    keys |= {"is_causal", "per_layer_config"}  # read from any config that has them
+    table = {"model_type": model_type, **CONTEXT.get(model_type, {})}
+    assert understood(table) != "refused"
+    ignored = {
+        key
+        for key in keys
+        if all(
+            understood(table | {key: value}) == understood(table)
+            for value in other_values(key, table.get(key, getattr(theirs, key, None)))
+        )
+    }
+    assert ignored - HARMLESS == HARMLESS_IN[model_type]
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_defaults_and_aliases_are_those_of_transformers(model_type):
+    theirs = transformers.AutoConfig.for_model(model_type)
+    spelled_out = family_of(json.loads(theirs.to_json_string(use_diff=False))).config
+    ours = family_of({"model_type": model_type}).config
+    assert (ours.d_head, ours.kv_heads) == (spelled_out.d_head, spelled_out.kv_heads)
+    implied = {"head_size": spelled_out.head_size, "num_kv_heads": spelled_out.num_kv_heads}
+    assert ours.replace(**implied) == spelled_out
+    if model_type != "gemma3":
+        pairs = {frozenset(pair) for pair in FAMILIES[model_type].aliases.items()}
+        assert pairs == {frozenset(pair) for pair in theirs.attribute_map.items()}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "words"),
+    [
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type to 'dynamic'"),
+        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "rope_type to 'longrope'"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "lacks low_freq_factor"),
+        ("llama", {"rope_scaling": "linear"}, "rope_scaling cannot be 'linear'"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("qwen2", {"layer_types": ["linear_attention"] * 32}, "layer_types"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step cannot be 0"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"query_pre_attn_scalar": None}, "query_pre_attn_scalar cannot be None"),
+        ("roberta", {"pad_token_id": None}, "pad_token_id cannot be None"),
+        ("t5", {"feed_forward_proj": "fancy-relu"}, "feed_forward_proj"),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused_by_name(tmp_path, model_type, changes, words):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **changes}))
+    with pytest.raises(InputError, match=words):
+        load_config(tmp_path)

@@ -1,0 +1,117 @@
+"""Today's families against transformers, the only witness to a mistake that all three share."""
+
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+from tests.tiny_families import CASES, CONTEXT, VOCABULARY, published_config, save_case
+from triptych import count, load, load_config
+from triptych.checkpoints.families import family_of
+from triptych.loading.sources import resolve
+from triptych.running.agreement import step_error
+from triptych.running.backends import get_backend
+from triptych.running.batches import pad_rows
+
+RANDOM = np.random.default_rng(0)
+ROWS = [RANDOM.integers(3, VOCABULARY, length).tolist() for length in (2 * CONTEXT + 5, 9, 2)]
+
+# The other two mirror NumPy, and the model's own tests hold them to it.
+QUICK = {"torch": ("gemma3", "qwen3-moe", "t5-v1.1", "roberta", "gpt-neox"), "flax": ("gemma2",)}
+RUNS = [
+    pytest.param(case, impl, marks=[] if case in QUICK.get(impl, CASES) else [pytest.mark.slow])
+    for case in CASES
+    for impl in ("numpy", "torch", "flax")
+]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Gives a case's folder, and transformers' model."""
+    root = tmp_path_factory.mktemp("families")
+    return cache(lambda case: (root / case, save_case(case, root / case)))
+
+
+def arguments_and_output(config, reference, left):
+    """A padded batch in our words, and what transformers makes of it."""
+    ids, padding = pad_rows(ROWS, config.pad_id(config.stacks[0]), left=left)
+    theirs = {"input_ids": ids, "attention_mask": (~padding).astype(int)}
+    if not config.has_encoder:
+        positions = np.maximum(np.cumsum(~padding, axis=1) - 1, 0)
+        ours = {"tgt": ids, "tgt_padding": padding, "tgt_positions": positions}
+        theirs["position_ids"] = positions
+    elif config.has_decoder:
+        ours = {"src": ids, "tgt": np.resize(ROWS[0], (len(ROWS), CONTEXT + 3))}
+        theirs["decoder_input_ids"], padding = ours["tgt"], np.zeros_like(ours["tgt"], bool)
+    else:
+        ours, reference = {"src": ids}, reference.base_model
+    with torch.no_grad():
+        return ours, padding, reference(**{k: torch.tensor(x) for k, x in theirs.items()})[0]
+
+
+@pytest.mark.parametrize(("case", "impl"), RUNS)
+def test_outputs_and_greedy_tokens_match(saved, case, impl):
+    (folder, reference), backend = saved(case), get_backend(impl)
+    readable, tuned = load(folder, impl, optimize=False), load(folder, impl)
+    for left in (False, True):
+        arguments, padding, expected = arguments_and_output(tuned.config, reference, left)
+        for loaded in (readable, tuned):
+            output = backend.numpy(loaded.model(**backend.arrays(arguments)))
+            assert step_error("output", output, expected.numpy(), padding, padding) < 1e-5
+    if tuned.config.has_decoder:
+        # Without the ban, a random model would repeat one token.
+        settings = {"max_new_tokens": 10, "no_repeat_ngram_size": 1}
+        expected = []
+        for row in map(torch.tensor, ROWS):
+            mask = torch.ones(1, len(row), dtype=torch.long)
+            tokens = reference.generate(row[None], attention_mask=mask, **settings)[0].tolist()
+            expected.append(tokens[1 if tuned.config.has_encoder else len(row) :])
+        assert tuned.generate_tokens(ROWS, **settings) == expected
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_both_spellings_give_one_config_with_transformers_count(saved, case):
+    folder, reference = saved(case)
+    config, published = load_config(folder), family_of(published_config(case)).config
+    assert (published.d_head, published.kv_heads) == (config.d_head, config.kv_heads)
+    assert published.replace(head_size=config.head_size, num_kv_heads=config.num_kv_heads) == config
+    assert load_config(folder / "config.json") == config
+    if case == "gemma3-with-images":
+        reference = reference.model.language_model
+    counted = reference if config.has_decoder else reference.base_model
+    assert count(folder).parameters.total == counted.num_parameters()
+
+
+@pytest.mark.parametrize("case", ["mixtral", "qwen3-moe"])
+def test_stacked_experts_are_the_same_weights(saved, tmp_path, case):
+    save_case(case, tmp_path / case, save_original_format=False)
+    assert any("gate_up_proj" in name for name in load_file(tmp_path / case / "model.safetensors"))
+    stacked, separate = (resolve(x).weights() for x in (tmp_path / case, saved(case)[0]))
+    assert all(np.array_equal(stacked[name], separate[name]) for name in separate)
+
+
+@pytest.mark.parametrize("case", ["gpt2-unscaled", "gpt-neox", "gemma2", "mixtral", "t5-v1.1"])
+def test_writing_each_weight_to_its_location_gives_the_checkpoint_back(tmp_path, case):
+    save_case(case, tmp_path / case, save_original_format=False)
+    source, stored = resolve(tmp_path / case), load_file(tmp_path / case / "model.safetensors")
+    family = family_of(json.loads((tmp_path / case / "config.json").read_text()))
+    names, written = family.unprefixed(stored), {}
+    for name, weight in source.weights().items():
+        location = family.locate(name)
+        location = location.otherwise or location
+        found = next(names[alias] for alias in location.names if alias in names)
+        empty = np.full(location.stored_shape(weight.shape), np.nan, np.float32)
+        location.write(weight, written.setdefault(found, empty))
+    assert written.keys() == stored.keys()
+    for name, tensor in stored.items():
+        np.testing.assert_allclose(written[name], tensor, rtol=0, atol=1.2e-7)  # 1 + w rounds
+
+
+def test_a_packed_weight_keeps_none_of_its_neighbours(saved):
+    weights = resolve(saved("gpt-neox")[0]).weights()
+    weight = weights["decoder.layers.0.self_attention.key.weight"]
+    owner = weight if weight.base is None else weight.base
+    assert owner.nbytes == weight.nbytes

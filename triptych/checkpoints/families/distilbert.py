@@ -1,0 +1,57 @@
+"""DistilBERT: BERT without segment types, under other names."""
+
+from typing import Any, ClassVar
+
+from triptych.checkpoints.families.bert import Bert
+from triptych.checkpoints.family import Table, activation
+from triptych_specs.config import TransformerConfig
+
+
+class DistilBert(Bert):
+    defaults: ClassVar[dict[str, Any]] = {
+        "vocab_size": 30522,
+        "dim": 768,
+        "n_layers": 6,
+        "n_heads": 12,
+        "hidden_dim": 3072,
+        "max_position_embeddings": 512,
+        "activation": "gelu",
+        "dropout": 0.1,
+        "pad_token_id": 0,
+    }
+    aliases: ClassVar[dict[str, str]] = {
+        "hidden_size": "dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    }
+    prefix = r"distilbert\."
+    names: ClassVar[dict[str, str]] = {
+        r"encoder\.embedding\.": "embeddings.",
+        r"\.tokens": ".word_embeddings",
+        r"\.positions": ".position_embeddings",  # stored even if they are sinusoids
+        r"\.norm": ".LayerNorm",
+        r"encoder\.layers": "transformer.layer",
+        r"self_attention\.(q|k|v|out)(uery|ey|alue|put)": r"attention.\1_lin",
+        r"self_attention_norm": "sa_layer_norm",
+        r"feed_forward\.hidden": "ffn.lin1",
+        r"feed_forward\.output": "ffn.lin2",
+        r"feed_forward_norm": "output_layer_norm",
+    }
+
+    def read_config(self, table: Table) -> TransformerConfig:
+        return TransformerConfig(
+            src_vocab_size=table["vocab_size"],
+            src_pad_id=table["pad_token_id"],
+            d_model=table["dim"],
+            num_heads=table["n_heads"],
+            d_ff=table["hidden_dim"],
+            num_encoder_layers=table["n_layers"],
+            num_decoder_layers=0,
+            max_len=table["max_position_embeddings"],
+            dropout=table["dropout"],
+            activation=activation(table["activation"]),
+            layer_norm_eps=1e-12,
+            positions="learned",
+            embedding_norm=True,
+            scale_embeddings=False,
+        )

@@ -1,0 +1,22 @@
+"""RoBERTa: BERT, with positions that count real tokens only and start after the pad id."""
+
+from typing import Any, ClassVar
+
+from triptych.checkpoints.families.bert import Bert
+from triptych.checkpoints.family import Table
+from triptych_specs.config import TransformerConfig
+
+
+class Roberta(Bert):
+    defaults: ClassVar[dict[str, Any]] = Bert.defaults | {"vocab_size": 50265, "pad_token_id": 1}
+    prefix = r"roberta\."
+
+    def read_config(self, table: Table) -> TransformerConfig:
+        config, offset = super().read_config(table), table["pad_token_id"] + 1
+        return config.replace(
+            position_offset=offset, max_len=config.max_len - offset, positions_skip_padding=True
+        )
+
+
+class XlmRoberta(Roberta):
+    defaults: ClassVar[dict[str, Any]] = Roberta.defaults | {"vocab_size": 30522}
