@@ -8,6 +8,8 @@ import json
 import torch
 import transformers
 
+transformers.logging.disable_progress_bar()
+
 VOCABULARY, CONTEXT, WINDOW = 61, 16, 5
 
 _DECODER = {

@@ -144,6 +144,8 @@ def test_a_missing_shard_is_named(copy):
     index = {"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     generate(folder).assert_refused("lacks the shard two.safetensors")
+    (folder / "two.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    generate(folder).assert_refused("two.safetensors is only a Git LFS pointer")
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ class Checkpoint:
     def __init__(self, files: Files, need_weights: bool) -> None:
         self._files = files
         self._family = family_of(read_table(files.require("config.json")))
-        self._tensors = open_tensors(files, required=False)
+        self._tensors = open_tensors(files, required=False)  # what is at hand needs no request
         if need_weights and self._tensors is None:
             self._tensors = open_tensors(files, required=True)
         self.config = self._family.refine(self._tensors) if self._tensors else self._family.config

@@ -105,16 +105,21 @@ def open_tensors(files: Files, required: bool) -> TensorFile | None:
         ("pytorch_model.bin", PytorchFile),
     ):
         if path := files.find(filename, download=required):
-            if not _is_lfs_pointer(path):
-                return reader(path)
-            if required:
-                raise InputError(f"{path} is only a Git LFS pointer: run `git lfs pull`")
-        if index := files.find(f"{filename}.index.json", download=required):
-            paths = {name: files.find(name, download=required) for name in _shard_names(index)}
-            missing = [name for name, path in paths.items() if path is None]
-            if missing and required:
+            paths = [path]
+        elif index := files.find(f"{filename}.index.json", download=required):
+            found = {name: files.find(name, download=required) for name in _shard_names(index)}
+            paths = [path for path in found.values() if path]
+            if missing := [name for name, path in found.items() if path is None]:
+                if not required:
+                    return None
                 raise InputError(f"{files.name} lacks the shard {missing[0]} that its index names")
-            return None if missing else Shards([reader(path) for path in paths.values() if path])
+        else:
+            continue
+        if pointer := next(filter(_is_lfs_pointer, paths), None):
+            if not required:
+                return None
+            raise InputError(f"{pointer} is only a Git LFS pointer: run `git lfs pull`")
+        return Shards([reader(path) for path in paths])
     if required:
         raise InputError(f"{files.name} has no weights: no model.safetensors or pytorch_model.bin")
     return None

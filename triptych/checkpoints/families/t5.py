@@ -41,7 +41,7 @@ class T5(Family):
         r"^output": "lm_head",
         r"^(encoder|decoder)\.norm": r"\1.final_layer_norm",
         r"attention\.(q|k|v|o)(uery|ey|alue|utput)": r"attention.\1",
-        r"relative_bias": "relative_attention_bias",
+        r"kernel\.relative_bias": "relative_attention_bias",
         r"(encoder.*)\.feed_forward": r"\1.layer.1.DenseReluDense",
         r"\.feed_forward": ".layer.2.DenseReluDense",
         r"\.self_attention": ".layer.0.SelfAttention",
