@@ -11,7 +11,7 @@ from tests.support import ROOT
 
 PAGES = ["README.md", *(f"docs/{page}.md" for page in ("architecture", "config", "checkpoints"))]
 PAGES += ["docs/generation.md"]
-_HUB_ID = re.compile(r'"(facebook|distilbert|google-bert|sentence-transformers)/')
+_HUB_ID = re.compile(r'"(facebook|distilbert|google-bert|HuggingFaceTB|sentence-transformers)/')
 
 
 def case(name, code):

@@ -1,8 +1,9 @@
-"""Real checkpoints against transformers. `make test-pretrained` downloads them: 3 GB."""
+"""Real checkpoints against transformers. `make test-pretrained` downloads them: 5 GB."""
 
 from functools import cache
 
 import pytest
+import torch
 
 from tests.support import run_cli
 from tests.tiny_checkpoints import TEXTS, load_reference, reference_output, reference_tokens
@@ -21,6 +22,12 @@ MODELS = {
     "google-bert/bert-base-uncased": (108_891_648, 110_106_428),
     "sentence-transformers/all-MiniLM-L6-v2": (22_565_376, 22_713_728),
     "distilbert/distilgpt2": (81_912_576, 88_204_032),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (134_515_008, 134_515_008),
+    "EleutherAI/pythia-70m": (70_426_624, 95_592_502),
+    "google-t5/t5-small": (60_506_624, 60_506_880),
+    "google/flan-t5-small": (76_961_152, 76_961_152),
+    "FacebookAI/roberta-base": (124_055_040, 124_697_947),
+    "distilbert/distilbert-base-uncased": (66_362_880, 66_985_530),
 }
 ARTICLES = [
     "The town's only bridge closed on Monday after inspectors found cracks in two of its piers. "
@@ -38,7 +45,7 @@ def test_outputs_and_counts(name):
     source = resolve(name)
     texts = list(zip(TEXTS, TEXTS[::-1], strict=True)) if source.config.type_vocab_size else TEXTS
     batch = teacher_forced_batch(source, texts)
-    reference, tokenizer = load_reference(name)
+    reference, tokenizer = load_reference(name, dtype=torch.float32)
     assert source.tokenizer.encode(ARTICLES[0] * 2).ids == tokenizer(ARTICLES[0] * 2).input_ids
     expected = reference_output(reference, batch.arguments, batch)
     assert (count(name).parameters.total, count(name).stored.total) == MODELS[name]
@@ -55,13 +62,21 @@ def test_outputs_and_counts(name):
 
 @cache
 def transformers_tokens(name, texts, **settings):
-    model, tokenizer = load_reference(name)
+    model, tokenizer = load_reference(name, dtype=torch.float32)
     return [reference_tokens(model, tokenizer, text, **settings) for text in texts]
 
 
 @pytest.mark.parametrize("impl", IMPLEMENTATIONS)
 @pytest.mark.parametrize(
-    ("name", "texts"), [("facebook/bart-large-cnn", ARTICLES), ("distilbert/distilgpt2", TEXTS)]
+    ("name", "texts"),
+    [
+        ("facebook/bart-large-cnn", ARTICLES),
+        ("distilbert/distilgpt2", TEXTS),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", TEXTS),
+        ("EleutherAI/pythia-70m", TEXTS),
+        ("google-t5/t5-small", [f"translate English to German: {text}" for text in TEXTS]),
+        ("google/flan-t5-small", [f"Summarize: {text}" for text in ARTICLES]),
+    ],
 )
 def test_generation_matches_token_for_token(name, texts, impl):
     loaded = load(name, impl)
@@ -69,6 +84,17 @@ def test_generation_matches_token_for_token(name, texts, impl):
     for settings in ({}, other):
         ours = [result.tokens for result in loaded.stream(texts, **settings)]
         assert ours == transformers_tokens(name, tuple(texts), **settings)
+
+
+def test_a_chat_gives_transformers_tokens_in_all_three():
+    name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", "Name three rivers."
+    model, tokenizer = load_reference(name, dtype=torch.float32)
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": text}], add_generation_prompt=True, return_tensors="pt"
+    )
+    expected = model.generate(**inputs)[0, inputs["input_ids"].shape[1] :].tolist()
+    run = run_cli("generate", name, "--chat", "--text", text, "--impl", "all", "--json")
+    assert (run.status, run.json["tokens"]) == (0, expected)
 
 
 def test_the_readmes_comparison():

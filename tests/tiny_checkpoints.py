@@ -63,10 +63,17 @@ def edit_tensors(folder, edit):
     save_file(tensors, path, metadata={"format": "pt"})
 
 
+def language_model(config):
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    is_encoder = "bert" in config.model_type
+    return transformers.AutoModelForMaskedLM if is_encoder else transformers.AutoModelForCausalLM
+
+
 def load_reference(folder, **options):
     """The model and the tokenizer, as transformers reads them."""
-    family = transformers.AutoConfig.from_pretrained(folder).model_type
-    model = getattr(transformers, "BertModel" if family == "bert" else _CLASSES[family])
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = transformers.AutoModel if "bert" in config.model_type else language_model(config)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     return model.from_pretrained(folder, **options).eval(), tokenizer
 

@@ -8,7 +8,7 @@ import json
 import torch
 import transformers
 
-transformers.logging.disable_progress_bar()
+from tests.tiny_checkpoints import language_model
 
 VOCABULARY, CONTEXT, WINDOW = 61, 16, 5
 
@@ -112,7 +112,7 @@ def save_case(case, folder, **options):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(published_config(case)))
     config = transformers.AutoConfig.from_pretrained(folder)
-    kind = _auto_class(config)
+    kind = language_model(config)
     torch.manual_seed(0)
     model = kind.from_config(config)
     if case == "t5-v1.1":  # transformers would tie its head
@@ -126,10 +126,3 @@ def save_case(case, folder, **options):
     model.save_pretrained(folder, **options)
     # Only the eager attention applies a soft cap.
     return kind.from_pretrained(folder, attn_implementation="eager").eval()
-
-
-def _auto_class(config):
-    if config.is_encoder_decoder:
-        return transformers.AutoModelForSeq2SeqLM
-    is_encoder = "bert" in config.model_type
-    return transformers.AutoModelForMaskedLM if is_encoder else transformers.AutoModelForCausalLM

@@ -149,7 +149,7 @@ def from_transformers(table: Mapping[str, Any]) -> GenerationSettings:
                 fields[key] = table[key]
             except InputError:
                 unsupported.append(key)
-    kept = [(key, json.dumps(table[key])) for key in unsupported]
+    kept = tuple((key, json.dumps(table[key])) for key in unsupported)
     return GenerationSettings(**fields, unsupported=kept)
 
 

@@ -59,14 +59,12 @@ class PublishedTokenizer(Tokenizer):
         return type(self), (self._name, self._files, self._hints)
 
     def encode(self, text: str, pair: str | None = None, limit: int | None = None) -> Encoding:
-        check_text(text, pair)
-        encoded = self._theirs(
+        encoded = self._call(
             text,
             pair,
             truncation=limit is not None,
             max_length=limit,
             return_special_tokens_mask=True,
-            verbose=False,
         )
         ids = encoded["input_ids"]
         types = encoded.get("token_type_ids", [0] * len(ids))
@@ -74,7 +72,7 @@ class PublishedTokenizer(Tokenizer):
 
     def encode_target(self, text: str) -> list[int]:
         check_text(text)
-        return self._theirs(text_target=text, verbose=False)["input_ids"]
+        return self._call(text_target=text)["input_ids"]
 
     def encode_chat(self, messages: Messages) -> list[int]:
         if not self._theirs.chat_template:
@@ -123,9 +121,12 @@ class PublishedTokenizer(Tokenizer):
 
     @cached_property
     def _theirs(self) -> Any:
-        # transformers does not say which file it could not parse.
-        tables = {name: self._table(name) for name in self._files if name.endswith(".json")}
-        if tables.get("tokenizer_config.json", {}).get("auto_map"):
+        for name in self._files:  # transformers does not say which file it could not parse
+            if name.endswith(".json"):
+                self._table(name)
+            elif name.endswith((".txt", ".jinja")):
+                self._text(name)
+        if self._table("tokenizer_config.json").get("auto_map"):
             raise InputError(f"the tokenizer of {self._name} is custom code (auto_map)")
         try:
             tokenizer = _auto_tokenizer(self._files, self._hints)
@@ -154,6 +155,14 @@ class PublishedTokenizer(Tokenizer):
     def _source_names(self) -> dict[int, str]:
         return {token_id: name for name, token_id in self._theirs.get_vocab().items()}
 
+    def _call(self, *texts: str | None, **options: Any) -> Any:
+        check_text(*texts)
+        tokenizer = self._theirs
+        try:
+            return tokenizer(*texts, **options, verbose=False)
+        except Exception as error:  # a vocabulary's faults show only when it is used
+            raise InputError(f"the tokenizer of {self._name} fails: {error}") from None
+
     def _name_of(self, token_id: int) -> str | None:
         try:
             return self._theirs.convert_ids_to_tokens(int(token_id))
@@ -161,8 +170,13 @@ class PublishedTokenizer(Tokenizer):
             return None
 
     def _table(self, filename: str) -> dict[str, Any]:
+        text = self._text(filename) if filename in self._files else "{}"
         with reading(f"{filename} of {self._name}"):
-            return dict(json.loads(self._files.get(filename, b"{}")))
+            return dict(json.loads(text))
+
+    def _text(self, filename: str) -> str:
+        with reading(f"{filename} of {self._name}"):
+            return self._files[filename].decode()
 
 
 class SavedTokenizer(PublishedTokenizer):
