@@ -6,16 +6,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Integer
 
 from impl_flax.masks import Mask
 from impl_flax.primitives import HIGHEST, Linear
 from triptych_specs.config import TransformerConfig
-from triptych_specs.tracing import Record, no_record
 
 Scores = Float[Array, "batch heads queries keys"]
 PerQuery = Float[Array, "batch queries heads d_head"]
-PerKey = Float[Array, "batch keys heads d_head"]
+PerKey = Float[Array, "batch keys kv_heads d_head"]
 
 
 def masked_softmax(scores: Scores, mask: Mask) -> Scores:
@@ -35,6 +34,24 @@ def scaled_dot_product_attention(
     return jnp.einsum("bhqk,bkhd->bqhd", weights, value, precision=HIGHEST), weights
 
 
+class Kernel(nnx.Module):
+    """The equation above as a part, which modern.py, the cache and the tuned path can replace.
+
+    A kernel is also told the positions of its queries and keys. The paper's has no use for them.
+    """
+
+    def __call__(
+        self,
+        query: PerQuery,
+        key: PerKey,
+        value: PerKey,
+        mask: Mask,
+        query_positions: Integer[Array, "#batch queries"] | None,
+        key_positions: Integer[Array, "#batch keys"] | None,
+    ) -> tuple[PerQuery, Scores | None]:
+        return scaled_dot_product_attention(query, key, value, mask)
+
+
 class MultiHeadAttention(nnx.Module):
     """MultiHead(Q, K, V) = Concat(head_1, ..., head_h) W_O.
 
@@ -43,10 +60,11 @@ class MultiHeadAttention(nnx.Module):
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         d_model, bias = config.d_model, config.attention_bias
-        self.num_heads = config.num_heads
+        self.d_head = config.d_head
         self.query = Linear(d_model, d_model, use_bias=bias, rngs=rngs)
         self.key = Linear(d_model, d_model, use_bias=bias, rngs=rngs)
         self.value = Linear(d_model, d_model, use_bias=bias, rngs=rngs)
+        self.kernel = Kernel()
         self.output = Linear(d_model, d_model, use_bias=bias, rngs=rngs)
 
     def __call__(
@@ -54,31 +72,24 @@ class MultiHeadAttention(nnx.Module):
         x: Float[Array, "batch queries d_model"],
         source: Float[Array, "batch keys d_model"],
         mask: Mask,
-        record: Record = no_record,
+        positions: Integer[Array, "#batch queries"] | None = None,
     ) -> Float[Array, "batch queries d_model"]:
-        """Let `x` attend to `source`: itself, or the encoder's output."""
-        key, value = self.project(source)
-        return self.attend(x, key, value, mask, record)
+        """Let `x` attend to `source`: to itself, with its positions, or to the encoder's output."""
+        query, key, value = self.project(x, source, positions)
+        heads, _ = self.kernel(query, key, value, mask, positions, positions)
+        return self.output(heads.reshape(*x.shape[:2], -1))
 
-    def project(self, source: Float[Array, "batch keys d_model"]) -> tuple[PerKey, PerKey]:
-        """The keys and values, which do not depend on who asks."""
-        return self.split_heads(self.key(source)), self.split_heads(self.value(source))
-
-    def attend(
+    def project(
         self,
         x: Float[Array, "batch queries d_model"],
-        key: PerKey,
-        value: PerKey,
-        mask: Mask,
-        record: Record = no_record,
-    ) -> Float[Array, "batch queries d_model"]:
-        query = self.split_heads(self.query(x))
-        heads, weights = scaled_dot_product_attention(query, key, value, mask)
-        heads = heads.reshape(x.shape)
-        y = self.output(heads)
-        return record(self, y, query=query, key=key, value=value, weights=weights, heads=heads)
+        source: Float[Array, "batch keys d_model"],
+        positions: Integer[Array, "#batch queries"] | None,
+    ) -> tuple[PerQuery, PerKey, PerKey]:
+        """Q, K and V, split into heads. This is where modern.py rotates them by position."""
+        query, key, value = self.query(x), self.key(source), self.value(source)
+        return self.split_heads(query), self.split_heads(key), self.split_heads(value)
 
     def split_heads(
-        self, x: Float[Array, "batch len d_model"]
+        self, x: Float[Array, "batch len width"]
     ) -> Float[Array, "batch len heads d_head"]:
-        return x.reshape(*x.shape[:2], self.num_heads, -1)
+        return x.reshape(*x.shape[:2], x.shape[2] // self.d_head, self.d_head)

@@ -1,12 +1,10 @@
 """The key-value cache: decoding a token at a time without recomputing the earlier ones.
 
-Private to `triptych`. It takes and returns NumPy arrays, so that one search serves all three.
+A token's keys and values never change once it has been read, and attention is the only place where
+tokens meet. So the real decoder runs on the new tokens alone, with kernels that remember.
 
-An input's beams write into one row of slots, and a mask shows each of them its own ancestors.
-So a beam changes its parent without any key being moved, and a prompt is kept once.
-
-JAX compiles a function anew for each shape. So every size here is rounded up to one of a few,
-the slot to write is a value and not a shape, and all the layers share one compiled step.
+JAX compiles a function anew for each shape. So every size here is rounded up to one of a few, the
+mask hides what is spare, and the slot to write is a value and not a shape.
 """
 
 from functools import partial
@@ -16,155 +14,142 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import dynamic_update_slice_in_dim as write
 from jaxtyping import Bool, Float, Integer
 
+from impl_flax.attention import Kernel, PerKey, PerQuery, Scores
 from impl_flax.buckets import grow, round_up
-from impl_flax.flat import Flat
-from impl_flax.layers import DecoderLayer, Memory, SourceMask, States
+from impl_flax.compiled import Compiled, compiled
+from impl_flax.layers import States
 from impl_flax.masks import Mask
 from impl_flax.model import Transformer
-from triptych_specs.inputs import check_room, check_target
-
-# A head's keys lie together, as its product with a query wants them.
-Slots = Float[Array, "inputs heads slots d_head"]
+from triptych_specs.parts import attentions, replaced, with_kernels
 
 
-class LayerCache(NamedTuple):
-    own: list[Slots]  # the keys and values of self-attention, filled as decoding goes
-    memory: list[Slots]  # those of cross-attention, computed once
+class _Slots(NamedTuple):
+    keys: Float[Array, "batch kv_heads room d_head"]  # a head's keys lie together
+    values: Float[Array, "batch kv_heads room d_head"]
+    positions: Integer[Array, "batch 1 room 1"]
 
 
-@partial(jax.jit, donate_argnames="cache")  # donated, so that it is written in place
-def layer_step(
-    flat_layer: Flat,
-    cache: LayerCache,
-    x: States,
-    start: int,
-    tgt_mask: Mask,
-    src_mask: SourceMask | None,
-) -> tuple[States, LayerCache]:
-    """A `DecoderLayer` on the new tokens alone, whose keys and values go in from slot `start`."""
-    layer: DecoderLayer = flat_layer.restored()
-    h = layer.self_attention_norm.before(x)
-    own = [
-        jax.lax.dynamic_update_slice_in_dim(slots, new.swapaxes(1, 2), start, axis=2)
-        for slots, new in zip(cache.own, layer.self_attention.project(h), strict=True)
-    ]
-    key, value = (slots[:, :, : tgt_mask.shape[-1]].swapaxes(1, 2) for slots in own)
-    h = layer.self_attention.attend(h, key, value, tgt_mask)
-    x = layer.self_attention_norm.after(x, h)
+class CachedKernel:
+    """Keeps the keys and values that it is given, and attends to all of them so far."""
 
-    if src_mask is not None:
-        h = layer.cross_attention_norm.before(x)
-        key, value = (slots.swapaxes(1, 2) for slots in cache.memory)
-        h = layer.cross_attention.attend(h, key, value, src_mask)
-        x = layer.cross_attention_norm.after(x, h)
+    def __init__(self, slots: _Slots | None, start: int, kernel: Kernel) -> None:
+        self.slots, self.start, self.kernel = slots, start, kernel
 
-    h = layer.feed_forward(layer.feed_forward_norm.before(x))
-    return layer.feed_forward_norm.after(x, h), LayerCache(own, cache.memory)
+    def __call__(
+        self,
+        query: PerQuery,
+        key: PerKey,
+        value: PerKey,
+        mask: Mask,
+        query_positions: Integer[Array, "batch queries"] | None,
+        key_positions: Integer[Array, "batch keys"] | None,
+    ) -> tuple[PerQuery, Scores | None]:
+        positions = jnp.zeros(key.shape[:2], int) if key_positions is None else key_positions
+        new = _Slots(key.swapaxes(1, 2), value.swapaxes(1, 2), positions[:, None, :, None])
+        if self.slots is None:
+            self.slots = _make_room(new, mask.shape[-1])
+        else:  # an array cannot be changed, so this gives new ones
+            self.slots = jax.tree.map(
+                partial(write, start_index=self.start, axis=2), self.slots, new
+            )
+        key, value, positions = (slots.swapaxes(1, 2) for slots in self.slots)
+        return self.kernel(query, key, value, mask, query_positions, positions[:, :, 0, 0])
 
 
 class Cache:
-    """Room for `capacity` tokens in each of `beams` rows per input. It starts with one row each."""
+    """A decoder that remembers. It takes and returns NumPy arrays, so one search serves all three.
 
-    def __init__(
-        self,
-        model: Transformer,
-        batch_size: int,
-        capacity: int,
-        src: Integer[np.ndarray, "batch src_len"] | None = None,
-        src_padding: Bool[np.ndarray, "batch src_len"] | None = None,
-        beams: int = 1,
-    ) -> None:
-        config, table = model.config, model.decoder.embedding.tokens.embedding
-        self.model, self.capacity = model, capacity
-        self.length = self.filled = 0  # a beam's tokens, and all the beams' slots
-        room, slots = round_up(batch_size, bits=2), beams * round_up(capacity, bits=2, step=16)
-        self.hidden = np.zeros((room, 1, slots), dtype=bool)  # from each beam
-        self.inputs = batch_size  # the rest of the room is spare
-        shape = (room, config.num_heads, slots, config.d_head)
-        self.flat_layers = [Flat.of(layer) for layer in model.decoder.layers]
-        self.flat_embedding = Flat.of(model.decoder.embedding)
-        self.flat_output = Flat.of((model.decoder.norm, model.output))
-        self.layers = [
-            LayerCache([jnp.zeros(shape, table.dtype), jnp.zeros(shape, table.dtype)], [])
-            for _ in model.decoder.layers
-        ]
-        self.src_mask = None
-        if src is not None and src_padding is not None:
-            size = room, min(round_up(src.shape[1], bits=2, step=16), config.max_len)
-            padding = jnp.asarray(grow(src_padding, size, True))
-            memory = model.encode(jnp.asarray(grow(src, size)), src_padding=padding)
-            self.src_mask = padding[:, None, None, :]
-            for layer, cache in zip(model.decoder.layers, self.layers, strict=True):
-                cache.memory.extend(_project(layer.cross_attention, memory))
+    It starts with `room` slots for each row. `source` holds the arguments of `model.encode`.
+    """
+
+    def __init__(self, model: Transformer, room: int, **source: np.ndarray) -> None:
+        self.model = replaced(model, output=compiled(model.output))
+        self.room, self.rows = round_up(room, bits=2, step=16), 0
+        self.layers = [_CachedLayer(compiled(layer)) for layer in model.decoder.layers]
+        embedding, norm = compiled(model.decoder.embedding), compiled(model.decoder.norm)
+        self.decoder = replaced(model.decoder, embedding=embedding, layers=self.layers, norm=norm)
+        self.memory = self.src_mask = None
+        if source:
+            batch, length = source["src"].shape
+            length = min(round_up(length, bits=2, step=16), model.config.max_len)
+            size = round_up(batch, bits=2), length
+            source = {name: grow(x, size, name == "src_padding") for name, x in source.items()}
+            self.memory = model.encode(**jax.device_put(source))
+            self.src_mask = jnp.asarray(source["src_padding"][:, None, None, :])
 
     def step(
         self,
-        tokens: Integer[np.ndarray, "rows new"],
-        positions: Integer[np.ndarray, "rows new"],
-        padding: Bool[np.ndarray, "rows new"],
-    ) -> Float[np.ndarray, "rows vocab"]:
-        """Read new tokens, and return the logits after the last of them."""
-        check_target(self.model.config, np.asarray, tokens, padding, positions)
-        (room, beams, slots), (rows, new), start = self.hidden.shape, tokens.shape, self.filled
-        self._append(padding.reshape(self.inputs, beams, new))
-        # A prompt gets spare tokens. They lie in the future, and later steps overwrite them.
-        is_prompt = beams == 1 and new > 1
-        width = min(round_up(new, bits=2, step=8), slots - start) if is_prompt else new
-        end = start + beams * width
-        # Only the first slots are read, so that a large cache costs little while it is empty.
-        seen = min(beams * round_up(-(-end // beams), bits=1, step=64), slots)
-        future = np.arange(seen) > np.arange(start, end)[:, None]
-        tgt_mask = jnp.asarray(self.hidden[:, None, :, :seen].repeat(width, axis=2) | future)
+        tokens: Integer[np.ndarray, "batch new"],
+        positions: Integer[np.ndarray, "batch new"],
+        mask: Bool[np.ndarray, "batch 1 new all"],
+        last: int,
+    ) -> Float[np.ndarray, "batch last vocab"]:
+        """Read new tokens, which `mask` lets see some of all so far. Predict after the `last`."""
+        (batch, new), start = tokens.shape, mask.shape[-1] - tokens.shape[1]
+        self.rows = self.rows or round_up(batch, bits=2)
+        # A prompt gets spare tokens. They are hidden, and later steps overwrite them.
+        width = round_up(new, bits=2, step=8) if new > last else new
+        if start + width > self.room:  # the room doubles, so that keys are seldom copied
+            self.room = round_up(max(start + width, 2 * self.room), bits=2, step=16)
+        for layer in self.layers:
+            layer.prepare(start, self.room)
 
-        grown = (grow(x, (room * beams, width)).reshape(room, -1) for x in (tokens, positions))
-        x = _embed(self.flat_embedding, *grown)
-        for index, layer in enumerate(self.flat_layers):
-            cache = self.layers[index]
-            x, self.layers[index] = layer_step(layer, cache, x, start, tgt_mask, self.src_mask)
-        last = np.arange(beams) * width + new - 1
-        return np.asarray(_predict(self.flat_output, x, last))[:rows]
+        tokens, positions = (grow(x, (self.rows, width)) for x in (tokens, positions))
+        arrays = jax.device_put(
+            (tokens, grow(mask, (self.rows, 1, width, self.room), 1), positions)
+        )
+        states = self.decoder(*arrays, self.memory, self.src_mask)
+        if self.memory is not None and self.memory.size:
+            self.memory = self.memory[:, :0]  # it has been read: later steps bring no new keys
+        states = _take(states, np.arange(new - last, new), axis=1) if new > last else states
+        return np.asarray(self.model.predict(states))[:batch]
 
-    def reorder(self, parents: Integer[np.ndarray, "inputs beams"]) -> None:
-        """Let each row continue its parent row. Inputs that have ended are left out."""
-        room, beams, slots = self.hidden.shape
-        if len(parents) <= room // 2:  # a smaller gain is not worth a compilation
-            room = round_up(len(parents), bits=2)
-        self.hidden = self.hidden.reshape(-1, slots)[grow(parents, (room, parents.shape[1]))]
-        if len(parents) == self.inputs:
-            return
-        self.inputs, kept = len(parents), grow(parents[:, 0] // beams, (room,))
-        for index, cache in enumerate(self.layers):
-            self.layers[index] = _take(cache, kept)
-        self.src_mask = _take(self.src_mask, kept)
-
-    def _append(self, padding: Bool[np.ndarray, "inputs beams new"]) -> None:
-        """Give new tokens the next slots, beam after beam, and hide them from the other beams."""
-        inputs, beams, new = padding.shape
-        check_room(self.length, new, self.capacity)
-        start, end = self.filled, self.filled + beams * new
-        others = np.arange(beams).repeat(new) != np.arange(beams)[:, None]
-        self.hidden[:inputs, :, start:end] = others | padding.reshape(inputs, 1, -1)
-        self.length, self.filled = self.length + new, end
+    def keep(self, rows: Integer[np.ndarray, " kept"]) -> None:
+        """Go on with these rows alone."""
+        if len(rows) <= self.rows // 2:  # a smaller gain is not worth a compilation
+            self.rows = round_up(len(rows), bits=2)
+        kept = grow(rows, (self.rows,))
+        for layer in self.layers:
+            layer.own, layer.cross = _take((layer.own, layer.cross), kept, axis=0)
+        self.memory, self.src_mask = _take((self.memory, self.src_mask), kept, axis=0)
 
 
-@jax.jit
-def _project(attention: Any, memory: Memory) -> list[Slots]:
-    return [x.swapaxes(1, 2) for x in attention.project(memory)]
+class _CachedLayer:
+    """Carries a layer's slots into its compiled call, and the new ones out."""
+
+    def __init__(self, layer: Compiled) -> None:
+        self.layer, self.start = layer, 0
+        self.own: _Slots | None = None
+        self.cross: _Slots | None = None
+
+    def prepare(self, start: int, room: int) -> None:
+        self.start = start
+        if self.own is not None and self.own.keys.shape[2] < room:
+            self.own = _make_room(self.own, room)
+
+    def __call__(self, *arguments: Any) -> States:
+        x, self.own, self.cross = _call(self.layer, self.own, self.cross, self.start, *arguments)
+        return x
 
 
-@jax.jit
-def _embed(embedding: Flat, tokens: Array, positions: Array) -> States:
-    return embedding.restored()(tokens, positions)
+@partial(jax.jit, donate_argnums=(1, 2))  # donated, so that XLA writes the slots in place
+def _call(layer: Compiled, own: Any, cross: Any, start: int, *arguments: Any) -> tuple[Any, ...]:
+    within, across = partial(CachedKernel, own, start), partial(CachedKernel, cross, 0)
+    cached = with_kernels(layer.module(), self_attention=within, cross_attention=across)
+    x = cached(*arguments)
+    slots = [attention.kernel.slots for attention in attentions(cached)]
+    return x, slots[0], slots[1] if len(slots) > 1 else None
 
 
-@jax.jit
-def _predict(parts: Flat, x: States, last: Integer[Array, " beams"]) -> Float[Array, "rows vocab"]:
-    (norm, output), x = parts.restored(), x[:, last]
-    return jax.lax.collapse(output(x if norm is None else norm(x)), 0, 2)
+@partial(jax.jit, static_argnames="room")
+def _make_room(slots: _Slots, room: int) -> _Slots:
+    spare = ((0, 0), (0, 0), (0, room - slots.keys.shape[2]), (0, 0))
+    return jax.tree.map(lambda array: jnp.pad(array, spare), slots)
 
 
-@jax.jit
-def _take(arrays: Any, kept: Integer[Array, " inputs"]) -> Any:
-    return jax.tree.map(lambda array: array[kept], arrays)
+@partial(jax.jit, static_argnames="axis")
+def _take(arrays: Any, indices: Integer[Array, " taken"], axis: int) -> Any:
+    return jax.tree.map(lambda array: jnp.take(array, indices, axis, mode="clip"), arrays)

@@ -2,32 +2,37 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jaxtyping import Float, Integer
+from jaxtyping import Bool, Float, Integer
 
-from impl_flax.primitives import HIGHEST, LayerNorm
+from impl_flax.primitives import HIGHEST, LayerNorm, Part, check_x64, exact_angles
 from triptych_specs.config import Stack, TransformerConfig
-from triptych_specs.tracing import Record, no_record
 
-Ids = Integer[Array | np.ndarray, "#batch len"]
+Ids = Integer[Array, "#batch len"]
 Vectors = Float[Array, "#batch len d_model"]
+
+
+def count_positions(
+    padding: Bool[Array, "batch 1 1 len"], config: TransformerConfig, given: Ids | None = None
+) -> Ids:
+    """Each token's position: 0, 1, 2 and so on, unless others were given."""
+    if given is not None:
+        return jnp.asarray(given).astype(int)
+    if config.positions_skip_padding:
+        return ((~padding[:, 0, 0]).cumsum(axis=1) - 1).clip(min=0)
+    return jnp.arange(padding.shape[-1])[None]
 
 
 def sinusoids(positions: Ids, config: TransformerConfig) -> Vectors:
     """PE(pos, 2i) = sin(pos / 10000^(2i / d_model)), and PE(pos, 2i + 1) is the cosine."""
-    # In float64, because float32 angles are off by 4e-5 at position 512. JAX has no float64 by
-    # default, so NumPy makes a table: under jit, of every position that might be asked for.
-    known = not isinstance(positions, jax.core.Tracer)
-    rows = int(np.asarray(positions).max()) + 1 if known else config.max_len
+    # In float64, because float32 angles are off by 4e-5 at position 512.
     two_i = np.arange(0, config.d_model, 2, dtype=np.float64)
-    angles = np.arange(rows)[:, None] / 10000 ** (two_i / config.d_model)
+    angles = exact_angles(positions, 1 / 10000 ** (two_i / config.d_model), config.max_len)
     axis = -2 if config.positions == "sinusoidal_halves" else -1
-    table = np.stack([np.sin(angles), np.cos(angles)], axis=axis).reshape(rows, -1)
-    return look_up(jnp.asarray(table), positions)
+    return jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=axis).reshape(*positions.shape, -1)
 
 
 def look_up(table: Float[Array, "rows d_model"], ids: Ids) -> Vectors:
@@ -40,7 +45,9 @@ def look_up(table: Float[Array, "rows d_model"], ids: Ids) -> Vectors:
 class Embedding(nnx.Module):
     """A stack's input: scaled tokens, plus positions, plus segment types."""
 
-    def __init__(self, config: TransformerConfig, stack: Stack, *, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: TransformerConfig, stack: Stack, norm: Part = LayerNorm, *, rngs: nnx.Rngs
+    ) -> None:
         d_model, rows = config.d_model, config.position_offset + config.max_len
         num_types = config.type_vocab_size if stack == "encoder" else 0
         self.config = config
@@ -49,25 +56,18 @@ class Embedding(nnx.Module):
             nnx.Embed(rows, d_model, rngs=rngs) if config.positions == "learned" else None
         )
         self.types = nnx.Embed(num_types, d_model, rngs=rngs) if num_types else None
-        self.norm = LayerNorm(config, rngs=rngs) if config.embedding_norm else None
+        self.norm = norm(config, rngs=rngs) if config.embedding_norm else None
         self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
 
-    def __call__(
-        self,
-        ids: Ids,
-        positions: Ids | None = None,
-        types: Ids | None = None,
-        record: Record = no_record,
-    ) -> Float[Array, "batch len d_model"]:
+    def __call__(self, ids: Ids, positions: Ids, types: Ids | None = None) -> Vectors:
+        check_x64(self.tokens.embedding.dtype)
         x = look_up(self.tokens.embedding[...], ids)
         if self.config.scale_embeddings:
             x = x * math.sqrt(self.config.d_model)
 
-        if positions is None:
-            positions = np.arange(x.shape[1])[None]
-        if self.positions is None:
+        if self.config.positions.startswith("sinusoidal"):
             x = x + sinusoids(positions, self.config).astype(x.dtype)
-        else:
+        elif self.positions is not None:
             x = x + look_up(self.positions.embedding[self.config.position_offset :], positions)
 
         if self.types is not None:
@@ -75,7 +75,7 @@ class Embedding(nnx.Module):
             x = x + look_up(self.types.embedding[...], types)
         if self.norm is not None:
             x = self.norm(x)
-        return record(self, self.dropout(x))
+        return self.dropout(x)
 
 
 class TiedOutput(nnx.Module):

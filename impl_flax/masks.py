@@ -40,3 +40,12 @@ def create_masks(
     tgt_mask = create_padding_mask(tgt, tgt_pad_id)
     # An array made without a device follows the one that it is combined with.
     return src_mask, tgt_mask | create_future_mask(tgt_mask.shape[-1])
+
+
+def padding_mask(
+    ids: Integer[Array, "batch len"], pad_id: int | None, padding: Bool[Array, "batch len"] | None
+) -> Bool[Array, "batch 1 1 len"]:
+    """The mask for a call: from `padding` if that was given, else from the pad id."""
+    if padding is None:
+        return create_padding_mask(ids, pad_id)
+    return padding[:, None, None, :]

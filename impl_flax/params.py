@@ -13,14 +13,14 @@ from triptych_specs.counts import ParameterCount, part_of
 from triptych_specs.shapes import weight_shapes
 from triptych_specs.weights import Weight, Weights, checked_weights
 
-_WEIGHT_NAMES = {nnx.Linear: "kernel", nnx.Embed: "embedding", nnx.LayerNorm: "scale"}
+_WEIGHT_NAMES = ("kernel", "embedding", "scale")  # of a linear map, a table and a norm
 
 
 def load(model: nnx.Module, config: TransformerConfig, weights: Mapping[str, Weight]) -> None:
     """Give the model a copy of each weight."""
     for name, weight in checked_weights(config, weights):
         check_x64(weight.dtype)
-        module, attribute = _locate(model, name)
+        module, attribute = locate(model, name)
         # JAX may adopt a NumPy buffer, or copy it later: it gets one that nobody else holds.
         setattr(module, attribute, nnx.Param(jnp.asarray(weight.copy())))
     # nnx.eval_shape left dropout's random streams abstract too.
@@ -34,7 +34,7 @@ def export(model: nnx.Module, config: TransformerConfig) -> Weights:
     """A copy of each weight."""
     weights = {}
     for name in weight_shapes(config):
-        module, attribute = _locate(model, name)
+        module, attribute = locate(model, name)
         weights[name] = np.array(getattr(module, attribute).get_value())
     return weights
 
@@ -48,10 +48,11 @@ def count(model: nnx.Module) -> ParameterCount:
     return ParameterCount(**parts)
 
 
-def _locate(model: nnx.Module, name: str) -> tuple[nnx.Module, str]:
+def locate(model: nnx.Module, name: str) -> tuple[nnx.Module, str]:
+    """The module that holds a weight, and the attribute that it is under."""
     *path, attribute = name.split(".")
     for step in path:
         model = model[int(step)] if isinstance(model, nnx.List) else getattr(model, step)
     if attribute == "weight":
-        attribute = next(flax for kind, flax in _WEIGHT_NAMES.items() if isinstance(model, kind))
+        attribute = next(flax for flax in _WEIGHT_NAMES if hasattr(model, flax))
     return model, attribute

@@ -1,11 +1,15 @@
 """Flax's own layers, with the defaults changed that would break agreement."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import Array
+from jaxtyping import Float, Integer, Shaped
 
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
@@ -13,15 +17,65 @@ from triptych_specs.errors import InputError
 # On GPUs and TPUs, JAX rounds the inputs of a float32 product unless it is told not to.
 HIGHEST = jax.lax.Precision.HIGHEST
 
+Part = Callable[..., nnx.Module]  # makes a module from a config and `rngs`
+Values = Float[Array, "*shape"]
+
 Linear = partial(nnx.Linear, precision=HIGHEST, kernel_init=nnx.initializers.xavier_uniform())
 
 
 class LayerNorm(nnx.LayerNorm):
-    def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: TransformerConfig, width: int | None = None, *, rngs: nnx.Rngs
+    ) -> None:
         # Flax's epsilon is 1e-6, and its fast variance, E[x²] - E[x]², fails at a large mean.
         super().__init__(
-            config.d_model, epsilon=config.layer_norm_eps, use_fast_variance=False, rngs=rngs
+            width or config.d_model,
+            epsilon=config.layer_norm_eps,
+            use_bias=config.norm_bias,
+            use_fast_variance=False,
+            rngs=rngs,
         )
+
+
+# Plain functions, which unlike JAX's own stay the same object when a model is copied or pickled.
+def relu(x: Values) -> Values:
+    return jax.nn.relu(x)
+
+
+def gelu(x: Values) -> Values:
+    return jax.nn.gelu(x, approximate=False)  # JAX defaults to the tanh approximation
+
+
+def gelu_tanh(x: Values) -> Values:
+    return jax.nn.gelu(x, approximate=True)
+
+
+def silu(x: Values) -> Values:
+    return jax.nn.silu(x)
+
+
+def exact_angles(
+    positions: Integer[Array, "batch len"], frequencies: Float[np.ndarray, " pairs"], max_len: int
+) -> Float[Array, "batch len pairs"]:
+    """positions * frequencies, less whole turns, as if it were multiplied in float64.
+
+    JAX has no float64 by default, and under jit NumPy cannot know the positions. So each is split
+    into two digits, and NumPy makes a short table of angles for each digit.
+    """
+    base = math.isqrt(min(max_len, 2**31)) + 1
+    high, low = (np.arange(base)[:, None] * place * frequencies for place in (base, 1))
+    return _add_digits(*((x + math.pi) % math.tau - math.pi for x in (high, low)), positions)
+
+
+@jax.jit
+def _add_digits(high: Array, low: Array, positions: Array) -> Array:
+    upper, lower = jnp.divmod(positions, len(low))
+    return high.at[upper].get(mode="fill", wrap_negative_indices=False) + low[lower]
+
+
+def peek(ids: Shaped[Array, "..."]) -> Shaped[np.ndarray, "..."] | None:
+    """The values for the input checks, unless they are not known yet."""
+    return None if isinstance(ids, jax.core.Tracer) else np.asarray(ids)
 
 
 def named_modules(model: nnx.Module) -> Iterator[tuple[str, nnx.Module]]:

@@ -3,17 +3,16 @@
 import math
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Integer
 from numpy import ndarray
 
 from impl_numpy.masks import Mask
 from impl_numpy.primitives import Linear, Module
 from triptych_specs.config import TransformerConfig
-from triptych_specs.tracing import Record, no_record
 
 Scores = Float[ndarray, "batch heads queries keys"]
 PerQuery = Float[ndarray, "batch queries heads d_head"]
-PerKey = Float[ndarray, "batch keys heads d_head"]
+PerKey = Float[ndarray, "batch keys kv_heads d_head"]
 
 
 def masked_softmax(scores: Scores, mask: Mask) -> Scores:
@@ -34,6 +33,24 @@ def scaled_dot_product_attention(
     return np.einsum("bhqk,bkhd->bqhd", weights, value, optimize=True), weights
 
 
+class Kernel(Module):
+    """The equation above as a part, which modern.py, the cache and the tuned path can replace.
+
+    A kernel is also told the positions of its queries and keys. The paper's has no use for them.
+    """
+
+    def __call__(
+        self,
+        query: PerQuery,
+        key: PerKey,
+        value: PerKey,
+        mask: Mask,
+        query_positions: Integer[ndarray, "#batch queries"] | None,
+        key_positions: Integer[ndarray, "#batch keys"] | None,
+    ) -> tuple[PerQuery, Scores | None]:
+        return scaled_dot_product_attention(query, key, value, mask)
+
+
 class MultiHeadAttention(Module):
     """MultiHead(Q, K, V) = Concat(head_1, ..., head_h) W_O.
 
@@ -42,10 +59,11 @@ class MultiHeadAttention(Module):
 
     def __init__(self, config: TransformerConfig) -> None:
         d_model, bias = config.d_model, config.attention_bias
-        self.num_heads = config.num_heads
+        self.d_head = config.d_head
         self.query = Linear(d_model, d_model, bias)
         self.key = Linear(d_model, d_model, bias)
         self.value = Linear(d_model, d_model, bias)
+        self.kernel = Kernel()
         self.output = Linear(d_model, d_model, bias)
 
     def __call__(
@@ -53,31 +71,24 @@ class MultiHeadAttention(Module):
         x: Float[ndarray, "batch queries d_model"],
         source: Float[ndarray, "batch keys d_model"],
         mask: Mask,
-        record: Record = no_record,
+        positions: Integer[ndarray, "#batch queries"] | None = None,
     ) -> Float[ndarray, "batch queries d_model"]:
-        """Let `x` attend to `source`: itself, or the encoder's output."""
-        key, value = self.project(source)
-        return self.attend(x, key, value, mask, record)
+        """Let `x` attend to `source`: to itself, with its positions, or to the encoder's output."""
+        query, key, value = self.project(x, source, positions)
+        heads, _ = self.kernel(query, key, value, mask, positions, positions)
+        return self.output(heads.reshape(*x.shape[:2], -1))
 
-    def project(self, source: Float[ndarray, "batch keys d_model"]) -> tuple[PerKey, PerKey]:
-        """The keys and values, which do not depend on who asks."""
-        return self.split_heads(self.key(source)), self.split_heads(self.value(source))
-
-    def attend(
+    def project(
         self,
         x: Float[ndarray, "batch queries d_model"],
-        key: PerKey,
-        value: PerKey,
-        mask: Mask,
-        record: Record = no_record,
-    ) -> Float[ndarray, "batch queries d_model"]:
-        query = self.split_heads(self.query(x))
-        heads, weights = scaled_dot_product_attention(query, key, value, mask)
-        heads = heads.reshape(x.shape)
-        y = self.output(heads)
-        return record(self, y, query=query, key=key, value=value, weights=weights, heads=heads)
+        source: Float[ndarray, "batch keys d_model"],
+        positions: Integer[ndarray, "#batch queries"] | None,
+    ) -> tuple[PerQuery, PerKey, PerKey]:
+        """Q, K and V, split into heads. This is where modern.py rotates them by position."""
+        query, key, value = self.query(x), self.key(source), self.value(source)
+        return self.split_heads(query), self.split_heads(key), self.split_heads(value)
 
     def split_heads(
-        self, x: Float[ndarray, "batch len d_model"]
+        self, x: Float[ndarray, "batch len width"]
     ) -> Float[ndarray, "batch len heads d_head"]:
-        return x.reshape(*x.shape[:2], self.num_heads, -1)
+        return x.reshape(*x.shape[:2], x.shape[2] // self.d_head, self.d_head)

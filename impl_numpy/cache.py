@@ -1,129 +1,100 @@
 """The key-value cache: decoding a token at a time without recomputing the earlier ones.
 
-Private to `triptych`. It takes and returns NumPy arrays, so that one search serves all three.
-
-An input's beams write into one row of slots, and a mask shows each of them its own ancestors.
-So a beam changes its parent without any key being moved, and a prompt is kept once.
+A token's keys and values never change once it has been read, and attention is the only place where
+tokens meet. So the real decoder runs on the new tokens alone, with kernels that remember.
 """
 
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from jaxtyping import Bool, Float, Integer
 from numpy import ndarray
 
-from impl_numpy.layers import DecoderLayer, SourceMask, States
+from impl_numpy.attention import Kernel, PerKey, PerQuery, Scores
 from impl_numpy.masks import Mask
 from impl_numpy.model import Transformer
-from triptych_specs.inputs import check_room, check_target
-
-# A head's keys lie together, as its product with a query wants them.
-Slots = Float[ndarray, "inputs heads slots d_head"]
+from triptych_specs.parts import attentions, replaced, with_kernels
 
 
-@dataclass
-class LayerCache:
-    own: list[Slots]  # the keys and values of self-attention, filled as decoding goes
-    memory: list[Slots]  # those of cross-attention, computed once
+class CachedKernel:
+    """Keeps the keys and values that it is given, and attends to all of them so far."""
 
+    def __init__(self, room: int, kernel: Kernel) -> None:
+        self.room, self.kernel, self.filled = room, kernel, 0
+        self.slots: list[Float[ndarray, "batch kv_heads room d_head"]] = []  # of keys and values
+        self.positions: Integer[ndarray, "batch filled"] | None = None
 
-def layer_step(
-    layer: DecoderLayer,
-    cache: LayerCache,
-    x: States,
-    start: int,
-    tgt_mask: Mask,
-    src_mask: SourceMask | None,
-) -> States:
-    """A `DecoderLayer` on the new tokens alone, whose keys and values go in from slot `start`."""
-    end = start + x.shape[1]
-    h = layer.self_attention_norm.before(x)
-    for slots, new in zip(cache.own, layer.self_attention.project(h), strict=True):
-        slots[:, :, start:end] = new.swapaxes(1, 2)
-    key, value = (slots[:, :, :end].swapaxes(1, 2) for slots in cache.own)
-    h = layer.self_attention.attend(h, key, value, tgt_mask)
-    x = layer.self_attention_norm.after(x, h)
+    def __call__(
+        self,
+        query: PerQuery,
+        key: PerKey,
+        value: PerKey,
+        mask: Mask,
+        query_positions: Integer[ndarray, "batch queries"] | None,
+        key_positions: Integer[ndarray, "batch keys"] | None,
+    ) -> tuple[PerQuery, Scores | None]:
+        start, end = self.filled, self.filled + key.shape[1]
+        if not self.slots or end > self.room:
+            self.make_room(end, key)
+        for slots, new in zip(self.slots, (key, value), strict=True):
+            slots[:, :, start:end] = new.swapaxes(1, 2)  # a head's keys lie together
+        if self.positions is not None and key_positions is not None:
+            key_positions = np.concatenate([self.positions, key_positions], axis=1)
+        self.filled, self.positions = end, key_positions
+        key, value = (slots[:, :, :end].swapaxes(1, 2) for slots in self.slots)
+        return self.kernel(query, key, value, mask, query_positions, key_positions)
 
-    if src_mask is not None:
-        h = layer.cross_attention_norm.before(x)
-        key, value = (slots.swapaxes(1, 2) for slots in cache.memory)
-        h = layer.cross_attention.attend(h, key, value, src_mask)
-        x = layer.cross_attention_norm.after(x, h)
+    def make_room(self, needed: int, like: PerKey) -> None:
+        """The room doubles when it runs out, so that keys are seldom copied."""
+        self.room = self.room if needed <= self.room else max(needed, 2 * self.room)
+        (batch, _, heads, d_head), before = like.shape, self.slots
+        self.slots = [np.empty((batch, heads, self.room, d_head), like.dtype) for _ in range(2)]
+        for slots, old in zip(self.slots, before, strict=False):
+            slots[:, :, : self.filled] = old[:, :, : self.filled]
 
-    h = layer.feed_forward(layer.feed_forward_norm.before(x))
-    return layer.feed_forward_norm.after(x, h)
+    def keep(self, rows: Integer[ndarray, " kept"]) -> None:
+        for slots in self.slots:
+            slots[: len(rows), :, : self.filled] = slots[rows, :, : self.filled]
+        self.slots = [slots[: len(rows)] for slots in self.slots]
+        self.positions = None if self.positions is None else self.positions[rows]
 
 
 class Cache:
-    """Room for `capacity` tokens in each of `beams` rows per input. It starts with one row each."""
+    """A decoder that remembers. It takes and returns NumPy arrays, so one search serves all three.
 
-    def __init__(
-        self,
-        model: Transformer,
-        batch_size: int,
-        capacity: int,
-        src: Integer[ndarray, "batch src_len"] | None = None,
-        src_padding: Bool[ndarray, "batch src_len"] | None = None,
-        beams: int = 1,
-    ) -> None:
-        config, table = model.config, model.decoder.embedding.tokens.weight
-        self.model, self.capacity = model, capacity
-        self.length = self.filled = 0  # a beam's tokens, and all the beams' slots
-        self.hidden = np.zeros((batch_size, 1, beams * capacity), dtype=bool)  # from each beam
-        shape = (batch_size, config.num_heads, beams * capacity, config.d_head)
+    It starts with `room` slots for each row. `source` holds the arguments of `model.encode`.
+    """
+
+    def __init__(self, model: Transformer, room: int, **source: ndarray) -> None:
+        self.model = model
+        own, cross = partial(CachedKernel, room), partial(CachedKernel, 0)
         self.layers = [
-            LayerCache([np.empty(shape, table.dtype), np.empty(shape, table.dtype)], [])
-            for _ in model.decoder.layers
+            with_kernels(layer, self_attention=own, cross_attention=cross)
+            for layer in model.decoder.layers
         ]
-        self.src_mask = None
-        if src is not None and src_padding is not None:
-            memory = model.encode(src, src_padding=src_padding)
-            self.src_mask = src_padding[:, None, None, :]
-            for layer, cache in zip(model.decoder.layers, self.layers, strict=True):
-                projected = layer.cross_attention.project(memory)
-                cache.memory = [x.swapaxes(1, 2).copy() for x in projected]
+        self.decoder = replaced(model.decoder, layers=self.layers)
+        self.memory = self.src_mask = None
+        if source:
+            self.memory = model.encode(**source)
+            self.src_mask = source["src_padding"][:, None, None, :]
 
     def step(
         self,
-        tokens: Integer[ndarray, "rows new"],
-        positions: Integer[ndarray, "rows new"],
-        padding: Bool[ndarray, "rows new"],
-    ) -> Float[ndarray, "rows vocab"]:
-        """Read new tokens, and return the logits after the last of them."""
-        check_target(self.model.config, np.asarray, tokens, padding, positions)
-        (inputs, beams, _), (rows, new), start = self.hidden.shape, tokens.shape, self.filled
-        self._append(padding.reshape(inputs, beams, new))
-        future = np.arange(self.filled) > np.arange(start, self.filled)[:, None]
-        tgt_mask = self.hidden[:, None, :, : self.filled].repeat(new, axis=2) | future
+        tokens: Integer[ndarray, "batch new"],
+        positions: Integer[ndarray, "batch new"],
+        mask: Bool[ndarray, "batch 1 new all"],
+        last: int,
+    ) -> Float[ndarray, "batch last vocab"]:
+        """Read new tokens, which `mask` lets see some of all so far. Predict after the `last`."""
+        states = self.decoder(tokens, mask, positions, self.memory, self.src_mask)
+        if self.memory is not None:  # it has been read: later steps bring no new keys from it
+            self.memory = self.memory[:, :0]
+        return self.model.predict(states[:, -last:])
 
-        decoder = self.model.decoder
-        x = decoder.embedding(tokens, positions)
-        x = x.reshape(inputs, beams * new, -1)
-        for layer, cache in zip(decoder.layers, self.layers, strict=True):
-            x = layer_step(layer, cache, x, start, tgt_mask, self.src_mask)
-        x = x.reshape(rows, new, -1)[:, -1:]
-        logits = self.model.output(x if decoder.norm is None else decoder.norm(x))
-        return logits[:, 0]
-
-    def reorder(self, parents: Integer[ndarray, "inputs beams"]) -> None:
-        """Let each row continue its parent row. Inputs that have ended are left out."""
-        inputs, beams, slots = self.hidden.shape
-        self.hidden = self.hidden.reshape(-1, slots)[parents]
-        if len(parents) == inputs:
-            return
-        kept = parents[:, 0] // beams
-        for cache in self.layers:
-            for own in cache.own:
-                own[: len(kept), :, : self.filled] = own[kept, :, : self.filled]
-            cache.own = [own[: len(kept)] for own in cache.own]
-            cache.memory = [memory[kept] for memory in cache.memory]
-        self.src_mask = None if self.src_mask is None else self.src_mask[kept]
-
-    def _append(self, padding: Bool[ndarray, "inputs beams new"]) -> None:
-        """Give new tokens the next slots, beam after beam, and hide them from the other beams."""
-        inputs, beams, new = padding.shape
-        check_room(self.length, new, self.capacity)
-        start, end = self.filled, self.filled + beams * new
-        others = np.arange(beams).repeat(new) != np.arange(beams)[:, None]
-        self.hidden[:, :, start:end] = others | padding.reshape(inputs, 1, -1)
-        self.length, self.filled = self.length + new, end
+    def keep(self, rows: Integer[ndarray, " kept"]) -> None:
+        """Go on with these rows alone."""
+        for layer in self.layers:
+            for attention in attentions(layer):
+                attention.kernel.keep(rows)
+        if self.memory is not None and self.src_mask is not None:
+            self.memory, self.src_mask = self.memory[rows], self.src_mask[rows]

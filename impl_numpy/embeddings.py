@@ -3,15 +3,25 @@
 import math
 
 import numpy as np
-from jaxtyping import Float, Integer
+from jaxtyping import Bool, Float, Integer
 from numpy import ndarray
 
-from impl_numpy.primitives import LayerNorm, Module, Table, loaded, unset
+from impl_numpy.primitives import LayerNorm, Module, Part, Table, loaded, unset
 from triptych_specs.config import Stack, TransformerConfig
-from triptych_specs.tracing import Record, no_record
 
 Ids = Integer[ndarray, "#batch len"]
 Vectors = Float[ndarray, "#batch len d_model"]
+
+
+def count_positions(
+    padding: Bool[ndarray, "batch 1 1 len"], config: TransformerConfig, given: Ids | None = None
+) -> Ids:
+    """Each token's position: 0, 1, 2 and so on, unless others were given."""
+    if given is not None:
+        return np.asarray(given).astype(int)
+    if config.positions_skip_padding:
+        return ((~padding[:, 0, 0]).cumsum(axis=1) - 1).clip(min=0)
+    return np.arange(padding.shape[-1])[None]
 
 
 def sinusoids(positions: Ids, config: TransformerConfig) -> Vectors:
@@ -31,39 +41,29 @@ def look_up(table: Float[ndarray, "rows d_model"], ids: Ids) -> Vectors:
 class Embedding(Module):
     """A stack's input: scaled tokens, plus positions, plus segment types."""
 
-    def __init__(self, config: TransformerConfig, stack: Stack) -> None:
+    def __init__(self, config: TransformerConfig, stack: Stack, norm: Part = LayerNorm) -> None:
         d_model, rows = config.d_model, config.position_offset + config.max_len
         num_types = config.type_vocab_size if stack == "encoder" else 0
         self.config = config
         self.tokens = Table(config.vocab_size(stack), d_model)
         self.positions = Table(rows, d_model) if config.positions == "learned" else None
         self.types = Table(num_types, d_model) if num_types else None
-        self.norm = LayerNorm(d_model, config.layer_norm_eps) if config.embedding_norm else None
+        self.norm = norm(config) if config.embedding_norm else None
 
-    def __call__(
-        self,
-        ids: Ids,
-        positions: Ids | None = None,
-        types: Ids | None = None,
-        record: Record = no_record,
-    ) -> Float[ndarray, "batch len d_model"]:
+    def __call__(self, ids: Ids, positions: Ids, types: Ids | None = None) -> Vectors:
         x = look_up(self.tokens.weight, ids)
         if self.config.scale_embeddings:
             x = x * math.sqrt(self.config.d_model)
 
-        if positions is None:
-            positions = np.arange(x.shape[1])[None]
-        if self.positions is None:
+        if self.config.positions.startswith("sinusoidal"):
             x = x + sinusoids(positions, self.config).astype(x.dtype)
-        else:
+        elif self.positions is not None:
             x = x + look_up(self.positions.weight[self.config.position_offset :], positions)
 
         if self.types is not None:
             types = np.zeros_like(positions) if types is None else types
             x = x + look_up(self.types.weight, types)
-        if self.norm is not None:
-            x = self.norm(x)
-        return record(self, x)
+        return x if self.norm is None else self.norm(x)
 
 
 class TiedOutput(Module):

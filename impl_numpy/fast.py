@@ -1,80 +1,40 @@
-"""The tuned path: the readable stacks and layers, with faster parts put in.
+"""The tuned path: the readable stacks and layers, with faster linear maps and a faster kernel.
 
-- Padding is taken out, so that only attention ever sees the batch as rows.
-- Attention never holds all of its scores, so memory grows linearly with length.
+- Padding is taken out, so that only attention's kernel ever sees the batch as rows.
+- The kernel never holds all of its scores, so memory grows linearly with length.
 - BLAS gets one large product per linear map, and what follows it happens in place.
 """
 
 import copy
+import itertools
 import math
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float, Integer, Shaped
 from numpy import ndarray
 
-from impl_numpy.attention import MultiHeadAttention, PerKey, PerQuery
-from impl_numpy.embeddings import Embedding, TiedOutput, sinusoids
-from impl_numpy.layers import ACTIVATIONS, AddAndNorm, FeedForward, States
-from impl_numpy.masks import Mask
-from impl_numpy.model import Transformer, padding_mask, peek
-from impl_numpy.primitives import Table
+from impl_numpy.attention import Kernel, PerKey, PerQuery
+from impl_numpy.embeddings import TiedOutput, count_positions
+from impl_numpy.layers import ACTIVATIONS, FeedForward
+from impl_numpy.masks import Mask, padding_mask
+from impl_numpy.model import Transformer
+from impl_numpy.primitives import Linear, Module, peek
+from triptych_specs import inputs
+from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
-from triptych_specs.inputs import check_memory, check_source, check_target
+from triptych_specs.parts import attentions, replaced, with_kernels
 
-Rows = Shaped[ndarray, "batch len ..."]
-Packed = Shaped[ndarray, "1 tokens ..."]
+Positions = Integer[ndarray, "#batch len"] | None
+Values = TypeVar("Values", ndarray, ndarray | None)
 
-_LARGEST_TABLE = 1 << 23
-_SCORES_PER_BLOCK = 1 << 20
+_SCORES_PER_BLOCK, _LEAST_QUERIES = 1 << 20, 64
 _FEW_ROWS, _OUTPUTS_PER_BLOCK = 64, 1024
 _VALUES_PER_BLOCK = 1 << 15  # an activation makes many passes: these stay in the cache
 
 
-class Packing:
-    """Moves a batch's real tokens between its rows and one long row without padding."""
-
-    def __init__(self, padding: Bool[ndarray, "batch len"]) -> None:
-        self.shape, self.is_full = padding.shape, not padding.any()
-        lengths = (~padding).sum(axis=1, keepdims=True)
-        columns = np.arange(max(lengths.max(), 1))
-        # For attention, each row's tokens move to its start: then padding is always in the future.
-        self.visible = columns < lengths
-        self.real, self.aligned = _indices(~padding), _indices(self.visible)
-        starts = lengths.cumsum(axis=0) - lengths
-        self.spread = (starts + columns).clip(max=len(self.real) - 1).ravel()
-        self.positions = (self.real % self.shape[1])[None]
-
-    def pack(self, x: Rows) -> Packed:
-        return self._take(x.reshape(-1, *x.shape[2:]), self.real)[None]
-
-    def unpack(self, x: Packed) -> Rows:
-        """With zeros where the padding was."""
-        if self.is_full:
-            return x.reshape(*self.shape, -1)
-        rows = np.zeros((math.prod(self.shape), x.shape[2]), x.dtype)
-        rows[self.real] = x[0]
-        return rows.reshape(*self.shape, -1)
-
-    def to_aligned(self, x: Packed) -> Rows:
-        return self._take(x[0], self.spread).reshape(*self.visible.shape, *x.shape[2:])
-
-    def from_aligned(self, x: Rows) -> Packed:
-        return self._take(x.reshape(-1, *x.shape[2:]), self.aligned)[None]
-
-    def _take(self, x: ndarray, indices: ndarray) -> ndarray:
-        return x if self.is_full else x[indices]
-
-
-class Layout(NamedTuple):
-    """Goes through the readable layers in place of a mask."""
-
-    queries: Packing
-    keys: Packing
-    causal: bool = False
-
-
-class FastLinear:
+class FastLinear(Module):
     """A linear map and, optionally, the activation after it. It keeps its matrix as (out, in)."""
 
     def __init__(
@@ -95,177 +55,226 @@ class FastLinear:
             y += self.bias
         if self.activation is not None:
             _activate(y.reshape(-1), self.activation)
-        return y.reshape(*x.shape[:-1], -1)
+        return y.reshape(*x.shape[:-1], len(self.weight))
 
 
-class _FastOutput(FastLinear):
-    def unpacked(self, x: Packed, packing: Packing) -> Float[ndarray, "batch len vocab"]:
-        """`packing.unpack(self(x))`, without a second array of all the logits."""
-        logits = np.zeros((math.prod(packing.shape), len(self.weight)), x.dtype)
-        for block in _slices(len(self.weight), 2 * _OUTPUTS_PER_BLOCK):
-            bias = None if self.bias is None else self.bias[block]
-            logits[packing.real, block] = FastLinear(self.weight[block].T, bias)(x[0])
-        return logits.reshape(*packing.shape, -1)
+class FastKernel(Kernel):
+    """Attention in blocks, in place. Scores that need adjusting go to the readable kernel."""
+
+    def __init__(self, readable: Kernel, config: TransformerConfig) -> None:
+        self.readable = readable if config.adjusts_scores else None
+        self.scale = config.attention_scale or 1 / math.sqrt(config.d_head)
+
+    def __call__(
+        self,
+        query: PerQuery,
+        key: PerKey,
+        value: PerKey,
+        mask: Mask | None,
+        query_positions: Positions,
+        key_positions: Positions,
+        causal: bool = False,
+    ) -> tuple[PerQuery, None]:
+        """With `causal`, the future is hidden and there is no mask."""
+        (batch, queries, num_heads, _), keys = query.shape, key.shape[1]
+        step = max(_SCORES_PER_BLOCK // (num_heads * keys), _LEAST_QUERIES)
+        heads = np.empty(query.shape, query.dtype)
+        for rows, block in itertools.product(
+            _slices(batch, step // queries), _slices(queries, step)
+        ):
+            hidden = None if mask is None else _cut(mask, rows, slice(None), block)
+            if causal:
+                hidden = (np.arange(keys) > np.arange(queries)[block, None])[None, None]
+            factors = query[rows, block], key[rows], value[rows]
+            if self.readable is None:
+                heads[rows, block] = self._attend(*factors, hidden)
+                continue
+            hidden = np.zeros((1, 1, 1, keys), bool) if hidden is None else hidden
+            positions = _cut(query_positions, rows, block), _cut(key_positions, rows)
+            heads[rows, block], _ = self.readable(*factors, hidden, *positions)
+        return heads, None
+
+    def _attend(self, query: PerQuery, key: PerKey, value: PerKey, mask: Mask | None) -> PerQuery:
+        (batch, queries, _, d_head), lowest = query.shape, np.finfo(query.dtype).min
+        # The query heads of a group become more queries for their one key head.
+        grouped = (query * self.scale).swapaxes(1, 2).reshape(batch, key.shape[2], -1, d_head)
+        scores = grouped @ key.transpose(0, 2, 3, 1)
+        if mask is not None:
+            np.copyto(scores.reshape(batch, -1, queries, key.shape[1]), lowest, where=mask)
+        highest = scores.max(axis=-1, keepdims=True)
+        scores -= highest
+        np.exp(scores, out=scores)
+        # Dividing after the product is less work. A blind query gets zeros.
+        heads = scores @ value.swapaxes(1, 2)
+        heads *= (highest != lowest) / scores.sum(axis=-1, keepdims=True)
+        return heads.reshape(batch, -1, queries, d_head).swapaxes(1, 2)
 
 
-class FastFeedForward:
-    def __init__(self, readable: FeedForward) -> None:
-        hidden, output = readable.hidden, readable.output
-        self.hidden = FastLinear(hidden.weight, hidden.bias, readable.activation)
-        self.output = FastLinear(output.weight, output.bias)
+class Packing:
+    """Moves a batch's real tokens between its rows and one long row. Without padding they stay."""
 
-    def __call__(self, x: States, record: object = None) -> States:
-        return self.output(self.hidden(x))
+    def __init__(self, padding: Bool[ndarray, "batch 1 1 len"]) -> None:
+        real = ~padding[:, 0, 0]
+        self.shape, self.is_full = real.shape, bool(real.all())
+        self.mask, self.aligned_mask = padding, None
+        if self.is_full:
+            return
+        # For attention, each row's tokens move to its start: then padding is always in the future.
+        lengths = real.sum(axis=1, keepdims=True)
+        columns = np.arange(max(lengths.max(), 1))
+        self.real, self.aligned = _indices(real), _indices(columns < lengths)
+        self.spread = (lengths.cumsum(axis=0) - lengths + columns).clip(max=len(self.real) - 1)
+        self.mask = padding.ravel()[self.real][None, None, None]
+        self.aligned_mask = (columns >= lengths)[:, None, None]
 
+    def pack(self, x: Values) -> Values:
+        if self.is_full or x is None:
+            return x
+        rows = np.broadcast_to(x, (*self.shape, *x.shape[2:]))
+        return rows.reshape(-1, *x.shape[2:])[self.real][None]
 
-class FastAttention(MultiHeadAttention):
-    def __init__(self, readable: MultiHeadAttention) -> None:
-        self.num_heads = readable.num_heads
-        for name in ("query", "key", "value", "output"):
-            linear = getattr(readable, name)
-            setattr(self, name, FastLinear(linear.weight, linear.bias))
+    def unpack(self, x: Shaped[ndarray, "1 tokens width"]) -> Shaped[ndarray, "batch len width"]:
+        """With zeros where the padding was."""
+        if self.is_full:
+            return x
+        rows = np.zeros((math.prod(self.shape), x.shape[2]), x.dtype)
+        rows[self.real] = x[0]
+        return rows.reshape(*self.shape, -1)
 
-    def __call__(self, x: Packed, source: Packed, mask: Any, record: object = None) -> Packed:
-        queries, keys, causal = mask
-        query = queries.to_aligned(self.split_heads(self.query(x)))
-        key, value = map(keys.to_aligned, self.project(source))
-        hidden = None if causal or keys.is_full else ~keys.visible[:, None, None, :]
-        heads = queries.from_aligned(_attention(query, key, value, hidden, causal))
-        return self.output(heads.reshape(x.shape))
+    def to_aligned(self, x: Values) -> Values:
+        return x if self.is_full or x is None else x[0][self.spread]
 
-    def attend(
-        self, x: States, key: PerKey, value: PerKey, mask: Mask, record: object = None
-    ) -> States:
-        """For the cache, whose rows are not packed."""
-        heads = _attention(self.split_heads(self.query(x)), key, value, mask, causal=False)
-        return self.output(heads.reshape(x.shape))
-
-
-class _FastAddAndNorm(AddAndNorm):
-    def __init__(self, readable: AddAndNorm) -> None:
-        vars(self).update(vars(readable))
-
-    def __call__(self, x: States) -> States:
-        y = x - x.mean(axis=-1, keepdims=True)
-        y *= 1 / np.sqrt(np.vecdot(y, y)[..., None] / y.shape[-1] + self.eps)
-        y *= self.weight
-        y += self.bias
-        return y
+    def from_aligned(self, x: PerQuery) -> PerQuery:
+        return x if self.is_full else x.reshape(-1, *x.shape[2:])[self.aligned][None]
 
 
-class FastTransformer:
-    """Called like a `Transformer`, for inference only. Its outputs at padding mean nothing."""
+class PackedKernel:
+    """Attention within each of the batch's rows, for tokens that are packed into one."""
+
+    def __init__(self, queries: Packing, keys: Packing, causal: bool, kernel: FastKernel) -> None:
+        self.queries, self.keys, self.causal, self.kernel = queries, keys, causal, kernel
+
+    def __call__(
+        self,
+        query: PerQuery,
+        key: PerKey,
+        value: PerKey,
+        mask: Mask,
+        query_positions: Positions,
+        key_positions: Positions,
+    ) -> tuple[PerQuery, None]:
+        """`mask` hides padding alone, which the packings know of."""
+        query, query_positions = map(self.queries.to_aligned, (query, query_positions))
+        key, value, key_positions = map(self.keys.to_aligned, (key, value, key_positions))
+        hidden = None if self.causal else self.keys.aligned_mask
+        heads, _ = self.kernel(
+            query, key, value, hidden, query_positions, key_positions, self.causal
+        )
+        return self.queries.from_aligned(heads), None
+
+
+class FastTransformer(Transformer):
+    """A `Transformer` for inference only. Its outputs at padding mean nothing."""
 
     def __init__(self, model: Transformer, dtype: str | None = None) -> None:
-        """Takes `model` apart a layer at a time, so that the weights are never held twice."""
-        if dtype is not None:
-            raise InputError(f"NumPy multiplies in the weights' dtype only, not in {dtype}")
-        self.config = model.config
-        for stack in self.config.stacks:
-            for layer in getattr(model, stack).layers:
-                for name, part in list(vars(layer).items()):
-                    if isinstance(part, MultiHeadAttention):
-                        setattr(layer, name, FastAttention(part))
-                    elif isinstance(part, AddAndNorm):
-                        setattr(layer, name, _FastAddAndNorm(part))
-                layer.feed_forward = FastFeedForward(layer.feed_forward)
-            _tabulate(getattr(model, stack).embedding)
+        """Takes `model` apart a matrix at a time, so that the weights are never held twice."""
+        _check_dtype(dtype)
+        self.config = config = model.config
+        for stack in config.stacks:
             setattr(self, stack, getattr(model, stack))
-        if self.config.has_decoder:
-            output = model.output
+            for layer in getattr(self, stack).layers:
+                for attention in attentions(layer):
+                    attention.kernel = FastKernel(attention.kernel, config)
+                for _, module in [*layer.named_modules()]:
+                    _tune_linear_maps(module, config)
+        if config.has_decoder:
+            output: Any = model.output
             weight = output.tokens.weight.T if isinstance(output, TiedOutput) else output.weight
-            self.output = _FastOutput(weight, output.bias)
+            self.output = FastLinear(weight, output.bias)
 
-    encoder: Any
-    decoder: Any
-    __call__ = Transformer.__call__
-
-    def encode(
-        self, src: Rows, *, src_padding: Any = None, src_types: Any = None, record: object = None
-    ) -> States:
-        check_source(self.config, peek, src, src_padding, src_types)
-        source = Packing(padding_mask(src, self.config.src_pad_id, src_padding)[:, 0, 0])
-        ids = source.pack(src)
-        types = None if src_types is None else source.pack(src_types)
-        return source.unpack(self.encoder(ids, Layout(source, source), source.positions, types))
+    def encode(self, src: ndarray, *, src_padding: Any = None, src_types: Any = None) -> ndarray:
+        inputs.check_source(self.config, peek, src, src_padding, src_types)
+        padding = padding_mask(src, self.config.src_pad_id, src_padding)
+        source, positions = Packing(padding), count_positions(padding, self.config)
+        encoder = _packed(self.encoder, source, source, causal=False)
+        src, positions, src_types = map(source.pack, (src, positions, src_types))
+        return source.unpack(encoder(src, source.mask, positions, src_types))
 
     def decode(
         self,
-        tgt: Rows,
+        tgt: ndarray,
         memory: Any = None,
         src_mask: Any = None,
         *,
         tgt_padding: Any = None,
         tgt_positions: Any = None,
-        record: object = None,
-    ) -> Float[ndarray, "batch tgt_len vocab"]:
-        check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
-        check_memory(self.config, tgt, memory, src_mask)
-        target = Packing(padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)[:, 0, 0])
-        ids, positions, cross = target.pack(tgt), target.positions, None
-        if tgt_positions is not None:
-            positions = target.pack(tgt_positions)
-        if memory is not None:
-            source = Packing(src_mask[:, 0, 0])
-            memory, cross = source.pack(memory), Layout(target, source)
-        x = self.decoder(ids, Layout(target, target, causal=True), memory, cross, positions)
-        return self.output.unpacked(x, target)
+    ) -> ndarray:
+        inputs.check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
+        inputs.check_memory(self.config, tgt, memory, src_mask)
+        padding = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
+        target, positions = Packing(padding), count_positions(padding, self.config, tgt_positions)
+        source = target if src_mask is None else Packing(src_mask)
+        decoder = _packed(self.decoder, target, source, causal=True)
+        tgt, positions = map(target.pack, (tgt, positions))
+        states = decoder(tgt, target.mask, positions, source.pack(memory), source.mask)
+        return target.unpack(self.predict(states))
+
+    def trace(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        inputs.refuse_when_tuned("be traced")
+
+    def to_weights(self) -> NoReturn:
+        inputs.refuse_when_tuned("give its weights back")
 
 
 def optimize(model: Transformer, dtype: str | None = None) -> FastTransformer:
-    """A faster copy of the model for inference. BLAS has no bfloat16, so `dtype` must be None."""
-    return FastTransformer(copy.deepcopy(model), dtype)
+    """A faster copy of the model for inference. A tuned one is returned."""
+    _check_dtype(dtype)
+    return model if isinstance(model, FastTransformer) else FastTransformer(copy.deepcopy(model))
 
 
-def _tabulate(embedding: Embedding) -> None:
-    """Compute the sinusoids once and not for every token of every call, if the table is small."""
-    config, tokens = embedding.config, embedding.tokens.weight
-    if embedding.positions is None and config.max_len * config.d_model <= _LARGEST_TABLE:
-        positions = np.arange(-config.position_offset, config.max_len)
-        embedding.positions = Table(len(positions), config.d_model)
-        embedding.positions.weight = sinusoids(positions[None], config)[0].astype(tokens.dtype)
+def _check_dtype(dtype: str | None) -> None:
+    if dtype is not None:  # BLAS has no bfloat16
+        raise InputError(f"NumPy multiplies in the weights' dtype only, not in {dtype}")
 
 
-def _attention(
-    query: PerQuery, key: PerKey, value: PerKey, hidden: Mask | None, causal: bool
-) -> PerQuery:
-    """In blocks: of whole rows while those are small, then of one head's queries."""
-    heads = np.empty(query.shape, query.dtype)
-    out, query, key, value = (x.swapaxes(1, 2) for x in (heads, query, key, value))
-    rows, num_heads, queries, d_head = query.shape
-    keys, lowest = key.shape[2], np.finfo(query.dtype).min
-    query = query * (1 / math.sqrt(d_head))
-    query_step = max(_SCORES_PER_BLOCK // keys, 1)
-    head_step = max(query_step // queries, 1)
-    row_step = max(head_step // num_heads, 1)
-    if hidden is not None:
-        hidden = np.broadcast_to(hidden, (rows, 1, queries, keys))
-    for row in _slices(rows, row_step):
-        for head in _slices(num_heads, head_step):
-            for block in _slices(queries, query_step):
-                scores = query[row, head, block] @ key[row, head].swapaxes(2, 3)
-                mask = None if hidden is None else hidden[row, :, block]
-                if causal:
-                    mask = np.arange(keys) > np.arange(queries)[block, None]
-                if mask is not None:
-                    np.copyto(scores, lowest, where=mask)
-                highest = scores.max(axis=-1, keepdims=True)
-                scores -= highest
-                np.exp(scores, out=scores)
-                # Dividing after the product is less work. A blind query gets zeros.
-                scale = (highest != lowest) / scores.sum(axis=-1, keepdims=True)
-                np.multiply(scores @ value[row, head], scale, out=out[row, head, block])
-    return heads
+def _tune_linear_maps(module: Module, config: TransformerConfig) -> None:
+    """Replace a module's own. The one before a feed-forward layer's activation takes that over."""
+    activated = None
+    if isinstance(module, FeedForward):
+        activated = "gate" if config.gated_feed_forward else "hidden"
+        module.activation = np.asarray
+    for name, part in [*vars(module).items()]:
+        if isinstance(part, Linear):
+            activation = config.activation if name == activated else None
+            setattr(module, name, FastLinear(part.weight, part.bias, activation))
 
 
-def _indices(chosen: Bool[ndarray, "batch len"]) -> ndarray:
+def _packed(stack: Any, own: Packing, source: Packing, causal: bool) -> Any:
+    """The stack, for the tokens of one call."""
+    within, across = (
+        partial(PackedKernel, own, own, causal),
+        partial(PackedKernel, own, source, False),
+    )
+    layers = [with_kernels(x, self_attention=within, cross_attention=across) for x in stack.layers]
+    return replaced(stack, layers=layers)
+
+
+def _indices(chosen: Bool[ndarray, "batch len"]) -> Integer[ndarray, " tokens"]:
     """Flat indices. A batch that is all padding keeps one token, so that no array is empty."""
     indices = np.flatnonzero(chosen)
     return indices if len(indices) else np.zeros(1, int)
 
 
 def _slices(size: int, step: int) -> list[slice]:
+    step = max(step, 1)
     return [slice(start, start + step) for start in range(0, size, step)]
+
+
+def _cut(x: Values, *slices: slice) -> Values:
+    """A block of an array, whose axes of length 1 are broadcast and so stay whole."""
+    if x is None:
+        return x
+    return x[tuple(cut if n > 1 else slice(None) for cut, n in zip(slices, x.shape, strict=False))]
 
 
 def _activate(values: Float[ndarray, " size"], activation: str) -> None:

@@ -2,27 +2,15 @@
 
 from collections.abc import Callable
 
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Integer
 from numpy import ndarray
 
 from impl_numpy.attention import MultiHeadAttention
 from impl_numpy.masks import Mask
-from impl_numpy.primitives import (
-    LayerNorm,
-    Linear,
-    Module,
-    gelu,
-    gelu_tanh,
-    relu,
-    silu,
-)
+from impl_numpy.primitives import LayerNorm, Linear, Module, Part, gelu, gelu_tanh, relu, silu
 from triptych_specs.config import TransformerConfig
-from triptych_specs.tracing import Record, no_record
 
 States = Float[ndarray, "batch len d_model"]
-Memory = Float[ndarray, "batch src_len d_model"]
-SourceMask = Bool[ndarray, "batch 1 1 src_len"]
-CrossMask = Bool[ndarray, "batch 1 #len src_len"]  # that, or one with a row for each query
 
 ACTIVATIONS: dict[str, Callable[[ndarray], ndarray]] = {
     "relu": relu,
@@ -38,85 +26,77 @@ class FeedForward(Module):
     def __init__(self, config: TransformerConfig) -> None:
         d_model, d_ff, bias = config.d_model, config.d_ff, config.feed_forward_bias
         self.hidden = Linear(d_model, d_ff, bias)
-        self.activation = config.activation
+        self.activation = ACTIVATIONS[config.activation]
         self.output = Linear(d_ff, d_model, bias)
 
-    def __call__(self, x: States, record: Record = no_record) -> States:
-        hidden = self.hidden(x)
-        activation = ACTIVATIONS[self.activation](hidden)
-        return record(self, self.output(activation), hidden=hidden, activation=activation)
-
-
-class AddAndNorm(LayerNorm):
-    """The residual sum and the LayerNorm around a sublayer.
-
-    The paper has LayerNorm(x + Sublayer(x)); `norm_first` makes it x + Sublayer(LayerNorm(x)).
-    """
-
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__(config.d_model, config.layer_norm_eps)
-        self.norm_first = config.norm_first
-
-    def before(self, x: States, record: Record = no_record) -> States:
-        """The sublayer's input."""
-        return record(self, self(x)) if self.norm_first else x
-
-    def after(self, x: States, sublayer_output: States, record: Record = no_record) -> States:
-        """The next sublayer's `x`."""
-        x = x + sublayer_output
-        return x if self.norm_first else record(self, self(x))
+    def __call__(self, x: States) -> States:
+        return self.output(self.activation(self.hidden(x)))
 
 
 class EncoderLayer(Module):
-    """Self-attention, then feed-forward."""
+    """Self-attention, then feed-forward, each as LayerNorm(x + Sublayer(x)).
 
-    def __init__(self, config: TransformerConfig) -> None:
-        self.self_attention = MultiHeadAttention(config)
-        self.self_attention_norm = AddAndNorm(config)
-        self.feed_forward = FeedForward(config)
-        self.feed_forward_norm = AddAndNorm(config)
+    With `norm_first`, each is x + Sublayer(LayerNorm(x)), which trains more steadily.
+    """
 
-    def __call__(self, x: States, src_mask: Mask, record: Record = no_record) -> States:
-        h = self.self_attention_norm.before(x, record)
-        h = self.self_attention(h, h, src_mask, record)
-        x = self.self_attention_norm.after(x, h, record)
+    def __init__(
+        self,
+        config: TransformerConfig,
+        attention: Part = MultiHeadAttention,
+        feed_forward: Part = FeedForward,
+        norm: Part = LayerNorm,
+    ) -> None:
+        self.norm_first = config.norm_first
+        self.self_attention = attention(config)
+        self.self_attention_norm = norm(config)
+        self.feed_forward = feed_forward(config)
+        self.feed_forward_norm = norm(config)
 
-        h = self.feed_forward_norm.before(x, record)
-        h = self.feed_forward(h, record)
-        x = self.feed_forward_norm.after(x, h, record)
-        return record(self, x)
+    def __call__(self, x: States, mask: Mask, positions: Integer[ndarray, "#batch len"]) -> States:
+        if self.norm_first:
+            h = self.self_attention_norm(x)
+            x = x + self.self_attention(h, h, mask, positions)
+            return x + self.feed_forward(self.feed_forward_norm(x))
+
+        x = self.self_attention_norm(x + self.self_attention(x, x, mask, positions))
+        return self.feed_forward_norm(x + self.feed_forward(x))
 
 
 class DecoderLayer(Module):
     """Masked self-attention, attention to the encoder if there is one, then feed-forward."""
 
-    def __init__(self, config: TransformerConfig) -> None:
-        self.self_attention = MultiHeadAttention(config)
-        self.self_attention_norm = AddAndNorm(config)
+    def __init__(
+        self,
+        config: TransformerConfig,
+        attention: Part = MultiHeadAttention,
+        feed_forward: Part = FeedForward,
+        norm: Part = LayerNorm,
+    ) -> None:
+        self.norm_first = config.norm_first
+        self.self_attention = attention(config)
+        self.self_attention_norm = norm(config)
         if config.has_encoder:
-            self.cross_attention = MultiHeadAttention(config)
-            self.cross_attention_norm = AddAndNorm(config)
-        self.feed_forward = FeedForward(config)
-        self.feed_forward_norm = AddAndNorm(config)
+            self.cross_attention = attention(config)
+            self.cross_attention_norm = norm(config)
+        self.feed_forward = feed_forward(config)
+        self.feed_forward_norm = norm(config)
 
     def __call__(
         self,
         x: States,
-        tgt_mask: Mask,
-        memory: Memory | None,
-        src_mask: CrossMask | None,
-        record: Record = no_record,
+        mask: Mask,
+        positions: Integer[ndarray, "#batch len"],
+        memory: Float[ndarray, "batch src_len d_model"] | None,
+        src_mask: Bool[ndarray, "batch 1 #len src_len"] | None,
     ) -> States:
-        h = self.self_attention_norm.before(x, record)
-        h = self.self_attention(h, h, tgt_mask, record)
-        x = self.self_attention_norm.after(x, h, record)
+        if self.norm_first:
+            h = self.self_attention_norm(x)
+            x = x + self.self_attention(h, h, mask, positions)
+            if memory is not None:
+                x = x + self.cross_attention(self.cross_attention_norm(x), memory, src_mask)
+            return x + self.feed_forward(self.feed_forward_norm(x))
 
-        if memory is not None and src_mask is not None:
-            h = self.cross_attention_norm.before(x, record)
-            h = self.cross_attention(h, memory, src_mask, record)
-            x = self.cross_attention_norm.after(x, h, record)
-
-        h = self.feed_forward_norm.before(x, record)
-        h = self.feed_forward(h, record)
-        x = self.feed_forward_norm.after(x, h, record)
-        return record(self, x)
+        x = self.self_attention_norm(x + self.self_attention(x, x, mask, positions))
+        if memory is not None:
+            x = self.cross_attention_norm(x + self.cross_attention(x, memory, src_mask))
+        return self.feed_forward_norm(x + self.feed_forward(x))

@@ -40,3 +40,14 @@ def create_masks(
     src_mask = create_padding_mask(src, src_pad_id)
     tgt_mask = create_padding_mask(tgt, tgt_pad_id)
     return src_mask, tgt_mask | create_future_mask(tgt_mask.shape[-1])
+
+
+def padding_mask(
+    ids: Integer[ndarray, "batch len"],
+    pad_id: int | None,
+    padding: Bool[ndarray, "batch len"] | None,
+) -> Bool[ndarray, "batch 1 1 len"]:
+    """The mask for a call: from `padding` if that was given, else from the pad id."""
+    if padding is None:
+        return create_padding_mask(ids, pad_id)
+    return padding[:, None, None, :]

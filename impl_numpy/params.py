@@ -15,7 +15,7 @@ from triptych_specs.weights import Weight, Weights, checked_weights
 def load(model: Module, config: TransformerConfig, weights: Mapping[str, Weight]) -> None:
     """Give the model a copy of each weight."""
     for name, weight in checked_weights(config, weights):
-        module, attribute = _locate(model, name)
+        module, attribute = locate(model, name)
         setattr(module, attribute, weight.copy())
 
 
@@ -23,7 +23,7 @@ def export(model: Module, config: TransformerConfig) -> Weights:
     """A copy of each weight."""
     weights = {}
     for name in weight_shapes(config):
-        module, attribute = _locate(model, name)
+        module, attribute = locate(model, name)
         weights[name] = getattr(module, attribute).copy()
     return weights
 
@@ -39,7 +39,8 @@ def count(model: Module) -> ParameterCount:
     return ParameterCount(**parts)
 
 
-def _locate(model: Module, name: str) -> tuple[Module, str]:
+def locate(model: Module, name: str) -> tuple[Module, str]:
+    """The module that holds a weight, and the attribute that it is under."""
     *path, attribute = name.split(".")
     for step in path:
         model = model[int(step)] if isinstance(model, list) else getattr(model, step)

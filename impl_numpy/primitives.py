@@ -1,13 +1,15 @@
 """What PyTorch and Flax bring with them, and NumPy does not."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from numpy import ndarray
 from scipy.special import erf
 
+from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
 
 Values = Float[ndarray, "*shape"]
@@ -25,8 +27,15 @@ def loaded(weight: Values) -> Values:
     return weight
 
 
+def peek(ids: Shaped[ndarray, "..."]) -> Shaped[ndarray, "..."]:
+    """The values for the input checks. NumPy always knows them."""
+    return np.asarray(ids)
+
+
 class Module:
     """An object whose array attributes are weights, and which may hold other modules."""
+
+    __call__: Callable[..., Any]
 
     def named_modules(self, path: str = "") -> Iterator[tuple[str, "Module"]]:
         """This module and all below it. A shared one comes once under each of its paths."""
@@ -38,6 +47,9 @@ class Module:
             elif isinstance(value, list):
                 for index, module in enumerate(value):
                     yield from module.named_modules(f"{inner}.{index}")
+
+
+Part = Callable[..., Module]  # makes a module from a config
 
 
 class Table(Module):
@@ -56,15 +68,17 @@ class Linear(Module):
 
 
 class LayerNorm(Module):
-    def __init__(self, width: int, eps: float) -> None:
-        self.weight = unset(width)
-        self.bias = unset(width)
-        self.eps = eps
+    def __init__(self, config: TransformerConfig, width: int | None = None) -> None:
+        self.weight = unset(width or config.d_model)
+        self.bias = unset(len(self.weight)) if config.norm_bias else None
+        self.eps = config.layer_norm_eps
 
     def __call__(self, x: Values) -> Values:
-        mean = x.mean(axis=-1, keepdims=True)
-        variance = x.var(axis=-1, keepdims=True)  # divides by n, not n - 1
-        return (x - mean) / np.sqrt(variance + self.eps) * self.weight + self.bias
+        y = x - x.mean(axis=-1, keepdims=True)
+        variance = np.vecdot(y, y)[..., None] / x.shape[-1]  # divides by n, not n - 1
+        y /= np.sqrt(variance + self.eps)
+        y *= self.weight
+        return y if self.bias is None else y + self.bias
 
 
 def relu(x: Values) -> Values:

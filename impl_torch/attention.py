@@ -3,16 +3,15 @@
 import math
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Integer
 from torch import Tensor, nn
 
 from impl_torch.masks import Mask
 from triptych_specs.config import TransformerConfig
-from triptych_specs.tracing import Record, no_record
 
 Scores = Float[Tensor, "batch heads queries keys"]
 PerQuery = Float[Tensor, "batch queries heads d_head"]
-PerKey = Float[Tensor, "batch keys heads d_head"]
+PerKey = Float[Tensor, "batch keys kv_heads d_head"]
 
 
 def masked_softmax(scores: Scores, mask: Mask) -> Scores:
@@ -32,6 +31,24 @@ def scaled_dot_product_attention(
     return torch.einsum("bhqk,bkhd->bqhd", weights, value), weights
 
 
+class Kernel(nn.Module):
+    """The equation above as a part, which modern.py, the cache and the tuned path can replace.
+
+    A kernel is also told the positions of its queries and keys. The paper's has no use for them.
+    """
+
+    def forward(
+        self,
+        query: PerQuery,
+        key: PerKey,
+        value: PerKey,
+        mask: Mask,
+        query_positions: Integer[Tensor, "#batch queries"] | None,
+        key_positions: Integer[Tensor, "#batch keys"] | None,
+    ) -> tuple[PerQuery, Scores | None]:
+        return scaled_dot_product_attention(query, key, value, mask)
+
+
 class MultiHeadAttention(nn.Module):
     """MultiHead(Q, K, V) = Concat(head_1, ..., head_h) W_O.
 
@@ -41,10 +58,11 @@ class MultiHeadAttention(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         d_model, bias = config.d_model, config.attention_bias
-        self.num_heads = config.num_heads
+        self.d_head = config.d_head
         self.query = nn.Linear(d_model, d_model, bias)
         self.key = nn.Linear(d_model, d_model, bias)
         self.value = nn.Linear(d_model, d_model, bias)
+        self.kernel = Kernel()
         self.output = nn.Linear(d_model, d_model, bias)
 
     def forward(
@@ -52,31 +70,24 @@ class MultiHeadAttention(nn.Module):
         x: Float[Tensor, "batch queries d_model"],
         source: Float[Tensor, "batch keys d_model"],
         mask: Mask,
-        record: Record = no_record,
+        positions: Integer[Tensor, "#batch queries"] | None = None,
     ) -> Float[Tensor, "batch queries d_model"]:
-        """Let `x` attend to `source`: itself, or the encoder's output."""
-        key, value = self.project(source)
-        return self.attend(x, key, value, mask, record)
+        """Let `x` attend to `source`: to itself, with its positions, or to the encoder's output."""
+        query, key, value = self.project(x, source, positions)
+        heads, _ = self.kernel(query, key, value, mask, positions, positions)
+        return self.output(heads.flatten(2))
 
-    def project(self, source: Float[Tensor, "batch keys d_model"]) -> tuple[PerKey, PerKey]:
-        """The keys and values, which do not depend on who asks."""
-        return self.split_heads(self.key(source)), self.split_heads(self.value(source))
-
-    def attend(
+    def project(
         self,
         x: Float[Tensor, "batch queries d_model"],
-        key: PerKey,
-        value: PerKey,
-        mask: Mask,
-        record: Record = no_record,
-    ) -> Float[Tensor, "batch queries d_model"]:
-        query = self.split_heads(self.query(x))
-        heads, weights = scaled_dot_product_attention(query, key, value, mask)
-        heads = heads.reshape(x.shape)
-        y = self.output(heads)
-        return record(self, y, query=query, key=key, value=value, weights=weights, heads=heads)
+        source: Float[Tensor, "batch keys d_model"],
+        positions: Integer[Tensor, "#batch queries"] | None,
+    ) -> tuple[PerQuery, PerKey, PerKey]:
+        """Q, K and V, split into heads. This is where modern.py rotates them by position."""
+        query, key, value = self.query(x), self.key(source), self.value(source)
+        return self.split_heads(query), self.split_heads(key), self.split_heads(value)
 
     def split_heads(
-        self, x: Float[Tensor, "batch len d_model"]
+        self, x: Float[Tensor, "batch len width"]
     ) -> Float[Tensor, "batch len heads d_head"]:
-        return x.reshape(*x.shape[:2], self.num_heads, -1)
+        return x.reshape(*x.shape[:2], x.shape[2] // self.d_head, self.d_head)

@@ -4,14 +4,25 @@ import math
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Integer
+from jaxtyping import Bool, Float, Integer
 from torch import Tensor, nn
 
+from impl_torch.primitives import LayerNorm, Part
 from triptych_specs.config import Stack, TransformerConfig
-from triptych_specs.tracing import Record, no_record
 
 Ids = Integer[Tensor, "#batch len"]
 Vectors = Float[Tensor, "#batch len d_model"]
+
+
+def count_positions(
+    padding: Bool[Tensor, "batch 1 1 len"], config: TransformerConfig, given: Ids | None = None
+) -> Ids:
+    """Each token's position: 0, 1, 2 and so on, unless others were given."""
+    if given is not None:
+        return torch.as_tensor(given).long()
+    if config.positions_skip_padding:
+        return ((~padding[:, 0, 0]).cumsum(dim=1) - 1).clamp(min=0)
+    return torch.arange(padding.shape[-1], device=padding.device)[None]
 
 
 def sinusoids(positions: Ids, config: TransformerConfig) -> Vectors:
@@ -33,7 +44,7 @@ def look_up(table: Float[Tensor, "rows d_model"], ids: Ids) -> Vectors:
 class Embedding(nn.Module):
     """A stack's input: scaled tokens, plus positions, plus segment types."""
 
-    def __init__(self, config: TransformerConfig, stack: Stack) -> None:
+    def __init__(self, config: TransformerConfig, stack: Stack, norm: Part = LayerNorm) -> None:
         super().__init__()
         d_model, rows = config.d_model, config.position_offset + config.max_len
         num_types = config.type_vocab_size if stack == "encoder" else 0
@@ -41,25 +52,17 @@ class Embedding(nn.Module):
         self.tokens = nn.Embedding(config.vocab_size(stack), d_model)
         self.positions = nn.Embedding(rows, d_model) if config.positions == "learned" else None
         self.types = nn.Embedding(num_types, d_model) if num_types else None
-        self.norm = nn.LayerNorm(d_model, config.layer_norm_eps) if config.embedding_norm else None
+        self.norm = norm(config) if config.embedding_norm else None
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(
-        self,
-        ids: Ids,
-        positions: Ids | None = None,
-        types: Ids | None = None,
-        record: Record = no_record,
-    ) -> Float[Tensor, "batch len d_model"]:
+    def forward(self, ids: Ids, positions: Ids, types: Ids | None = None) -> Vectors:
         x = look_up(self.tokens.weight, ids)
         if self.config.scale_embeddings:
             x = x * math.sqrt(self.config.d_model)
 
-        if positions is None:
-            positions = torch.arange(x.shape[1], device=x.device)[None]
-        if self.positions is None:
-            x = x + sinusoids(torch.as_tensor(positions), self.config).to(x.dtype)
-        else:
+        if self.config.positions.startswith("sinusoidal"):
+            x = x + sinusoids(positions, self.config).to(x.dtype)
+        elif self.positions is not None:
             x = x + look_up(self.positions.weight[self.config.position_offset :], positions)
 
         if self.types is not None:
@@ -67,7 +70,7 @@ class Embedding(nn.Module):
             x = x + look_up(self.types.weight, types)
         if self.norm is not None:
             x = self.norm(x)
-        return record(self, self.dropout(x))
+        return self.dropout(x)
 
 
 class TiedOutput(nn.Module):

@@ -1,72 +1,34 @@
-"""The tuned path: the readable stacks and layers, with faster parts put in.
+"""The tuned path: the readable stacks and layers, with faster linear maps and a faster kernel.
 
-- Padding is taken out, so that only attention ever sees the batch as rows.
-- Attention never holds all of its scores, so memory grows linearly with length.
+- Padding is taken out, so that only attention's kernel ever sees the batch as rows.
+- The kernel never holds all of its scores, so memory grows linearly with length.
 - Matrices are packed once into the layout that oneDNN multiplies fastest.
 """
 
 import copy
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float, Integer, Shaped
 from torch import Tensor, nn
 
 from impl_torch import onednn
-from impl_torch.attention import MultiHeadAttention, PerKey, PerQuery
-from impl_torch.embeddings import Embedding, TiedOutput, sinusoids
-from impl_torch.layers import ACTIVATIONS, FeedForward, States
-from impl_torch.masks import Mask
-from impl_torch.model import Transformer, padding_mask, peek
-from triptych_specs.inputs import check_memory, check_product_dtype, check_source, check_target
+from impl_torch.attention import Kernel, PerKey, PerQuery
+from impl_torch.embeddings import TiedOutput, count_positions
+from impl_torch.layers import ACTIVATIONS, FeedForward
+from impl_torch.masks import Mask, padding_mask
+from impl_torch.model import Transformer
+from impl_torch.primitives import peek, without_gradient
+from triptych_specs import inputs
+from triptych_specs.config import TransformerConfig
+from triptych_specs.parts import attentions, replaced, with_kernels
 
-Rows = Shaped[Tensor, "batch len ..."]
-Packed = Shaped[Tensor, "1 tokens ..."]
+Positions = Integer[Tensor, "#batch len"] | None
+Values = TypeVar("Values", Tensor, Tensor | None)
 
-_LARGEST_TABLE = 1 << 23
-
-
-class Packing:
-    """Moves a batch's real tokens between its rows and one long row without padding."""
-
-    def __init__(self, padding: Bool[Tensor, "batch len"]) -> None:
-        self.shape, self.is_full = padding.shape, not padding.any()
-        lengths = (~padding).sum(dim=1, keepdim=True)
-        columns = torch.arange(max(int(lengths.max()), 1), device=padding.device)
-        # For attention, each row's tokens move to its start: then padding is always in the future.
-        self.visible = columns < lengths
-        self.real, self.aligned = _indices(~padding), _indices(self.visible)
-        starts = lengths.cumsum(dim=0) - lengths
-        self.spread = (starts + columns).clamp(max=len(self.real) - 1).flatten()
-        self.positions = (self.real % self.shape[1])[None]
-
-    def pack(self, x: Rows) -> Packed:
-        return self._take(x.flatten(0, 1), self.real)[None]
-
-    def unpack(self, x: Packed) -> Rows:
-        """With zeros where the padding was."""
-        if self.is_full:
-            return x[0].unflatten(0, self.shape)
-        rows = x.new_zeros(self.shape.numel(), *x.shape[2:])
-        return rows.index_copy_(0, self.real, x[0]).unflatten(0, self.shape)
-
-    def to_aligned(self, x: Packed) -> Rows:
-        return self._take(x[0], self.spread).unflatten(0, self.visible.shape)
-
-    def from_aligned(self, x: Rows) -> Packed:
-        return self._take(x.flatten(0, 1), self.aligned)[None]
-
-    def _take(self, x: Tensor, indices: Tensor) -> Tensor:
-        return x if self.is_full else x.index_select(0, indices)
-
-
-class Layout(NamedTuple):
-    """Goes through the readable layers in place of a mask."""
-
-    queries: Packing
-    keys: Packing
-    causal: bool = False
+_SCORES_PER_BLOCK, _LEAST_QUERIES = 1 << 20, 32
 
 
 class FastLinear(nn.Module):
@@ -78,140 +40,229 @@ class FastLinear(nn.Module):
         super().__init__()
         self.dtype = getattr(torch, dtype) if dtype else weight.dtype
         self.activation = activation
-        self.is_packed = weight.is_cpu and onednn.works(self.dtype)
-        weight = weight.detach().to(self.dtype)
-        self.weight = onednn.pack(weight) if self.is_packed else weight
+        self.weight = onednn.packed(weight.detach().to(self.dtype))
         self.bias = None if bias is None else bias.detach().to(self.dtype)
 
     def forward(self, x: Float[Tensor, "*rows d_in"]) -> Float[Tensor, "*rows d_out"]:
+        if not x.numel():
+            return x.new_empty(*x.shape[:-1], len(self.weight))
         factors = x.to(self.dtype), self.weight, self.bias
-        if self.is_packed:
+        if self.weight.is_mkldnn:
             return onednn.linear(*factors, self.activation).to(x.dtype)
         y = F.linear(*factors).to(x.dtype)
         return y if self.activation is None else ACTIVATIONS[self.activation](y)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A packed matrix cannot be copied or pickled, and suits one kind of CPU only."""
+        return vars(self) | {"weight": self.weight.to_dense()}
 
-class FastFeedForward(nn.Module):
-    def __init__(self, readable: FeedForward, dtype: str | None) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"weight": onednn.packed(state["weight"])})
+
+
+class FastKernel(Kernel):
+    """PyTorch's fused kernel. Scores that it cannot adjust go to the readable one, in blocks."""
+
+    def __init__(self, readable: Kernel, config: TransformerConfig) -> None:
         super().__init__()
-        hidden, output = readable.hidden, readable.output
-        self.hidden = FastLinear(hidden.weight, hidden.bias, dtype, readable.activation)
-        self.output = FastLinear(output.weight, output.bias, dtype)
+        self.readable = readable if config.adjusts_scores else None
+        self.scale = config.attention_scale
 
-    def forward(self, x: States, record: object = None) -> States:
-        return self.output(self.hidden(x))
+    def forward(
+        self,
+        query: PerQuery,
+        key: PerKey,
+        value: PerKey,
+        mask: Mask | None,
+        query_positions: Positions,
+        key_positions: Positions,
+        causal: bool = False,
+    ) -> tuple[PerQuery, None]:
+        """With `causal`, the future is hidden and there is no mask."""
+        if self.readable is None:
+            query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
+            visible = None if mask is None else ~mask
+            heads = F.scaled_dot_product_attention(
+                query, key, value, visible, is_causal=causal, scale=self.scale, enable_gqa=True
+            )
+            return heads.swapaxes(1, 2), None
+
+        (batch, queries, num_heads, _), keys, blocks = query.shape, key.shape[1], []
+        step = max(_SCORES_PER_BLOCK // (batch * num_heads * keys), _LEAST_QUERIES)
+        index = torch.arange(max(queries, keys), device=query.device)
+        for block in (
+            slice(start, min(start + step, queries)) for start in range(0, queries, step)
+        ):
+            hidden = ((index[:keys] > index[block, None]) & causal)[None, None]
+            hidden = hidden if mask is None else mask.expand(-1, 1, queries, keys)[:, :, block]
+            positions = None if query_positions is None else query_positions[:, block]
+            heads, _ = self.readable(query[:, block], key, value, hidden, positions, key_positions)
+            blocks.append(heads)
+        return torch.cat(blocks, dim=1), None
 
 
-class FastAttention(MultiHeadAttention):
-    def __init__(self, readable: MultiHeadAttention, dtype: str | None) -> None:
-        nn.Module.__init__(self)
-        self.num_heads = readable.num_heads
-        for name in ("query", "key", "value", "output"):
-            linear = getattr(readable, name)
-            setattr(self, name, FastLinear(linear.weight, linear.bias, dtype))
+class Packing:
+    """Moves a batch's real tokens between its rows and one long row. Without padding they stay."""
 
-    def forward(self, x: Packed, source: Packed, mask: Any, record: object = None) -> Packed:
-        queries, keys, causal = mask
-        query = queries.to_aligned(self.split_heads(self.query(x)))
-        key, value = map(keys.to_aligned, self.project(source))
-        visible = None if causal or keys.is_full else keys.visible[:, None, None, :]
-        heads = queries.from_aligned(_attention(query, key, value, visible, causal))
-        return self.output(heads.reshape(x.shape))
+    def __init__(self, padding: Bool[Tensor, "batch 1 1 len"]) -> None:
+        real = ~padding[:, 0, 0]
+        self.shape, self.is_full = real.shape, bool(real.all())
+        self.mask, self.aligned_mask = padding, None
+        if self.is_full:
+            return
+        # For attention, each row's tokens move to its start: then padding is always in the future.
+        lengths = real.sum(dim=1, keepdim=True)
+        columns = torch.arange(max(int(lengths.max()), 1), device=real.device)
+        self.real, self.aligned = _indices(real), _indices(columns < lengths)
+        self.spread = (lengths.cumsum(dim=0) - lengths + columns).clamp(max=len(self.real) - 1)
+        self.mask = padding.flatten()[self.real][None, None, None]
+        self.aligned_mask = (columns >= lengths)[:, None, None]
 
-    def attend(
-        self, x: States, key: PerKey, value: PerKey, mask: Mask, record: object = None
-    ) -> States:
-        """For the cache, whose rows are not packed."""
-        heads = _attention(self.split_heads(self.query(x)), key, value, ~mask, causal=False)
-        return self.output(heads.reshape(x.shape))
+    def pack(self, x: Values) -> Values:
+        if self.is_full or x is None:
+            return x
+        rows = torch.as_tensor(x).expand(*self.shape, *x.shape[2:])
+        return rows.flatten(0, 1).index_select(0, self.real)[None]
+
+    def unpack(self, x: Shaped[Tensor, "1 tokens width"]) -> Shaped[Tensor, "batch len width"]:
+        """With zeros where the padding was."""
+        if self.is_full:
+            return x
+        rows = x.new_zeros(self.shape.numel(), x.shape[2])
+        return rows.index_copy_(0, self.real, x[0]).unflatten(0, self.shape)
+
+    def to_aligned(self, x: Values) -> Values:
+        if self.is_full or x is None:
+            return x
+        return x[0].index_select(0, self.spread.flatten()).unflatten(0, self.spread.shape)
+
+    def from_aligned(self, x: PerQuery) -> PerQuery:
+        return x if self.is_full else x.flatten(0, 1).index_select(0, self.aligned)[None]
 
 
-class FastTransformer:
-    """Called like a `Transformer`, for inference only. Its outputs at padding mean nothing."""
+class PackedKernel:
+    """Attention within each of the batch's rows, for tokens that are packed into one."""
+
+    def __init__(self, queries: Packing, keys: Packing, causal: bool, kernel: FastKernel) -> None:
+        self.queries, self.keys, self.causal, self.kernel = queries, keys, causal, kernel
+
+    def __call__(
+        self,
+        query: PerQuery,
+        key: PerKey,
+        value: PerKey,
+        mask: Mask,
+        query_positions: Positions,
+        key_positions: Positions,
+    ) -> tuple[PerQuery, None]:
+        """`mask` hides padding alone, which the packings know of."""
+        query, query_positions = map(self.queries.to_aligned, (query, query_positions))
+        key, value, key_positions = map(self.keys.to_aligned, (key, value, key_positions))
+        hidden = None if self.causal else self.keys.aligned_mask
+        heads, _ = self.kernel(
+            query, key, value, hidden, query_positions, key_positions, self.causal
+        )
+        return self.queries.from_aligned(heads), None
+
+
+class FastTransformer(Transformer):
+    """A `Transformer` for inference only. Its outputs at padding mean nothing."""
 
     def __init__(self, model: Transformer, dtype: str | None = None) -> None:
-        """Takes `model` apart a layer at a time, so that the weights are never held twice."""
-        check_product_dtype(dtype)
-        self.config = model.eval().requires_grad_(False).config
-        for stack in self.config.stacks:
-            for layer in getattr(model, stack).layers:
-                for name, part in list(layer.named_children()):
-                    if isinstance(part, MultiHeadAttention):
-                        setattr(layer, name, FastAttention(part, dtype))
-                layer.feed_forward = FastFeedForward(layer.feed_forward, dtype)
-            _tabulate(getattr(model, stack).embedding)
+        """Takes `model` apart a matrix at a time, so that the weights are never held twice."""
+        inputs.check_product_dtype(dtype)
+        nn.Module.__init__(self)
+        config = model.requires_grad_(False).config
+        self.config, self.products = config, dtype
+        for stack in config.stacks:
             setattr(self, stack, getattr(model, stack))
-        if self.config.has_decoder:
-            output = model.output
+            for layer in getattr(self, stack).layers:
+                for attention in attentions(layer):
+                    attention.kernel = FastKernel(attention.kernel, config)
+                for module in [*layer.modules()]:
+                    _tune_linear_maps(module, config, dtype)
+        if config.has_decoder:
+            output: Any = model.output
             weight = output.tokens.weight if isinstance(output, TiedOutput) else output.weight
             self.output = FastLinear(weight, output.bias, dtype)
+        self.eval()
 
-    encoder: nn.Module
-    decoder: nn.Module
-    __call__ = Transformer.forward
+    def encode(self, src: Tensor, *, src_padding: Any = None, src_types: Any = None) -> Tensor:
+        inputs.check_source(self.config, peek, src, src_padding, src_types)
+        padding = padding_mask(src, self.config.src_pad_id, src_padding)
+        source, positions = Packing(padding), count_positions(padding, self.config)
+        encoder = _packed(self.encoder, source, source, causal=False)
+        src, positions, src_types = map(source.pack, (src, positions, src_types))
+        return without_gradient(source.unpack(encoder(src, source.mask, positions, src_types)))
 
-    @torch.no_grad()
-    def encode(
-        self, src: Rows, *, src_padding: Any = None, src_types: Any = None, record: object = None
-    ) -> States:
-        check_source(self.config, peek, src, src_padding, src_types)
-        source = Packing(padding_mask(src, self.config.src_pad_id, src_padding)[:, 0, 0])
-        ids = source.pack(torch.as_tensor(src))
-        types = None if src_types is None else source.pack(torch.as_tensor(src_types))
-        return source.unpack(self.encoder(ids, Layout(source, source), source.positions, types))
-
-    @torch.no_grad()
     def decode(
         self,
-        tgt: Rows,
+        tgt: Tensor,
         memory: Any = None,
         src_mask: Any = None,
         *,
         tgt_padding: Any = None,
         tgt_positions: Any = None,
-        record: object = None,
-    ) -> Float[Tensor, "batch tgt_len vocab"]:
-        check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
-        check_memory(self.config, tgt, memory, src_mask)
-        target = Packing(padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)[:, 0, 0])
-        ids, positions, cross = target.pack(torch.as_tensor(tgt)), target.positions, None
-        if tgt_positions is not None:
-            positions = target.pack(torch.as_tensor(tgt_positions))
-        if memory is not None:
-            source = Packing(src_mask[:, 0, 0])
-            memory, cross = source.pack(memory), Layout(target, source)
-        x = self.decoder(ids, Layout(target, target, causal=True), memory, cross, positions)
-        return target.unpack(self.output(x))
+    ) -> Tensor:
+        inputs.check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
+        inputs.check_memory(self.config, tgt, memory, src_mask)
+        padding = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
+        target, positions = Packing(padding), count_positions(padding, self.config, tgt_positions)
+        source = target if src_mask is None else Packing(src_mask)
+        decoder = _packed(self.decoder, target, source, causal=True)
+        tgt, positions = map(target.pack, (tgt, positions))
+        memory = None if memory is None else source.pack(memory.as_subclass(Tensor).detach())
+        states = decoder(tgt, target.mask, positions, memory, source.mask)
+        return without_gradient(target.unpack(self.predict(states)))
+
+    def trace(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        inputs.refuse_when_tuned("be traced")
+
+    def to_weights(self) -> NoReturn:
+        inputs.refuse_when_tuned("give its weights back")
+
+    def parameters(self, recurse: bool = True) -> NoReturn:
+        inputs.refuse_when_tuned("be differentiated")
+
+    def train(self, mode: bool = True) -> Self:
+        return inputs.refuse_when_tuned("be trained") if mode else super().train(False)
 
 
 def optimize(model: Transformer, dtype: str | None = None) -> FastTransformer:
-    """A faster copy of the model for inference, on the model's device.
+    """A faster copy of the model for inference, on the model's device. A tuned one is returned.
 
     With `dtype="bfloat16"` the linear maps multiply in that, and the result no longer agrees to
     float32's tolerance.
     """
+    if isinstance(model, FastTransformer):
+        inputs.check_tuned_alike(model.products, dtype)
+        return model
     return FastTransformer(copy.deepcopy(model), dtype)
 
 
-def _tabulate(embedding: Embedding) -> None:
-    """Compute the sinusoids once and not for every token of every call, if the table is small."""
-    config, tokens = embedding.config, embedding.tokens.weight
-    if embedding.positions is None and config.max_len * config.d_model <= _LARGEST_TABLE:
-        positions = torch.arange(-config.position_offset, config.max_len, device=tokens.device)
-        table = sinusoids(positions[None], config)[0].to(tokens.dtype)
-        embedding.positions = nn.Embedding.from_pretrained(table)
+def _tune_linear_maps(module: nn.Module, config: TransformerConfig, dtype: str | None) -> None:
+    """Replace a module's own. The one before a feed-forward layer's activation takes that over."""
+    activated = None
+    if isinstance(module, FeedForward):
+        activated = "gate" if config.gated_feed_forward else "hidden"
+        module.activation = nn.Identity()
+    for name, part in [*module.named_children()]:
+        if isinstance(part, nn.Linear):
+            activation = config.activation if name == activated else None
+            setattr(module, name, FastLinear(part.weight, part.bias, dtype, activation))
 
 
-def _attention(
-    query: PerQuery, key: PerKey, value: PerKey, visible: Mask | None, causal: bool
-) -> PerQuery:
-    """PyTorch's kernel works in blocks, gives a blind query zeros, and reads True as visible."""
-    query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
-    heads = F.scaled_dot_product_attention(query, key, value, visible, is_causal=causal)
-    return heads.swapaxes(1, 2)
+def _packed(stack: Any, own: Packing, source: Packing, causal: bool) -> Any:
+    """The stack, for the tokens of one call."""
+    within, across = (
+        partial(PackedKernel, own, own, causal),
+        partial(PackedKernel, own, source, False),
+    )
+    layers = [with_kernels(x, self_attention=within, cross_attention=across) for x in stack.layers]
+    return replaced(stack, layers=layers)
 
 
-def _indices(chosen: Bool[Tensor, "batch len"]) -> Tensor:
+def _indices(chosen: Bool[Tensor, "batch len"]) -> Integer[Tensor, " tokens"]:
     """Flat indices. A batch that is all padding keeps one token, so that no array is empty."""
     indices = chosen.flatten().nonzero()[:, 0]
     return indices if len(indices) else indices.new_zeros(1)

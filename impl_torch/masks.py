@@ -38,3 +38,12 @@ def create_masks(
     src_mask = create_padding_mask(src, src_pad_id)
     tgt_mask = create_padding_mask(tgt, tgt_pad_id)
     return src_mask, tgt_mask | create_future_mask(tgt_mask.shape[-1], tgt_mask.device)
+
+
+def padding_mask(
+    ids: Integer[Tensor, "batch len"], pad_id: int | None, padding: Bool[Tensor, "batch len"] | None
+) -> Bool[Tensor, "batch 1 1 len"]:
+    """The mask for a call: from `padding` if that was given, else from the pad id."""
+    if padding is None:
+        return create_padding_mask(ids, pad_id)
+    return torch.as_tensor(padding)[:, None, None, :]

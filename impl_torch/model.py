@@ -3,27 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-import numpy as np
-import torch
-from jaxtyping import Bool, Float, Integer, Shaped
+from jaxtyping import Bool, Float, Integer
 from torch import Tensor, nn
 
-from impl_torch import params
-from impl_torch.embeddings import Embedding, Ids, TiedOutput
-from impl_torch.layers import CrossMask, DecoderLayer, EncoderLayer, Memory, SourceMask, States
-from impl_torch.masks import Mask, create_future_mask, create_padding_mask
-from impl_torch.primitives import initialize, unallocated
+from impl_torch import modern, params
+from impl_torch.embeddings import Embedding, TiedOutput, count_positions
+from impl_torch.layers import DecoderLayer, EncoderLayer, States
+from impl_torch.masks import Mask, create_future_mask, padding_mask
+from impl_torch.primitives import initialize, peek, unallocated
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount
 from triptych_specs.inputs import check_call, check_memory, check_source, check_target
-from triptych_specs.tracing import Record, Recorder, no_record
+from triptych_specs.tracing import trace_call
 from triptych_specs.weights import Weight, Weights
-
-SourceIds = Integer[Tensor, "batch src_len"]
-TargetIds = Integer[Tensor, "batch tgt_len"]
-SourcePadding = Bool[Tensor, "batch src_len"]
-TargetPadding = Bool[Tensor, "batch tgt_len"]
-Logits = Float[Tensor, "batch tgt_len vocab"]
 
 
 class Encoder(nn.Module):
@@ -31,23 +23,21 @@ class Encoder(nn.Module):
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        d_model, depth = config.d_model, config.num_encoder_layers
-        self.embedding = Embedding(config, "encoder")
-        self.layers = nn.ModuleList(EncoderLayer(config) for _ in range(depth))
-        self.norm = nn.LayerNorm(d_model, config.layer_norm_eps) if config.final_norm else None
+        self.embedding = Embedding(config, "encoder", modern.make_norm)
+        self.layers = nn.ModuleList(modern.make_layers(EncoderLayer, config, "encoder"))
+        self.norm = modern.make_norm(config) if config.final_norm else None
 
     def forward(
         self,
-        src: Ids,
-        src_mask: Mask,
-        positions: Ids | None = None,
-        types: Ids | None = None,
-        record: Record = no_record,
+        src: Integer[Tensor, "batch len"],
+        mask: Mask,
+        positions: Integer[Tensor, "#batch len"],
+        types: Integer[Tensor, "batch len"] | None = None,
     ) -> States:
-        x = self.embedding(src, positions, types, record)
+        x = self.embedding(src, positions, types)
         for layer in self.layers:
-            x = layer(x, src_mask, record)
-        return record(self, x if self.norm is None else self.norm(x))
+            x = layer(x, mask, positions)
+        return x if self.norm is None else self.norm(x)
 
 
 class Decoder(nn.Module):
@@ -55,24 +45,22 @@ class Decoder(nn.Module):
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        d_model, depth = config.d_model, config.num_decoder_layers
-        self.embedding = Embedding(config, "decoder")
-        self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(depth))
-        self.norm = nn.LayerNorm(d_model, config.layer_norm_eps) if config.final_norm else None
+        self.embedding = Embedding(config, "decoder", modern.make_norm)
+        self.layers = nn.ModuleList(modern.make_layers(DecoderLayer, config, "decoder"))
+        self.norm = modern.make_norm(config) if config.final_norm else None
 
     def forward(
         self,
-        tgt: Ids,
-        tgt_mask: Mask,
-        memory: Memory | None,
-        src_mask: CrossMask | None,
-        positions: Ids | None = None,
-        record: Record = no_record,
+        tgt: Integer[Tensor, "batch len"],
+        mask: Mask,
+        positions: Integer[Tensor, "#batch len"],
+        memory: Float[Tensor, "batch src_len d_model"] | None,
+        src_mask: Bool[Tensor, "batch 1 #len src_len"] | None,
     ) -> States:
-        x = self.embedding(tgt, positions, None, record)
+        x = self.embedding(tgt, positions)
         for layer in self.layers:
-            x = layer(x, tgt_mask, memory, src_mask, record)
-        return record(self, x if self.norm is None else self.norm(x))
+            x = layer(x, mask, positions, memory, src_mask)
+        return x if self.norm is None else self.norm(x)
 
 
 class Transformer(nn.Module):
@@ -88,78 +76,75 @@ class Transformer(nn.Module):
             if config.shares_token_table:
                 self.decoder.embedding.tokens = self.encoder.embedding.tokens
             vocab, bias = config.vocab_size("decoder"), config.output_bias
-            self.output = (
-                nn.Linear(config.d_model, vocab, bias)
-                if config.tie_embeddings == "none"
-                else TiedOutput(self.decoder.embedding.tokens, bias)
+            self.output: nn.Module = (
+                TiedOutput(self.decoder.embedding.tokens, bias)
+                if config.ties_output
+                else nn.Linear(config.d_model, vocab, bias)
             )
         initialize(self)
 
     def forward(
         self,
-        src: SourceIds | None = None,
-        tgt: TargetIds | None = None,
+        src: Integer[Tensor, "batch src_len"] | None = None,
+        tgt: Integer[Tensor, "batch tgt_len"] | None = None,
         *,
-        src_padding: SourcePadding | None = None,
-        tgt_padding: TargetPadding | None = None,
-        src_types: SourceIds | None = None,
-        tgt_positions: TargetIds | None = None,
-        record: Record = no_record,
-    ) -> Logits | Memory:
+        src_padding: Bool[Tensor, "batch src_len"] | None = None,
+        tgt_padding: Bool[Tensor, "batch tgt_len"] | None = None,
+        src_types: Integer[Tensor, "batch src_len"] | None = None,
+        tgt_positions: Integer[Tensor, "batch tgt_len"] | None = None,
+    ) -> Float[Tensor, "batch tgt_len vocab"] | Float[Tensor, "batch src_len d_model"]:
         """Logits for the token after each of `tgt`; without a decoder, the encoder's states.
 
         `src_padding` and `tgt_padding` (True means padding) take the place of the config's pad ids.
-        `record` is for `trace` alone.
         """
-        source = {"src_padding": src_padding, "src_types": src_types}
-        target = {"tgt_padding": tgt_padding, "tgt_positions": tgt_positions}
-        check_call(self.config, src, tgt, **source, **target)
+        check_call(self.config, src, tgt, src_padding, tgt_padding, src_types, tgt_positions)
         memory = src_mask = None
         if src is not None:
-            memory = self.encode(src, **source, record=record)
             src_mask = padding_mask(src, self.config.src_pad_id, src_padding)
-            if tgt is None:
-                return memory
-        assert tgt is not None
-        return self.decode(tgt, memory, src_mask, **target, record=record)
+            memory = self.encode(src, src_padding=src_padding, src_types=src_types)
+        if tgt is None:
+            assert memory is not None
+            return memory
+        return self.decode(
+            tgt, memory, src_mask, tgt_padding=tgt_padding, tgt_positions=tgt_positions
+        )
 
     def encode(
         self,
-        src: SourceIds,
+        src: Integer[Tensor, "batch src_len"],
         *,
-        src_padding: SourcePadding | None = None,
-        src_types: SourceIds | None = None,
-        record: Record = no_record,
-    ) -> Memory:
-        """The encoder's states."""
+        src_padding: Bool[Tensor, "batch src_len"] | None = None,
+        src_types: Integer[Tensor, "batch src_len"] | None = None,
+    ) -> Float[Tensor, "batch src_len d_model"]:
+        """The encoder's states, which the decoder calls its memory."""
         check_source(self.config, peek, src, src_padding, src_types)
-        src_mask = padding_mask(src, self.config.src_pad_id, src_padding)
-        return self.encoder(src, src_mask, None, src_types, record)
+        padding = padding_mask(src, self.config.src_pad_id, src_padding)
+        return self.encoder(src, padding, count_positions(padding, self.config), src_types)
 
     def decode(
         self,
-        tgt: TargetIds,
-        memory: Memory | None = None,
-        src_mask: SourceMask | None = None,
+        tgt: Integer[Tensor, "batch tgt_len"],
+        memory: Float[Tensor, "batch src_len d_model"] | None = None,
+        src_mask: Bool[Tensor, "batch 1 1 src_len"] | None = None,
         *,
-        tgt_padding: TargetPadding | None = None,
-        tgt_positions: TargetIds | None = None,
-        record: Record = no_record,
-    ) -> Logits:
+        tgt_padding: Bool[Tensor, "batch tgt_len"] | None = None,
+        tgt_positions: Integer[Tensor, "batch tgt_len"] | None = None,
+    ) -> Float[Tensor, "batch tgt_len vocab"]:
         """Logits, given the encoder's states and the source's padding mask."""
         check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
         check_memory(self.config, tgt, memory, src_mask)
-        tgt_mask = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
-        tgt_mask = tgt_mask | create_future_mask(tgt.shape[1], tgt_mask.device)
-        return self.output(self.decoder(tgt, tgt_mask, memory, src_mask, tgt_positions, record))
+        padding = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
+        mask = padding | create_future_mask(tgt.shape[1], padding.device)
+        positions = count_positions(padding, self.config, tgt_positions)
+        return self.predict(self.decoder(tgt, mask, positions, memory, src_mask))
 
-    def trace(
-        self, src: SourceIds | None = None, tgt: TargetIds | None = None, **keywords: Any
-    ) -> dict[str, Float[Tensor, "..."]]:
+    def predict(self, states: States) -> Float[Tensor, "batch len vocab"]:
+        """The top of figure 1: from the decoder's states to logits."""
+        return modern.adjust_logits(self.output(states), self.config)
+
+    def trace(self, src: Any = None, tgt: Any = None, **keywords: Any) -> dict[str, Tensor]:
         """Every intermediate value of a call, by name, in the order computed."""
-        recorder = Recorder(self.named_modules())
-        output = self(src, tgt, **keywords, record=recorder)
-        return recorder.values | {"output": output}
+        return trace_call(self, src, tgt, **keywords)
 
     @classmethod
     def from_weights(cls, config: TransformerConfig, weights: Mapping[str, Weight]) -> Self:
@@ -178,19 +163,3 @@ def count_parameters(config: TransformerConfig) -> ParameterCount:
     """Count this implementation's parameters without allocating them."""
     with unallocated():
         return params.count(Transformer(config))
-
-
-def padding_mask(
-    ids: Integer[Tensor, "batch len"], pad_id: int | None, padding: Bool[Tensor, "batch len"] | None
-) -> Bool[Tensor, "batch 1 1 len"]:
-    """The mask for a call: from `padding` if that was given, else from the pad id."""
-    if padding is None:
-        return create_padding_mask(ids, pad_id)
-    return torch.as_tensor(padding)[:, None, None, :]
-
-
-def peek(ids: Shaped[Tensor, "..."]) -> Shaped[np.ndarray, "..."] | None:
-    """The values for the input checks, unless they are not known yet."""
-    if torch.compiler.is_compiling() or getattr(ids, "is_meta", False):
-        return None
-    return np.array(ids.tolist())  # .numpy() fails under torch.func.grad

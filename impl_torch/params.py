@@ -15,7 +15,7 @@ from triptych_specs.weights import Weight, Weights, checked_weights
 def load(model: nn.Module, config: TransformerConfig, weights: Mapping[str, Weight]) -> None:
     """Give the model a copy of each weight."""
     for name, weight in checked_weights(config, weights):
-        module, attribute = _locate(model, name)
+        module, attribute = locate(model, name)
         # nn.Linear keeps its matrix as (out, in).
         weight = weight.T if isinstance(module, nn.Linear) else weight
         setattr(module, attribute, nn.Parameter(torch.from_numpy(weight.copy())))
@@ -25,7 +25,7 @@ def export(model: nn.Module, config: TransformerConfig) -> Weights:
     """A copy of each weight."""
     weights = {}
     for name in weight_shapes(config):
-        module, attribute = _locate(model, name)
+        module, attribute = locate(model, name)
         weight = getattr(module, attribute).numpy(force=True)
         weights[name] = (weight.T if isinstance(module, nn.Linear) else weight).copy()
     return weights
@@ -39,6 +39,7 @@ def count(model: nn.Module) -> ParameterCount:
     return ParameterCount(**parts)
 
 
-def _locate(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+def locate(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module that holds a weight, and the attribute that it is under."""
     path, _, attribute = name.rpartition(".")
     return model.get_submodule(path), attribute

@@ -1,11 +1,30 @@
 """What PyTorch's own layers need, where their defaults do not suit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from jaxtyping import Shaped
+from torch import Tensor, nn
+
+from triptych_specs.config import TransformerConfig
+from triptych_specs.inputs import refuse_when_tuned
+
+Part = Callable[..., nn.Module]  # makes a module from a config
+
+
+class LayerNorm(nn.LayerNorm):
+    def __init__(self, config: TransformerConfig, width: int | None = None) -> None:
+        super().__init__(width or config.d_model, config.layer_norm_eps, bias=config.norm_bias)
+
+
+def peek(ids: Shaped[Tensor, "..."]) -> Shaped[np.ndarray, "..."] | None:
+    """The values for the input checks, unless they are not known yet."""
+    if torch.compiler.is_compiling() or getattr(ids, "is_meta", False):
+        return None
+    return np.array(ids.tolist())  # .numpy() fails under torch.func.grad
 
 
 @contextmanager
@@ -25,6 +44,29 @@ def initialize(model: nn.Module) -> None:
             nn.init.xavier_uniform_(module.weight)
             if module.bias is not None:
                 nn.init.zeros_(module.bias)
+
+
+def without_gradient(result: Tensor) -> Tensor:
+    """A tuned model's result. Where a gradient may be expected, `backward` says what to do."""
+    return result.as_subclass(_Untracked) if torch.is_grad_enabled() else result
+
+
+class _Untracked(Tensor):
+    """It is shown, copied and saved as the ordinary tensor that it is in all else."""
+
+    def backward(self, *arguments: Any, **keywords: Any) -> None:
+        if not self.requires_grad:
+            refuse_when_tuned("be differentiated")
+        super().backward(*arguments, **keywords)
+
+    def __repr__(self, **options: Any) -> str:
+        return repr(self.as_subclass(Tensor))
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.as_subclass(Tensor).__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
 
 class _SkipInitializers(torch.overrides.TorchFunctionMode):

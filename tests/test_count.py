@@ -8,11 +8,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import impl_torch
-from impl_torch.cache import Cache
 from tests.configs import VARIANTS
 from tests.support import preset, run_cli
 from triptych import count
+from triptych.generation.beam_cache import BeamCache
+from triptych.running.backends import get_backend
 from triptych.running.batches import random_batch
+from triptych_specs.parts import attentions
 
 BIASES = dict.fromkeys(["attention_bias", "feed_forward_bias", "output_bias"], True)
 TUTORIAL = preset("tutorial").replace(src_vocab_size=700, tgt_vocab_size=900)
@@ -118,12 +120,13 @@ def test_flops_and_bytes_are_what_pytorch_counts(config):
         return
 
     source = (arguments["src"], np.zeros((3, 7), bool)) if config.has_encoder else ()
-    cache, ones = Cache(model, 3, 5, *source), np.ones((3, 4), int)
+    cache, ones = BeamCache(get_backend("torch"), model, 3, 5, *source), np.ones((3, 4), int)
     cache.step(ones, ones, ones == 0)
     with FlopCounterMode(display=False) as counter:
         cache.step(ones[:, :1], ones[:, :1], ones[:, :1] == 0)
     assert counter.get_total_flops() == result.flops["decoding_step"]
-    assert memory["kv_cache"] == sum(x.nbytes for c in cache.layers for x in c.own + c.memory)
+    kernels = [x.kernel for layer in cache._cache.layers for x in attentions(layer)]
+    assert memory["kv_cache"] == sum(slots.nbytes for kernel in kernels for slots in kernel.slots)
 
 
 def test_a_quadrillion_parameters_are_counted_with_no_framework_imported():

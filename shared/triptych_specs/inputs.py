@@ -5,7 +5,7 @@ implementation supplies a `Peek` that returns them when it can.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from jaxtyping import Shaped
@@ -17,9 +17,12 @@ Array = Any  # of any framework
 Peek = Callable[[Array], Shaped[np.ndarray, "..."] | None]
 
 
-def check_call(config: TransformerConfig, src: Array, tgt: Array, **extras: Array) -> None:
-    """Check that a call's arguments go to stacks that exist, with one batch size."""
-    given = [name for name, x in {"src": src, "tgt": tgt, **extras}.items() if x is not None]
+_ARGUMENTS = ("src", "tgt", "src_padding", "tgt_padding", "src_types", "tgt_positions")
+
+
+def check_call(config: TransformerConfig, src: Array, tgt: Array, *extras: Array) -> None:
+    """Check that a call's arguments, in order, go to stacks that exist, with one batch size."""
+    given = [name for name, x in zip(_ARGUMENTS, (src, tgt, *extras), strict=True) if x is not None]
     for name in given:
         _check_exists(config, "encoder" if name.startswith("src") else "decoder", name)
     if src is not None and tgt is not None:
@@ -76,16 +79,25 @@ def check_rank(name: str, ids: Array) -> None:
         raise InputError(f"{name} has shape {tuple(ids.shape)}, expected 2 axes: (batch, length)")
 
 
-def check_room(filled: int, new: int, capacity: int) -> None:
-    """Check that new tokens fit in a cache: the frameworks would overwrite or drop them."""
-    if filled + new > capacity:
-        raise InputError(f"the cache holds {capacity} tokens: no room for {new} after {filled}")
+def refuse_when_tuned(action: str) -> NoReturn:
+    """A tuned model keeps its weights in a form that serves inference alone."""
+    raise InputError(
+        f"a tuned model cannot {action}: pass optimize=False to load, or use the Transformer that "
+        "was given to optimize"
+    )
 
 
 def check_product_dtype(dtype: str | None) -> None:
     """Check the dtype that `optimize` is asked to multiply in."""
     if dtype not in (None, "bfloat16"):
         raise InputError(f"optimize takes dtype='bfloat16' or None, not {dtype!r}")
+
+
+def check_tuned_alike(tuned_for: str | None, dtype: str | None) -> None:
+    """Check that a model that is tuned already is not asked for other products."""
+    check_product_dtype(dtype)
+    if dtype not in (None, tuned_for):
+        refuse_when_tuned(f"be tuned again for {dtype}")
 
 
 def _check_exists(config: TransformerConfig, stack: Stack, name: str) -> None:

@@ -1,19 +1,13 @@
-"""What the training loop and the two training steps exchange, all as NumPy arrays."""
+"""What the two training steps are given: a batch, and their settings."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Float, Integer
 
 from triptych_specs.config import TransformerConfig
-from triptych_specs.layers import sublayers
-from triptych_specs.weights import Weights
 
 Array = Any  # of any framework
-Offsets = Integer[np.ndarray, "sites"]
-
-NOISE_PERIOD = 1_048_573  # a prime, so that the noise never repeats in step with a row
 
 
 class Rows(NamedTuple):
@@ -74,45 +68,11 @@ class StepSettings:
     seed: int = 0
 
 
-@dataclass(frozen=True)
-class TrainingState:
-    """The weights and Adam's moments, all under the weights' names, after `step` updates."""
+def has_no_gradient(config: TransformerConfig, name: str) -> bool:
+    """Whether a weight is a key bias that adds the same to each of a query's scores.
 
-    weights: Weights
-    first_moments: Weights
-    second_moments: Weights
-    step: int
-
-    @classmethod
-    def start(cls, weights: Weights) -> Self:
-        zeros = {name: np.zeros_like(weight) for name, weight in weights.items()}
-        return cls(weights, zeros, zeros, step=0)
-
-
-def dropout_noise(rate: float, seed: int, size: int) -> Float[np.ndarray, "noise"]:
-    """Factors of 0 and 1 / (1 - rate), enough to take `size` of them from any offset.
-
-    Each dropout mask is a slice of this. That costs no random numbers in the step, and gives both
-    frameworks, and any number of processes, the same masks.
+    What the frameworks compute for its gradient is rounding noise, which Adam would scale up to
+    full steps. Under a rotation, a norm or a cap it does change the softmax, and is trained.
     """
-    kept = np.random.default_rng([seed, 1]).random(NOISE_PERIOD) >= rate
-    return np.resize(kept / (1 - rate), NOISE_PERIOD + size)
-
-
-def dropout_offsets(config: TransformerConfig, seed: int, step: int) -> Offsets:
-    """Where each mask of one step starts in the noise, in the order in which they are applied."""
-    sites = sum(1 + config.num_layers(s) * len(sublayers(config, s)) for s in config.stacks)
-    return np.random.default_rng([seed, 2, step]).integers(NOISE_PERIOD, size=sites)
-
-
-def mask_size(config: TransformerConfig, batch: PackedBatch) -> int:
-    """The size of the largest dropout mask that a batch needs."""
-    return config.d_model * max(rows.ids.size for rows in (batch.src, batch.tgt) if rows)
-
-
-def is_key_bias(name: str) -> bool:
-    """A key bias adds the same to each of a query's scores, so its true gradient is zero.
-
-    What the frameworks compute for it is rounding noise, which Adam would scale up to full steps.
-    """
-    return name.endswith(".key.bias")
+    is_rotated = config.d_rotary > 0 and ".self_attention." in name
+    return name.endswith(".key.bias") and not (is_rotated or config.qk_norm or config.attention_cap)

@@ -1,22 +1,24 @@
 """The three implementations against each other, and against the closed forms."""
 
 import ast
+import re
 import subprocess
 import sys
+from typing import Literal, get_args, get_origin
 
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
 
 import impl_numpy
-from tests.configs import VARIANTS, cases
+from tests.configs import COVERING, VARIANTS, for_each_implementation
 from tests.support import ROOT, TINY
-from triptych import init_weights
+from triptych import TransformerConfig, init_weights
 from triptych.running.agreement import TOLERANCES, relative_error, step_error
 from triptych.running.backends import get_backend
 from triptych.running.batches import random_batch
 from triptych_specs.counts import count_parameters
+from triptych_specs.options import options_of
 from triptych_specs.shapes import walk_shapes
 
 
@@ -38,9 +40,10 @@ def assert_trace_agrees(backend, config, sizes, dtype, compiled=False):
         error = step_error(step, actual, expected, batch.src_padding, batch.tgt_padding)
         assert error <= TOLERANCES[dtype].at(step), step
 
-    first_layers = [step for step in reference if ".layers." not in step or ".layers.0" in step]
     walk = walk_shapes(config, *sizes)
-    assert [(s.name, s.output) for s in walk] == [(s, trace[s].shape) for s in first_layers]
+    walked = tuple(s.name for s in walk if re.fullmatch(r"\w+\.layers\.\d", s.name))
+    expected = [step for step in reference if ".layers." not in step or step.startswith(walked)]
+    assert [(s.name, s.output) for s in walk] == [(s, trace[s].shape) for s in expected]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -48,28 +51,25 @@ def test_every_traced_value_agrees_in_float32(backend, variant):
     assert_trace_agrees(backend, VARIANTS[variant], (3, 7, 5), "float32")
 
 
-@settings(max_examples=60)
-@given(cases())
-def test_pytorch_and_numpy_agree_for_any_config(case):
-    assert_trace_agrees(get_backend("torch"), *case, "float64")
-    assert_trace_agrees(get_backend("torch"), *case, "float32")
-    assert_trace_agrees(get_backend("numpy"), *case, "float32")
+@for_each_implementation()
+def test_every_traced_value_agrees_for_any_config(impl, config, sizes):
+    for dtype in ("float64",) if impl == "flax" else TOLERANCES:
+        assert_trace_agrees(get_backend(impl), config, sizes, dtype, compiled=impl == "flax")
 
 
-@settings(max_examples=8)
-@given(cases())
-def test_flax_and_numpy_agree_for_any_config(case):
-    assert_trace_agrees(get_backend("flax"), *case, "float64", compiled=True)
-
-
-@settings(max_examples=15)
-@given(cases())
-def test_four_independent_counts_agree_for_any_config(case):
-    config, _ = case
+@for_each_implementation()
+def test_four_independent_counts_agree_for_any_config(impl, config, sizes):
     formula = count_parameters(config)
-    for impl in ("torch", "flax", "numpy"):
-        assert get_backend(impl).module().count_parameters(config) == formula
+    assert get_backend(impl).module().count_parameters(config) == formula
     assert formula.total == sum(weight.size for weight in init_weights(config).values())
+
+
+def test_the_generated_configs_leave_out_no_field_and_no_choice():
+    every = set()
+    for name, field in TransformerConfig.model_fields.items():
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        every |= {f"{name}={choice}" for choice in choices if choice != field.default} or {name}
+    assert {option for config, _ in COVERING for option in options_of(config)} == every
 
 
 def test_the_walk_shows_each_steps_own_weights():
@@ -122,12 +122,15 @@ def definitions(path):
             members = node.body if isinstance(node, ast.ClassDef) else []
             methods = [member.name for member in members if isinstance(member, ast.FunctionDef)]
             methods = [name.replace("__call__", "forward") for name in methods]
+            if path.stem in ("cache", "fast"):  # what a framework needs to be quick is its own
+                methods = [name for name in methods if name in ("forward", "step", "encode")]
             names += [f"{node.name}.{name}" for name in methods if not name.startswith("_")]
     return names
 
 
 @pytest.mark.parametrize(
-    "file", ["masks", "attention", "embeddings", "layers", "model", "params", "cache", "fast"]
+    "file",
+    ["masks", "attention", "embeddings", "layers", "model", "modern", "params", "cache", "fast"],
 )
 def test_the_three_define_the_same_names_in_the_same_order(file):
     torch, flax, numpy = (
@@ -142,7 +145,8 @@ def test_the_three_export_the_same_names(backend):
 
 _WITH_AXES_ENFORCED = """
 import jax, jaxtyping, numpy as np
-files = "masks", "attention", "embeddings", "layers"  # beartype cannot wrap model.py's `Self`
+# beartype cannot wrap model.py's `Self`.
+files = "masks", "attention", "embeddings", "layers", "modern"
 modules = [f"impl_{impl}.{file}" for impl in ("torch", "flax", "numpy") for file in files]
 jaxtyping.install_import_hook(modules, "beartype.beartype")
 import torch
@@ -150,13 +154,19 @@ def state():
     return jax.config.x64_enabled, torch.get_num_threads(), torch.initial_seed()
 before = state()
 import impl_flax, impl_numpy, impl_torch
-from triptych import init_weights, load_config
+from triptych import TransformerConfig, init_weights, load_config
 assert state() == before
 config = load_config("tiny", positions="learned", type_vocab_size=2, tie_embeddings="decoder")
 weights, src, tgt = init_weights(config), np.ones((3, 7), int), np.ones((3, 5), int)
 impl_torch.Transformer.from_weights(config, weights)(torch.tensor(src), torch.tensor(tgt))
 jax.eval_shape(impl_flax.Transformer.from_weights(config, weights), src, tgt)
 impl_numpy.Transformer.from_weights(config, weights)(src, tgt)
+from tests.configs import COVERING
+for config, _ in COVERING[:3]:
+    weights, ids = init_weights(config), {"tgt": tgt} | ({"src": src} if config.has_encoder else {})
+    impl_torch.Transformer.from_weights(config, weights)(**jax.tree.map(torch.tensor, ids))
+    jax.eval_shape(impl_flax.Transformer.from_weights(config, weights), **ids)
+    impl_numpy.Transformer.from_weights(config, weights)(**ids)
 try:
     impl_numpy.attention.masked_softmax(np.ones((3, 4, 5, 7)), np.ones((3, 1, 1, 5), bool))
 except jaxtyping.TypeCheckError:
@@ -166,6 +176,6 @@ except jaxtyping.TypeCheckError:
 
 def test_the_named_axes_are_true_and_importing_changes_no_global_state():
     run = subprocess.run(
-        [sys.executable, "-c", _WITH_AXES_ENFORCED], capture_output=True, text=True
+        [sys.executable, "-c", _WITH_AXES_ENFORCED], capture_output=True, text=True, cwd=ROOT
     )
     assert run.stdout == "enforced\n", run.stderr

@@ -1,20 +1,23 @@
 """The tuned path passes the same agreement tests as the readable one."""
 
+import copy
+import pickle
 import tracemalloc
 
 import jax
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from flax import nnx
 
 import impl_flax.fast
 import impl_numpy.fast
 import impl_torch.fast
-from tests.configs import VARIANTS, cases
+from tests.configs import VARIANTS, for_each_implementation
 from tests.support import TINY
-from triptych import InputError, init_weights
-from triptych.running.agreement import TOLERANCES, step_error
+from triptych import InputError, init_weights, load
+from triptych.generation.beam_cache import BeamCache
+from triptych.running.agreement import TOLERANCES, relative_error, step_error
 from triptych.running.backends import get_backend
 from triptych.running.batches import Batch, random_batch
 
@@ -45,14 +48,16 @@ def test_the_tuned_model_agrees_in_float64_without_padding(backend):
     )
 
 
-@settings(max_examples=40)
-@given(cases())
-def test_tuned_pytorch_and_numpy_agree_for_any_config(case):
-    config, sizes = case
-    for impl in ("torch", "numpy"):
-        for dtype, tolerance in TOLERANCES.items():
-            error = tuned_error(get_backend(impl), config, random_batch(config, *sizes), dtype)
-            assert error < tolerance.output
+@for_each_implementation()
+def test_the_tuned_model_agrees_for_any_config(impl, config, sizes):
+    """With padding in the middle of a row too, where a token's index is not its position."""
+    batch = random_batch(config, *sizes)
+    for side, padding in (("src", batch.src_padding), ("tgt", batch.tgt_padding)):
+        if padding is not None:
+            padding[0, 1:3] = True
+            batch.arguments[f"{side}_padding"] = padding
+    for dtype in ("float64",) if impl == "flax" else TOLERANCES:
+        assert tuned_error(get_backend(impl), config, batch, dtype) < TOLERANCES[dtype].output
 
 
 @pytest.mark.parametrize("source_rows", [[[1], [1], [0]], [[0], [0], [0]]])
@@ -64,11 +69,13 @@ def test_padding_may_lie_anywhere_and_hide_whole_rows(backend, source_rows):
         assert tuned_error(backend, TINY, batch) < 1e-5
 
 
-@pytest.mark.parametrize("impl", ["flax", "numpy"])
-def test_attention_in_blocks_agrees(impl, monkeypatch):
-    backend = get_backend(impl)
-    monkeypatch.setattr(backend.module("fast"), "_SCORES_PER_BLOCK", 100)
-    assert tuned_error(backend, TINY, random_batch(TINY, 2, 23, 19)) < 1e-5
+@pytest.mark.parametrize("changes", [{"num_kv_heads": 2}, {"positions": "relative", "window": 5}])
+@pytest.mark.parametrize("padded", [False, True])
+def test_attention_in_blocks_agrees(backend, changes, padded, monkeypatch):
+    monkeypatch.setattr(backend.module().fast, "_SCORES_PER_BLOCK", 100)
+    monkeypatch.setattr(backend.module().fast, "_LEAST_QUERIES", 3)
+    config = TINY.replace(num_encoder_layers=1, num_decoder_layers=1, **changes)
+    assert tuned_error(backend, config, random_batch(config, 2, 23, 19, padded=padded)) < 1e-5
 
 
 @pytest.mark.parametrize("rows", [1, 3, 20])
@@ -84,6 +91,66 @@ def test_the_given_model_is_left_as_it_was(backend):
     backend.module().optimize(model)(**arguments)
     assert np.array_equal(backend.numpy(model.trace(**arguments)["output"]), before)
     assert all(np.array_equal(weight, weights[name]) for name, weight in model.to_weights().items())
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_tuned_model_can_be_copied_and_pickled(backend, clone):
+    config = VARIANTS["bart-like"]
+    tuned = load(config, backend.name).model
+    arguments = backend.arrays(random_batch(config, 3, 7, 5).arguments)
+    assert np.array_equal(clone(tuned)(**arguments), tuned(**arguments))
+
+
+def test_a_tuned_model_is_not_tuned_again_and_says_how_to_trace_it(backend):
+    tuned = load(TINY, backend.name).model
+    assert backend.module().optimize(tuned) is tuned
+    with pytest.raises(InputError, match="bfloat16"):
+        backend.module().optimize(tuned, "bfloat16")
+    for method in (tuned.trace, tuned.to_weights):
+        with pytest.raises(InputError, match="optimize=False"):
+            method()
+
+
+def test_differentiating_a_tuned_model_says_to_pass_optimize_false():
+    ids = np.ones((1, 4), int)
+    in_torch, in_flax = (load(TINY, impl).model for impl in ("torch", "flax"))
+    for attempt in (
+        lambda: in_torch(torch.tensor(ids), torch.tensor(ids)).sum().backward(),
+        lambda: torch.optim.Adam(in_torch.parameters()),
+        in_torch.train,
+        lambda: nnx.grad(lambda model: model(ids, ids).sum())(in_flax),
+        lambda: jax.grad(lambda model: model(ids, ids).sum())(in_flax),
+        lambda: jax.jit(lambda ids: in_flax(ids, ids))(ids),
+    ):
+        with pytest.raises(InputError, match="optimize=False"):
+            attempt()
+
+
+def test_a_tuned_pytorch_models_result_is_an_ordinary_tensor(tmp_path):
+    ids = torch.ones(1, 4, dtype=torch.long)
+    logits, head = load(TINY).model(ids, ids), torch.nn.Linear(41, 1)
+    head(logits).sum().backward()
+    assert head.weight.grad.any()
+    torch.save(logits, tmp_path / "logits.pt")
+    assert np.array_equal(torch.load(tmp_path / "logits.pt"), logits.numpy())
+    assert torch.equal(copy.deepcopy(logits), logits)
+    assert repr(logits).startswith("tensor(")
+    assert f"{logits.mean():.2f}" == f"{logits.mean().item():.2f}"
+
+
+def test_an_edit_to_the_readable_layer_reaches_the_tuned_model_and_the_cache(backend, monkeypatch):
+    config = VARIANTS["decoder"].replace(d_ff=7)  # a size that Flax has not compiled before
+    layers, call = backend.module().layers, "forward" if backend.name == "torch" else "__call__"
+    original = getattr(layers.DecoderLayer, call)
+    monkeypatch.setattr(layers.DecoderLayer, call, lambda *given: original(*given) ** 2)
+    ids = np.array([[5, 8, 9]])
+    expected = backend.numpy(
+        load(config, backend.name, optimize=False).model(tgt=backend.array(ids))
+    )
+    tuned = load(config, backend.name).model
+    assert relative_error(backend.numpy(tuned(tgt=backend.array(ids))), expected) < 1e-5
+    cached = BeamCache(backend, tuned, 1, 3).step(ids, np.arange(3)[None], ids < 0)
+    assert relative_error(cached, expected[:, -1]) < 1e-5
 
 
 def test_pytorch_takes_a_plain_route_without_its_private_operators(monkeypatch):
@@ -117,12 +184,10 @@ def test_no_implementation_holds_all_the_scores_of_a_long_sequence():
     tracemalloc.stop()
     assert peak < one_heads_scores / 3
 
-    layer = impl_flax.optimize(impl_flax.Transformer.from_weights(config, weights)).encoder.layers[
-        0
-    ]
-    packing = impl_flax.fast.Packing(src == 0)
-    arguments = layer, np.zeros((1, length, 24), "f"), impl_flax.fast.Layout(packing, packing)
-    compiled = jax.jit(lambda layer, *rest: layer(*rest)).lower(*arguments).compile()
+    tuned = impl_flax.optimize(impl_flax.Transformer.from_weights(config, weights))
+    packing = impl_flax.fast.Packing(impl_flax.create_padding_mask(src))
+    layer = impl_flax.fast._packed(tuned.encoder, packing, packing, causal=False).layers[0]
+    compiled = jax.jit(layer).lower(np.zeros((1, length, 24), "f"), packing.mask, src).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < one_heads_scores / 3
 
     tuned = impl_torch.optimize(impl_torch.Transformer.from_weights(config, weights))

@@ -87,7 +87,7 @@ def test_a_query_with_no_visible_key_attends_to_nothing(run):
 def test_very_low_visible_scores_still_leave_hidden_keys_at_zero(backend, level):
     scores = np.array([[[[level, level, 0, 5]]]], dtype=np.float32)
     mask = np.array([[[[F, F, T, T]]]])
-    softmax = backend.module("attention").masked_softmax
+    softmax = backend.module().attention.masked_softmax
     assert softmax(backend.array(scores), backend.array(mask)).tolist() == [[[[0.5, 0.5, 0, 0]]]]
 
 

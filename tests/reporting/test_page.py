@@ -129,8 +129,8 @@ def test_one_stack_has_one_kind_of_attention_and_only_a_decoder_a_cache(tmp_path
 
 
 def test_a_fault_in_one_cache_is_found_there_alone(tmp_path, monkeypatch):
-    step = impl_torch.cache.layer_step
-    monkeypatch.setattr(impl_torch.cache, "layer_step", lambda *args: step(*args) * 1.001)
+    step = impl_torch.cache.Cache.step
+    monkeypatch.setattr(impl_torch.cache.Cache, "step", lambda *args: step(*args) * 1.001)
     run = run_cli("report", "tiny", "-o", tmp_path / "page.html", "--json")
     assert (run.status, run.json["ok"]) == (1, False)
     page = read_page(tmp_path / "page.html")

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from benchmarks import training as script
-from impl_torch.training import Trainer
 from tests.support import TINY, run_cli
 from triptych.benchmarking.models import Stored
 from triptych.benchmarking.stock_training import StockTrainer
@@ -15,7 +14,9 @@ from triptych.comparing.objective import with_labels
 from triptych.loading.sources import resolve
 from triptych.running.batches import random_batch
 from triptych.training.recipe import make_recipe
-from triptych_specs.training import StepSettings, TrainingState
+from triptych.training.state import TrainingState
+from triptych.training.trainers.in_torch import TorchTrainer
+from triptych_specs.training import StepSettings
 from triptych_specs.weights import init_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
@@ -34,7 +35,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 def test_without_dropout_the_stock_peer_takes_our_steps(changes):
     config = TINY.replace(dropout=0.0, **changes)
     weights, batch = init_weights(config, dtype="float64"), random_batch(config, 3, 7, 5)
-    ours = Trainer(config, TrainingState.start(weights), StepSettings())
+    ours = TorchTrainer(config, TrainingState.start(weights), StepSettings())
     stock = StockTrainer(config, weights, StepSettings(), "cpu")
     for _ in range(3):
         losses = [trainer.step(with_labels(config, batch), 1e-3) for trainer in (ours, stock)]
@@ -56,7 +57,9 @@ def test_packed_and_padded_batches_of_the_benchmark_hold_the_same_sentences(tmp_
     workload = training_workload("", "", task)
     assert workload.tokens == sum(batch.num_tokens for batch in task.packed)
 
-    trainer = Trainer(model.config, TrainingState.start(init_weights(model.config)), StepSettings())
+    trainer = TorchTrainer(
+        model.config, TrainingState.start(init_weights(model.config)), StepSettings()
+    )
     labels = [batch.num_labels for batch in task.packed]
     loss = sum(trainer.loss(b) * n for b, n in zip(task.packed, labels, strict=True)) / sum(labels)
     assert workload.error((loss, 1.0)) < workload.tolerance < workload.error((loss + 0.01, 1.0))

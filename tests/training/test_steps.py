@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 
 import impl_torch
+from tests.configs import COVERING, for_each_implementation
 from tests.support import TINY
+from triptych.training.dropout import dropout_noise, dropout_offsets
 from triptych.training.packing import Packer
 from triptych.training.recipe import Recipe
+from triptych.training.state import TrainingState
 from triptych.training.steps import TRAINABLE, trainer_class
-from triptych_specs.training import StepSettings, TrainingState, dropout_noise, dropout_offsets
+from triptych_specs.training import StepSettings
 from triptych_specs.weights import init_weights
 
 CONFIG = TINY.replace(num_encoder_layers=1, num_decoder_layers=1, dropout=0.0)
@@ -22,16 +25,19 @@ TARGETS = [[15, 2], [16, 17, 18, 2], [19, 20, 2], [21, 22, 23, 24, 25, 2], [26, 
 RATES = [1e-2, 3e-3, 1e-3]
 
 
-def plain_training():
-    model = impl_torch.Transformer.from_weights(CONFIG, WEIGHTS)
+def plain_training(config=CONFIG, weights=WEIGHTS, sources=SOURCES, targets=TARGETS):
+    model = impl_torch.Transformer.from_weights(config, weights)
     groups = [{"params": [p], "weight_decay": 0.3 * (p.ndim == 2)} for p in model.parameters()]
     optimizer, losses = torch.optim.AdamW(groups, betas=(0.8, 0.9), eps=1e-6), []
     for rate in RATES:
         logits = [
-            model(torch.tensor([source]), torch.tensor([[1, *target[:-1]]]))[0]
-            for source, target in zip(SOURCES, TARGETS, strict=True)
+            model(
+                torch.tensor([source]) if config.has_encoder else None,
+                torch.tensor([[1, *target[:-1]]]),
+            )[0]
+            for source, target in zip(sources, targets, strict=True)
         ]
-        labels = torch.tensor(np.concatenate(TARGETS))
+        labels = torch.tensor(np.concatenate(targets))
         loss = F.cross_entropy(torch.cat(logits), labels, label_smoothing=0.2)
         optimizer.zero_grad()
         loss.backward()
@@ -57,6 +63,21 @@ def test_packed_and_tuned_steps_are_those_of_plain_training(impl):
         np.testing.assert_allclose(state.weights[name], expected, 0, 1e-10, err_msg=name)
     key_bias = "encoder.layers.0.self_attention.key.bias"
     assert np.array_equal(state.weights[key_bias], WEIGHTS[key_bias])
+
+
+@for_each_implementation(COVERING, TRAINABLE)
+def test_packed_steps_are_those_of_the_plain_call_for_any_config(impl, config, sizes):
+    """The second loss holds the first step's gradients, key biases included, to PyTorch's own."""
+    config = config.replace(src_pad_id=None, tgt_pad_id=None, dropout=0.0)
+    weights = init_weights(config, dtype="float64")
+    pairs = [[[token % 17 for token in row] for row in side] for side in (SOURCES, TARGETS)]
+    [batch] = Packer(*pairs, batch_tokens=40, start_id=1).in_order()
+    batch = batch if config.has_encoder else batch._replace(src=None)
+    expected, _ = plain_training(config, weights, *pairs)
+    with trainer_class(impl, "float64") as make:
+        trainer = make(config, TrainingState.start(weights), SETTINGS)
+        losses = [trainer.step(batch, rate) for rate in RATES]
+    assert losses == pytest.approx(expected, abs=1e-10)
 
 
 def test_dropout_acts_in_steps_alone_and_follows_seed_and_step():

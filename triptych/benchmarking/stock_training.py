@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Integer
 from torch import Tensor, nn
 
 from impl_torch import Transformer
 from triptych.benchmarking.stock_layers import stock_stack
 from triptych_specs.config import TransformerConfig
-from triptych_specs.training import PackedBatch, StepSettings
+from triptych_specs.training import PackedBatch, Rows, StepSettings
 from triptych_specs.weights import Weights
 
 _IGNORED = -100
@@ -50,14 +50,20 @@ class StockTrainer(nn.Module):
         src, tgt = batch.src, batch.tgt
         x: Any = None
         if src is not None:
-            padding, x = src.sentences == 0, self.embeddings["encoder"](src.ids, types=src.types)
+            padding, x = (
+                src.sentences == 0,
+                self.embeddings["encoder"](src.ids, _positions(src), src.types),
+            )
             x = self.stacks["encoder"](x, src_key_padding_mask=padding)
         if tgt is not None:
             # The target's padding lies in the future, so the causal kernel needs no mask for it.
             future = nn.Transformer.generate_square_subsequent_mask(
                 tgt.ids.shape[1], tgt.ids.device
             )
-            decoder, y = self.stacks["decoder"], self.embeddings["decoder"](tgt.ids)
+            decoder, y = (
+                self.stacks["decoder"],
+                self.embeddings["decoder"](tgt.ids, _positions(tgt)),
+            )
             if src is None:
                 x = decoder(y, future, is_causal=True)
             else:
@@ -67,3 +73,7 @@ class StockTrainer(nn.Module):
         return F.cross_entropy(
             logits, labels, ignore_index=_IGNORED, label_smoothing=self.smoothing
         )
+
+
+def _positions(rows: Rows) -> Integer[Tensor, "1 len"]:
+    return torch.arange(rows.ids.shape[1], device=rows.ids.device)[None]

@@ -13,8 +13,9 @@ from triptych.running.agreement import TOLERANCES
 from triptych.running.backends import LABELS
 from triptych.sizing.costs import training_flops
 from triptych.training.dedicated import halve_the_cpu, reusing_memory
-from triptych.training.steps import TRAINABLE, mean_loss
-from triptych_specs.training import PackedBatch, TrainingState
+from triptych.training.state import TrainingState
+from triptych.training.steps import TRAINABLE, mean_loss, trainer_class
+from triptych_specs.training import PackedBatch
 
 _LEARNING_RATE = 1e-4
 
@@ -48,9 +49,10 @@ def training_workload(name: str, title: str, task: Training) -> Workload:
 
 def _build_ours(impl: str, task: Training, seat: Seat) -> Runner:
     halve_the_cpu(impl, seat.device)  # as the command does
-    module = seat.backend(impl).module("training")
+    seat.backend(impl)
+    make_trainer = seat.for_life.enter_context(trainer_class(impl, "float32", seat.device))
     state = TrainingState.start(dict(task.model.source().weights()))
-    trainer = module.Trainer(task.model.config, state, SETTINGS, seat.device)
+    trainer = make_trainer(task.model.config, state, SETTINGS)
     return _runner(trainer, task.packed, seat)
 
 

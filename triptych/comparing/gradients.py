@@ -12,9 +12,10 @@ from triptych.output.terminal import Progress
 from triptych.running.agreement import relative_error
 from triptych.running.backends import LABELS, get_backend
 from triptych.running.batches import Batch
+from triptych.training.state import TrainingState
 from triptych.training.steps import TRAINABLE, trainer_class
 from triptych_specs.config import TransformerConfig
-from triptych_specs.training import PackedBatch, TrainingState
+from triptych_specs.training import PackedBatch
 from triptych_specs.weights import Weights
 
 _DIRECTIONS = 2

@@ -10,9 +10,9 @@ from triptych.output.terminal import Progress
 from triptych.running.backends import LABELS
 from triptych.running.batches import Batch
 from triptych.training.recipe import Recipe
+from triptych.training.state import TrainingState
 from triptych.training.steps import TRAINABLE, trainer_class
 from triptych_specs.config import TransformerConfig
-from triptych_specs.training import TrainingState
 from triptych_specs.weights import Weights
 
 _BATCHES, _WARMUP_STEPS, _STEPS_PER_REPORT = 4, 10, 10

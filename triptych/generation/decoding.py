@@ -1,16 +1,16 @@
 """Running many searches over one implementation's cache, in batches of similar length."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
+from triptych.generation.beam_cache import BeamCache
 from triptych.generation.request import Request
 from triptych.generation.search import start_search
 from triptych.generation.settings import GenerationSettings
 from triptych.running.batches import pad_rows
 
-MakeCache = Callable[..., Any]  # an implementation's `Cache`, with its model bound
+MakeCache = Callable[..., BeamCache]  # with its backend and its model bound
 
 TOKENS_PER_BATCH = 8192  # input tokens, padding included: bounds memory when inputs are long
 
@@ -28,7 +28,13 @@ def decode(
     steps = max(request.max_length - len(request.prompt) for request in requests)
     source = pad_rows([request.source for request in requests]) if requests[0].source else ()
     width = settings.num_beams
-    cache = make_cache(len(requests), tokens.shape[1] + steps - 1, *source, beams=width)
+    cache = make_cache(
+        len(requests),
+        tokens.shape[1] + steps - 1,
+        *source,
+        beams=width,
+        prompt_length=tokens.shape[1],
+    )
 
     searches = running = [start_search(request, settings) for request in requests]
     while True:

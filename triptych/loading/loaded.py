@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Self
 
+from triptych.generation.beam_cache import BeamCache
 from triptych.generation.decoding import decode
 from triptych.generation.lines import Generated, Lines, Prompt, as_prompts
 from triptych.generation.request import Request
@@ -42,7 +43,7 @@ class LoadedModel:
             self._weights = weights if optimize else self.model.to_weights
             if optimize:
                 products = dtype if dtype == "bfloat16" else None
-                self.model = backend.module("fast").FastTransformer(self.model, products)
+                self.model = backend.tune(self.model, products)
 
     @classmethod
     def from_weights(
@@ -127,7 +128,7 @@ class LoadedModel:
     ) -> list[list[int]]:
         require_room(self.config, settings, requests, self._dtype)
         with self._backend.running(self._dtype):
-            make_cache = partial(self._backend.module("cache").Cache, self.model)
+            make_cache = partial(BeamCache, self._backend, self.model)
             return decode(make_cache, requests, settings, watch)
 
     def _require_tokenizer(self) -> Tokenizer:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from triptych.comparing import Comparison
+from triptych.generation.beam_cache import BeamCache
 from triptych.loading.sources import Source
 from triptych.output.terminal import Progress
 from triptych.running.agreement import step_error
@@ -70,8 +71,8 @@ def _decode(
     """The logits after each of the target's first tokens, read one at a time."""
     assert batch.tgt_padding is not None
     tgt, model = batch.arguments["tgt"], backend.build(source.config, weights)
-    cache = backend.module("cache").Cache(
-        model, len(tgt), count, batch.arguments.get("src"), batch.src_padding
+    cache = BeamCache(
+        backend, model, len(tgt), count, batch.arguments.get("src"), batch.src_padding
     )
     steps = [
         cache.step(tgt[:, [t]], np.full((len(tgt), 1), t), batch.tgt_padding[:, [t]])

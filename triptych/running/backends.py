@@ -1,15 +1,14 @@
 """The three implementations behind one NumPy-facing interface. Each is imported on first use."""
 
-import importlib
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 from jaxtyping import Shaped
 
+from triptych.running.interface import Cache, Implementation, Model
 from triptych.system.hardware import PREALLOCATE
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
@@ -29,15 +28,28 @@ class Backend:
         if device != "cpu":
             self._check_device()
 
-    def module(self, name: str = "") -> ModuleType:
-        """The implementation's package, or one of its modules."""
-        return importlib.import_module(f"impl_{self.name}.{name}".rstrip("."))
+    def module(self) -> Implementation:
+        """The package, which mypy holds to the interface here."""
+        import impl_numpy
+
+        return impl_numpy
+
+    def tune(self, model: Any, dtype: str | None = None) -> Model:
+        """As `optimize`, but without a copy: `model` is used up."""
+        from impl_numpy.fast import FastTransformer
+
+        return FastTransformer(model, dtype)
+
+    def cache(self, model: Any, room: int, source: Mapping[str, HostArray]) -> Cache:
+        from impl_numpy import cache
+
+        return cache.Cache(model, room, **source)
 
     def running(self, dtype: str = "float32") -> AbstractContextManager[object]:
         """The settings under which to build and call a model, undone on exit."""
         return nullcontext()
 
-    def build(self, config: TransformerConfig, weights: Mapping[str, Weight]) -> Any:
+    def build(self, config: TransformerConfig, weights: Mapping[str, Weight]) -> Model:
         return self.module().Transformer.from_weights(config, weights)
 
     def array(self, array: HostArray) -> Any:
@@ -58,6 +70,21 @@ class TorchBackend(Backend):
     name = "torch"
     label = "PyTorch"
 
+    def module(self) -> Implementation:
+        import impl_torch
+
+        return impl_torch
+
+    def tune(self, model: Any, dtype: str | None = None) -> Model:
+        from impl_torch.fast import FastTransformer
+
+        return FastTransformer(model, dtype)
+
+    def cache(self, model: Any, room: int, source: Mapping[str, HostArray]) -> Cache:
+        from impl_torch import cache
+
+        return cache.Cache(model, room, **source)
+
     @contextmanager
     def running(self, dtype: str = "float32") -> Iterator[None]:
         import torch
@@ -70,8 +97,10 @@ class TorchBackend(Backend):
         finally:
             torch.backends.cuda.matmul.fp32_precision = precision
 
-    def build(self, config: TransformerConfig, weights: Mapping[str, Weight]) -> Any:
-        return super().build(config, weights).to(self.device)
+    def build(self, config: TransformerConfig, weights: Mapping[str, Weight]) -> Model:
+        import impl_torch
+
+        return impl_torch.Transformer.from_weights(config, weights).to(self.device)
 
     def array(self, array: HostArray) -> Any:
         import torch
@@ -94,6 +123,21 @@ class FlaxBackend(Backend):
     name = "flax"
     label = "Flax"
 
+    def module(self) -> Implementation:
+        import impl_flax
+
+        return impl_flax
+
+    def tune(self, model: Any, dtype: str | None = None) -> Model:
+        from impl_flax.fast import FastTransformer
+
+        return FastTransformer(model, dtype)
+
+    def cache(self, model: Any, room: int, source: Mapping[str, HostArray]) -> Cache:
+        from impl_flax import cache
+
+        return cache.Cache(model, room, **source)
+
     @contextmanager
     def running(self, dtype: str = "float32") -> Iterator[None]:
         import jax
@@ -101,7 +145,7 @@ class FlaxBackend(Backend):
         with jax.enable_x64(dtype == "float64"), jax.default_device(self._jax_device()):
             yield
 
-    def build(self, config: TransformerConfig, weights: Mapping[str, Weight]) -> Any:
+    def build(self, config: TransformerConfig, weights: Mapping[str, Weight]) -> Model:
         import jax
         from flax import nnx
 

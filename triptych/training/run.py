@@ -23,6 +23,7 @@ from triptych.training.processes import find_processes
 from triptych.training.recipe import Recipe, check_resumable, make_recipe
 from triptych.training.result import TrainingResult
 from triptych.training.snapshots import Snapshot
+from triptych.training.state import TrainingState
 from triptych.training.steps import check_trainable, trainer_class
 from triptych.training.subwords import (
     END_ID,
@@ -36,7 +37,6 @@ from triptych.training.validation import Validator
 from triptych_specs.counts import count_parameters
 from triptych_specs.errors import InputError
 from triptych_specs.scalars import with_python_numbers
-from triptych_specs.training import TrainingState
 
 File = str | os.PathLike[str]
 

@@ -20,10 +20,10 @@ from triptych.system.memory import require_memory
 from triptych.text.tokenization import JsonTokenizer
 from triptych.training.packing import Position
 from triptych.training.recipe import Recipe
+from triptych.training.state import TrainingState
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, require_at_least
 from triptych_specs.shapes import weight_shapes
-from triptych_specs.training import TrainingState
 from triptych_specs.validated import Validated
 from triptych_specs.weights import checked_weights
 

@@ -6,15 +6,16 @@ from functools import partial
 from typing import Protocol
 
 from triptych.running.backends import get_backend
+from triptych.training.state import TrainingState
 from triptych_specs.errors import InputError, did_you_mean
-from triptych_specs.training import PackedBatch, TrainingState
+from triptych_specs.training import PackedBatch
 from triptych_specs.weights import Weights
 
 TRAINABLE = ("torch", "flax")
 
 
 class Trainer(Protocol):
-    """What impl_torch/training.py and impl_flax/training.py each define."""
+    """What each module of `trainers` defines."""
 
     compilations: int
 
@@ -40,6 +41,15 @@ def check_trainable(impl: str) -> None:
 def trainer_class(impl: str, dtype: str, device: str = "cpu") -> Iterator[Callable[..., Trainer]]:
     """A framework's `Trainer(config, state, settings)`, to be made and used inside this block."""
     check_trainable(impl)
-    backend = get_backend(impl, device)
-    with backend.running(dtype):
-        yield partial(backend.module("training").Trainer, device=device)
+    with get_backend(impl, device).running(dtype):
+        yield partial(_import_trainer(impl), device=device)
+
+
+def _import_trainer(impl: str) -> Callable[..., Trainer]:
+    if impl == "torch":
+        from triptych.training.trainers.in_torch import TorchTrainer
+
+        return TorchTrainer
+    from triptych.training.trainers.in_flax import FlaxTrainer
+
+    return FlaxTrainer

@@ -1,0 +1,146 @@
+"""Flax's trainer. Each device, of any process, takes a shard of every batch."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Float, Integer
+
+from impl_flax import Transformer, training
+from impl_flax.layers import States
+from impl_flax.params import locate
+from impl_flax.primitives import check_x64, named_modules
+from impl_flax.training import Parameters
+from triptych.training.dropout import dropout_noise, dropout_offsets, mask_size
+from triptych.training.state import TrainingState
+from triptych_specs.config import TransformerConfig
+from triptych_specs.training import PackedBatch, StepSettings, has_no_gradient
+from triptych_specs.weights import Weights
+
+
+class FlaxTrainer:
+    """Without `tuned`, XLA compiles quickly and does not optimise: that suits a single step."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        state: TrainingState,
+        settings: StepSettings,
+        device: str = "cpu",
+        tuned: bool = True,
+    ) -> None:
+        self._config, self._settings, self._step = config, settings, state.step
+        self._tuned, self.compilations = tuned, 0
+        mesh = Mesh(np.array(jax.devices(device)), ("rows",))
+        self._shards = mesh.size
+        self._whole = NamedSharding(mesh, PartitionSpec())
+        self._by_rows = NamedSharding(mesh, PartitionSpec("rows"))
+
+        self._dtype = next(iter(state.weights.values())).dtype
+        check_x64(self._dtype)
+        self._skeleton = nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0)))
+        self._parameters = self._import(state.weights)
+        self._noise = lru_cache(maxsize=8)(self._make_noise)
+        self._optimizer = training.make_optimizer(self._parameters, settings)
+        adam, decay = jax.eval_shape(self._optimizer.init, self._parameters)
+        count = self._place(np.array(state.step, np.int32), self._whole)
+        first, second = self._import(state.first_moments), self._import(state.second_moments)
+        self._moments = adam._replace(count=count, mu=first, nu=second), decay
+        self._compiled_step = self._compile(self._train_step, donate_argnums=(0, 1))
+        self._compiled_loss = self._compile(self._loss)
+        self._compiled_gradients = self._compile(jax.value_and_grad(self._loss))
+
+    def step(self, batch: PackedBatch, learning_rate: float) -> float:
+        """Update the weights. Returns the loss per label from before the update."""
+        batch = batch.divisible_by(self._shards)
+        offsets = dropout_offsets(self._config, self._settings.seed, self._step)
+        noise = self._noise(mask_size(self._config, batch)) if self._config.dropout else None
+        rate = np.array(learning_rate, self._dtype)
+        loss, self._parameters, self._moments = self._compiled_step(
+            self._parameters, self._moments, self._sharded(batch), noise, offsets, rate
+        )
+        self._step += 1
+        return float(loss)
+
+    def loss(self, batch: PackedBatch) -> float:
+        """The loss per label, dropout off."""
+        return float(self._compiled_loss(self._parameters, self._sharded(batch)))
+
+    def gradients(self, batch: PackedBatch) -> tuple[float, Weights]:
+        """The loss per label and its gradient for each weight, dropout off."""
+        loss, gradients = self._compiled_gradients(self._parameters, self._sharded(batch))
+        return float(loss), self._export(gradients)
+
+    def state(self) -> TrainingState:
+        """A copy of all that the next step depends on, in the form that either framework loads."""
+        adam, _ = self._moments
+        return TrainingState(*map(self._export, (self._parameters, adam.mu, adam.nu)), self._step)
+
+    def _loss(
+        self,
+        parameters: Parameters,
+        batch: PackedBatch,
+        dropout: Callable[[States], States] = lambda x: x,
+    ) -> Float[Array, ""]:
+        model = nnx.clone(self._skeleton)
+        for name, parameter in parameters.items():
+            setattr(*locate(model, name), nnx.Param(parameter))
+        for _, module in list(named_modules(model)):
+            if hasattr(module, "dropout"):
+                module.dropout = dropout
+        loss = training.summed_loss(model, batch, self._settings.label_smoothing)
+        return loss / jnp.count_nonzero(batch.last.sentences)
+
+    def _train_step(
+        self,
+        parameters: Parameters,
+        moments: Any,
+        batch: PackedBatch,
+        noise: Float[Array, " noise"] | None,
+        offsets: Integer[Array, " sites"],
+        rate: Float[Array, ""],
+    ) -> tuple[Float[Array, ""], Parameters, Any]:
+        constants = {n: p for n, p in parameters.items() if has_no_gradient(self._config, n)}
+
+        def loss(trained: Parameters) -> Array:
+            return self._loss(trained | constants, batch, partial(_drop, noise, iter(offsets)))
+
+        return training.train_step(loss, self._optimizer, rate, parameters, moments)
+
+    def _compile(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        def counted(*arguments: Any) -> Any:
+            self.compilations += 1  # Python runs this once for each new shape
+            return function(*arguments)
+
+        effort = {} if self._tuned else {"xla_backend_optimization_level": 0}
+        return jax.jit(counted, out_shardings=self._whole, compiler_options=effort, **options)
+
+    def _make_noise(self, size: int) -> Float[Array, " noise"]:
+        noise = dropout_noise(self._config.dropout, self._settings.seed, size)
+        return self._place(noise.astype(self._dtype), self._whole)
+
+    def _sharded(self, batch: PackedBatch) -> PackedBatch:
+        return batch.divisible_by(self._shards).map(lambda x: self._place(x, self._by_rows))
+
+    def _place(self, array: np.ndarray, sharding: NamedSharding) -> Array:
+        """Every process has the whole array, and gives its own devices a copy of their part."""
+        return jax.make_array_from_callback(array.shape, sharding, lambda at: np.array(array[at]))
+
+    def _import(self, weights: Weights) -> Parameters:
+        return {name: self._place(weight, self._whole) for name, weight in weights.items()}
+
+    def _export(self, arrays: Parameters) -> Weights:
+        return {name: np.array(array) for name, array in arrays.items()}
+
+
+def _drop(noise: Float[Array, " noise"] | None, offsets: Iterator[Array], x: States) -> States:
+    """One step's dropout: each call multiplies by the next slice of the noise."""
+    if noise is None:
+        return x
+    return x * jax.lax.dynamic_slice(noise, [next(offsets)], [x.size]).reshape(x.shape)

@@ -1,0 +1,161 @@
+"""PyTorch's trainer. In a process group, each process takes a shard of every batch."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from impl_torch import Transformer, training
+from impl_torch.attention import MultiHeadAttention
+from impl_torch.fast import FastKernel
+from impl_torch.layers import States
+from triptych.training.dropout import dropout_noise, dropout_offsets, mask_size
+from triptych.training.state import TrainingState
+from triptych_specs.config import TransformerConfig
+from triptych_specs.training import PackedBatch, StepSettings, has_no_gradient
+from triptych_specs.weights import Weights
+
+
+class TorchTrainer:
+    """With `tuned`, attention's kernel is PyTorch's fused one."""
+
+    compilations = 0  # PyTorch runs eagerly
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        state: TrainingState,
+        settings: StepSettings,
+        device: str = "cpu",
+        tuned: bool = True,
+    ) -> None:
+        self._config, self._settings, self._step = config, settings, state.step
+        self._device = device
+        grouped = distributed.is_available() and distributed.is_initialized()
+        self._shard = distributed.get_rank() if grouped else 0
+        self._shards = distributed.get_world_size() if grouped else 1
+
+        self._model = model = Transformer.from_weights(config, state.weights).to(device)
+        self._parameters = dict(model.named_parameters())
+        self._matrices = {f"{n}.weight" for n, m in model.named_modules() if type(m) is nn.Linear}
+        self._loss = _Loss(model, settings.label_smoothing, tuned)
+        self._shared_loss = DistributedDataParallel(self._loss) if grouped else self._loss
+        self._noise = lru_cache(maxsize=8)(self._make_noise)
+        self._optimizer = self._make_optimizer(state)
+
+    def step(self, batch: PackedBatch, learning_rate: float) -> float:
+        """Update the weights. Returns the loss per label from before the update."""
+        batch = batch.divisible_by(self._shards)
+        offsets = dropout_offsets(self._config, self._settings.seed, self._step)
+        noise = self._noise(mask_size(self._config, batch)) if self._config.dropout else None
+        masks = None if noise is None else _Masks(noise, iter(offsets.tolist()), self._shard)
+
+        def loss() -> Tensor:
+            # DistributedDataParallel averages over the shards, and these are to be summed.
+            summed = self._shared_loss(self._own_rows(batch), masks)
+            return summed / batch.num_labels * self._shards
+
+        with torch.enable_grad():
+            value = training.train_step(loss, self._optimizer, learning_rate)
+        self._step += 1
+        return self._sum_over_shards(value) / self._shards
+
+    def loss(self, batch: PackedBatch) -> float:
+        """The loss per label, dropout off."""
+        with torch.no_grad():
+            loss = self._loss(self._own_rows(batch.divisible_by(self._shards)))
+        return self._sum_over_shards(loss) / batch.num_labels
+
+    def gradients(self, batch: PackedBatch) -> tuple[float, Weights]:
+        """The loss per label and its gradient for each weight, dropout off."""
+        with torch.enable_grad():
+            loss = self._loss(batch.map(self._tensor)) / batch.num_labels
+            gradients = torch.autograd.grad(loss, list(self._parameters.values()))
+        return loss.item(), self._export(gradients)
+
+    def state(self) -> TrainingState:
+        """A copy of all that the next step depends on, in the form that either framework loads."""
+        moments = [self._optimizer.state[parameter] for parameter in self._parameters.values()]
+        return TrainingState(
+            self._export(self._parameters.values()),
+            self._export(moment["exp_avg"] for moment in moments),
+            self._export(moment["exp_avg_sq"] for moment in moments),
+            self._step,
+        )
+
+    def _make_optimizer(self, state: TrainingState) -> torch.optim.Optimizer:
+        trained = {
+            n: p for n, p in self._parameters.items() if not has_no_gradient(self._config, n)
+        }
+        optimizer = training.make_optimizer(trained, self._settings)
+        for name, parameter in self._parameters.items():
+            first, second = state.first_moments[name], state.second_moments[name]
+            optimizer.state[parameter] = {
+                "step": torch.tensor(state.step, dtype=torch.float32, device=self._device),
+                "exp_avg": self._tensor(self._turned(name, first).copy()),
+                "exp_avg_sq": self._tensor(self._turned(name, second).copy()),
+            }
+        return optimizer
+
+    def _make_noise(self, size: int) -> Float[Tensor, " noise"]:
+        noise = dropout_noise(self._config.dropout, self._settings.seed, size)
+        return torch.from_numpy(noise).to(next(self._model.parameters()))
+
+    def _own_rows(self, batch: PackedBatch) -> PackedBatch:
+        return batch.map(lambda array: self._tensor(array).chunk(self._shards)[self._shard])
+
+    def _sum_over_shards(self, loss: Float[Tensor, ""]) -> float:
+        if self._shards > 1:
+            distributed.all_reduce(loss)
+        return loss.item()
+
+    def _tensor(self, array: Any) -> Tensor:
+        return torch.as_tensor(array, device=self._device)
+
+    def _export(self, tensors: Iterable[Tensor]) -> Weights:
+        named = zip(self._parameters, tensors, strict=True)
+        return {name: self._turned(name, x.numpy(force=True)).copy() for name, x in named}
+
+    def _turned(self, name: str, array: Any) -> Any:
+        """Between our (in, out) and nn.Linear's (out, in)."""
+        return array.T if name in self._matrices else array
+
+
+class _Masks:
+    """One step's dropout: each call multiplies by the next slice of the noise."""
+
+    def __init__(self, noise: Float[Tensor, " noise"], offsets: Iterator[int], shard: int) -> None:
+        self.noise, self.offsets, self.shard = noise, offsets, shard
+
+    def __call__(self, x: States) -> States:
+        start = next(self.offsets) + self.shard * x.numel()
+        return x * self.noise[start : start + x.numel()].view(x.shape)
+
+
+class _Dropout(nn.Module):
+    masks: Callable[[States], States] | None = None
+
+    def forward(self, x: States) -> States:
+        return x if self.masks is None else self.masks(x)
+
+
+class _Loss(nn.Module):
+    """The loss as a module, which DistributedDataParallel needs. It takes the model over."""
+
+    def __init__(self, model: Transformer, smoothing: float, tuned: bool) -> None:
+        super().__init__()
+        self.model, self.smoothing, self.dropout = model, smoothing, _Dropout()
+        for path, module in list(model.named_modules()):
+            if isinstance(module, nn.Dropout):
+                model.set_submodule(path, self.dropout)
+            elif isinstance(module, MultiHeadAttention) and tuned:
+                module.kernel = FastKernel(module.kernel, model.config)
+
+    def forward(self, batch: PackedBatch, masks: _Masks | None = None) -> Float[Tensor, ""]:
+        self.dropout.masks = masks
+        return training.summed_loss(self.model, batch, self.smoothing)
