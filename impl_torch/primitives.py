@@ -62,6 +62,9 @@ class _Untracked(Tensor):
     def __repr__(self, **options: Any) -> str:
         return repr(self.as_subclass(Tensor))
 
+    def __format__(self, specification: str) -> str:
+        return format(self.as_subclass(Tensor), specification)
+
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.as_subclass(Tensor).__deepcopy__(memo)
 

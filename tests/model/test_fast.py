@@ -134,6 +134,7 @@ def test_a_tuned_pytorch_models_result_is_an_ordinary_tensor(tmp_path):
     torch.save(logits, tmp_path / "logits.pt")
     assert np.array_equal(torch.load(tmp_path / "logits.pt"), logits.numpy())
     assert torch.equal(copy.deepcopy(logits), logits)
+    assert isinstance(torch.nn.Parameter(logits), torch.nn.Parameter)
     assert repr(logits).startswith("tensor(")
     assert f"{logits.mean():.2f}" == f"{logits.mean().item():.2f}"
 
