@@ -70,6 +70,23 @@ def test_new_tokens_that_no_cache_could_hold_are_refused():
         model.generate_tokens([[3]] * 8000, batch_size=8000, max_new_tokens=10**6, **settings)
 
 
+def test_a_generous_bound_costs_nothing_until_the_cache_really_grows(monkeypatch):
+    model = triptych.load("tiny", "numpy", overrides={"max_len": 10**9})
+    monkeypatch.setattr("triptych.system.container.memory_left", lambda: 30_000)
+    settings = {"decoder_start_token_id": 1, "max_length": 10**9}
+    [tokens] = model.generate_tokens([[3]], eos_token_id=list(range(41)), **settings)
+    assert len(tokens) == 1
+    # A token's keys and values take 576 bytes, so 32 more fit, and then 64 more do not.
+    with pytest.raises(InputError, match=r"needs about 37.* kB"):
+        model.generate_tokens([[3]], eos_token_id=2, suppress_tokens=[2], **settings)
+
+
+def test_a_line_of_megabytes_is_refused_from_its_beginning(tmp_path):
+    (tmp_path / "line").write_text("two dogs " * 10**6)
+    run = run_cli("generate", SAMPLE, "--input", tmp_path / "line", "--impl=numpy")
+    run.assert_refused("line 1 has far more tokens than the limit")
+
+
 @pytest.mark.parametrize(
     "error", [MemoryError(), RuntimeError("CUDA out of memory. Tried to allocate 2 GiB")], ids=repr
 )

@@ -7,6 +7,7 @@ beam changes its parent without any key being moved, and a prompt is kept once.
 import numpy as np
 from jaxtyping import Bool, Float, Integer
 
+from triptych.generation.room import require_growth
 from triptych.running.backends import Backend
 from triptych.running.interface import Model
 from triptych_specs.errors import InputError
@@ -35,6 +36,7 @@ class BeamCache:
         self._hidden = np.zeros((batch_size, 1, 0), dtype=bool)  # the slots, from each beam
         given = {"src": src, "src_padding": src_padding, "src_types": src_types}
         room = prompt_length + beams * min(capacity - prompt_length, _FIRST_ROOM - 1)
+        self._room, self._dtype = room, "float32"  # until the first logits tell
         self._cache = backend.cache(model, room, {k: x for k, x in given.items() if x is not None})
 
     def step(
@@ -54,6 +56,7 @@ class BeamCache:
         for start in range(0, tokens.shape[1], _PROMPT_CHUNK):
             chunk = (x[:, start : start + _PROMPT_CHUNK] for x in (tokens, positions, padding))
             logits = self._read(*chunk)
+        self._dtype = logits.dtype.name
         return logits.reshape(len(tokens), -1)
 
     def reorder(self, parents: Integer[np.ndarray, "inputs beams"]) -> None:
@@ -74,6 +77,9 @@ class BeamCache:
         others = np.arange(beams).repeat(new) != np.arange(beams)[:, None]
         self._hidden = np.concatenate([self._hidden, others | padding.reshape(inputs, 1, -1)], 2)
         slots = np.arange(self._hidden.shape[2])
+        if len(slots) > self._room:  # the cache is about to double
+            require_growth(self._config, inputs, self._room, self._dtype)
+            self._room = max(len(slots), 2 * self._room)
         mask = self._hidden[:, None].repeat(new, axis=2) | (slots > slots[start:, None])
         return self._cache.step(
             tokens.reshape(inputs, -1), positions.reshape(inputs, -1), mask, beams

@@ -57,6 +57,7 @@ class Lines:
     ) -> Iterator[Generated]:
         """Yield each result as soon as all before it are known."""
         require_at_least(1, batch_size=batch_size)
+        batch_size = int(batch_size)  # one of NumPy's could overflow
         ahead = batch_size * BATCHES_AHEAD if batch_size > 1 else 1
         for window in _windows(lines, ahead):
             requests = {i: line.request for i, line in enumerate(window) if line.request}

@@ -6,7 +6,7 @@ All are closed forms, with no loop over the layers, so that a billion of them is
 import math
 
 from triptych.sizing.activations import saved_activations
-from triptych.sizing.costs import BYTES_PER_NUMBER, memory_bytes
+from triptych.sizing.costs import BYTES_PER_NUMBER
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import count_parameters
 from triptych_specs.shapes import walk_shapes
@@ -27,9 +27,10 @@ def bytes_to_decode(
     config: TransformerConfig, rows: int, beams: int, src_len: int, tgt_len: int, dtype: str
 ) -> int:
     """Beside the model: the cache once it holds `tgt_len` tokens, and one step's logits."""
-    # The beams of a row share the source's keys and values.
-    cache = memory_bytes(config, rows, src_len, beams * tgt_len, dtype)["kv_cache"]
-    return cache + 2 * rows * beams * config.vocab_size("decoder") * BYTES_PER_NUMBER[dtype]
+    # The beams of a row share the source. A window hides old keys, but they keep their slots.
+    slots = beams * tgt_len + src_len * config.has_encoder
+    cache = 2 * config.num_decoder_layers * slots * config.kv_heads * config.d_head
+    return rows * (cache + 2 * beams * config.vocab_size("decoder")) * BYTES_PER_NUMBER[dtype]
 
 
 def bytes_to_compare(
