@@ -5,7 +5,7 @@ A workload is one module, listed below, that defines
     CONTESTANTS: list[Contestant]
     def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race
 
-`run` is given those of its contestants that the user chose, and fills in the race's targets.
+`run` is given those of its contestants that the user chose.
 """
 
 # Each with its contestants in a quick run, most of whose time goes on starting processes.

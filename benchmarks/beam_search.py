@@ -1,6 +1,6 @@
 """Beam search for a few sentences, which reorders the cache at every step."""
 
-from benchmarks import lineups, targets
+from benchmarks import lineups
 from benchmarks.suite import Options, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
@@ -11,9 +11,7 @@ CONTESTANTS = lineups.GENERATING
 
 def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
     workload = lineups.bart_workload("beam_search", options, 2 if options.quick else 8, num_beams=4)
-    race = arena.race(workload, contestants)
-    race.targets = [targets.speedup(race, "our best is 1.5× CTranslate2", 1.5, ["ctranslate2"])]
-    return race
+    return arena.race(workload, contestants)
 
 
 if __name__ == "__main__":

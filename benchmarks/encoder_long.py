@@ -1,6 +1,6 @@
 """A few long rows through the encoder, where attention begins to count."""
 
-from benchmarks import lineups, targets
+from benchmarks import lineups
 from benchmarks.suite import Options, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
@@ -11,10 +11,7 @@ CONTESTANTS = lineups.FORWARD
 
 def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
     workload = lineups.encoder_workload("encoder_long", arena, 1 if options.quick else 8, 256)
-    race = arena.race(workload, contestants)
-    goal = "our best is 2× the fastest stock peer"
-    race.targets = [targets.speedup(race, goal, 2, lineups.STOCK_PEERS)]
-    return race
+    return arena.race(workload, contestants)
 
 
 if __name__ == "__main__":

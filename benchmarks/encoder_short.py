@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from benchmarks import lineups, targets
+from benchmarks import lineups
 from benchmarks.suite import Options, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
@@ -19,14 +19,7 @@ CONTESTANTS = [
 
 def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
     workload = lineups.encoder_workload("encoder_short", arena, 32, 10)
-    race = arena.race(workload, contestants, 2 * arena.rounds)  # short calls are the noisiest
-    peers, others = lineups.STOCK_PEERS, ["flax-tuned", "numpy-tuned"]
-    race.targets = [
-        targets.speedup(race, "our best is 2× the fastest stock peer", 2, peers),
-        targets.share_of_products(race, arena.machine, 0.7),
-        targets.speedup(race, "tuned Flax and NumPy are ahead of every peer", 1, peers, others),
-    ]
-    return race
+    return arena.race(workload, contestants, 2 * arena.rounds)  # short calls are the noisiest
 
 
 if __name__ == "__main__":

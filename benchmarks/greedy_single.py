@@ -1,6 +1,6 @@
 """Greedy generation for one sentence, which reads every weight for every token."""
 
-from benchmarks import lineups, targets
+from benchmarks import lineups
 from benchmarks.suite import Options, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
@@ -11,9 +11,7 @@ CONTESTANTS = lineups.GENERATING
 
 def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
     workload = lineups.bart_workload("greedy_single", options, 1)
-    race = arena.race(workload, contestants, 2 * arena.rounds)  # short calls are the noisiest
-    race.targets = [targets.speedup(race, "our best is level with CTranslate2", 1, ["ctranslate2"])]
-    return race
+    return arena.race(workload, contestants, 2 * arena.rounds)  # short calls are the noisiest
 
 
 if __name__ == "__main__":

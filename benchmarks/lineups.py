@@ -14,7 +14,6 @@ from triptych_specs.errors import InputError
 
 FORWARD = [*ours(build_forward, "written", "tuned"), *PEERS]
 GENERATING = [*ours(build_generation, "tuned"), TRANSFORMERS, CTRANSLATE2]
-STOCK_PEERS = ("nn", "transformers")
 
 BART_BASE = "facebook/bart-base"
 NEW_TOKENS, QUICK_NEW_TOKENS = 32, 4

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from benchmarks import lineups, targets
+from benchmarks import lineups
 from benchmarks.peers.generating import TRANSFORMERS
 from benchmarks.suite import Options, main
 from triptych.benchmarking.arena import Arena
@@ -10,7 +10,6 @@ from triptych.benchmarking.contest import Contestant
 from triptych.benchmarking.generating import build_generation
 from triptych.benchmarking.models import ours
 from triptych.benchmarking.records import Race
-from triptych_specs.counts import count_parameters
 
 CONTESTANTS = [*ours(build_generation, "tuned"), TRANSFORMERS]
 
@@ -20,8 +19,6 @@ def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
     workload = lineups.bart_workload("loading_memory", options, 1, model=model)
     race = arena.race(replace(workload, title=f"loading {workload.title}"), contestants, rounds=0)
     race.measure = "peak memory"
-    weight_bytes = 4 * count_parameters(workload.task.model.config).total
-    race.targets = [targets.weights_held_once(race, weight_bytes, 1.5)]
     return race
 
 

@@ -3,7 +3,6 @@
 import ctypes
 import platform
 
-from benchmarks import targets
 from benchmarks.suite import Options, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant, Kind, Runner, Seat
@@ -26,7 +25,7 @@ def build(impl: str, kind: Kind, task: Forward, seat: Seat) -> Runner:
     return build_forward(impl, kind, task, seat)
 
 
-# PyTorch as written holds all of attention's scores, and shows what the target would catch.
+# PyTorch as written holds all of attention's scores, and so shows quadratic growth.
 CONTESTANTS = [*ours(build, "tuned"), ours(build, "written")[0]]
 
 
@@ -44,7 +43,6 @@ def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
         entries += [entry.model_copy(update={"length": length}) for entry in race.entries]
     race.measure, race.useful_flops = "memory by length", None
     race.entries = sorted(entries, key=lambda entry: entry.name)
-    race.targets = [targets.linear_memory(race, lengths[-1])]
     return race
 
 

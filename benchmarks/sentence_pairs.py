@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks import lineups, targets
+from benchmarks import lineups
 from benchmarks.suite import Options, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
@@ -23,13 +23,7 @@ def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
     padding = np.mean(np.hstack(list(batch.arguments.values())) == model.config.src_pad_id)
     title = f"base, {count} sentence pairs ({options.sentences.origin}), {padding:.0%} padding"
 
-    race = arena.race(forward_workload("sentence_pairs", title, model, batch), contestants)
-    peers = lineups.STOCK_PEERS
-    race.targets = [
-        targets.speedup(race, "our best is 2.5× the fastest stock peer", 2.5, peers),
-        targets.speedup(race, "all three are ahead of it", 1, peers, targets.ALL_THREE),
-    ]
-    return race
+    return arena.race(forward_workload("sentence_pairs", title, model, batch), contestants)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`python -m benchmarks`: run the workloads, print each one's table and targets, and save all."""
+"""`python -m benchmarks`: run the workloads, print each one's table, and save all."""
 
 import argparse
 import importlib
@@ -31,7 +31,7 @@ class Options:
 
 
 def main(*workloads: str, arguments: list[str] | None = None) -> NoReturn:
-    """Exit with 1 if an output was wrong and 2 on bad input. A missed target is no error."""
+    """Exit with 1 if an output was wrong and 2 on bad input."""
     given = _parser().parse_args([*workloads, *(sys.argv[1:] if arguments is None else arguments)])
     try:
         results = _run(given)
@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description="See docs/benchmarks.md.")
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {', '.join(WORKLOADS)}")
-    add("--quick", action="store_true", help="small sizes and few contestants; judges no target")
+    add("--quick", action="store_true", help="small sizes and few contestants")
     add("--only", action="append", metavar="NAMES", help="such as torch-tuned,peer")
     add("--threads", type=int, help="cores to use (default: all)")
     add("--device", default="cpu", help="cpu or cuda")
@@ -106,9 +106,6 @@ def _race(
             for x in contestants
         ]
         return Race(name=name, title=name, error_measure="none", tolerance=0, entries=entries)
-    if options.quick:
-        for target in race.targets:
-            target.met = None
     return race
 
 

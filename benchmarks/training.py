@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from benchmarks import targets
 from benchmarks.suite import Options, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant
@@ -31,13 +30,7 @@ def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
     task = training_task(model, recipe, count=2 if options.quick else 10)
     pairs = sum(len(batch.labels) for batch in task.padded)
     title = f"the Multi30k recipe's model, training on {pairs:,} sentence pairs"
-    race = arena.race(training_workload("training", title, task), contestants)
-    both = ("torch-tuned", "flax-tuned")
-    race.targets = [
-        targets.speedup(race, "our best is 1.5× nn.Transformer", 1.5, ["nn"]),
-        targets.speedup(race, "neither is behind it", 1, ["nn"], both),
-    ]
-    return race
+    return arena.race(training_workload("training", title, task), contestants)
 
 
 def training_task(model: Stored, recipe: Recipe, count: int) -> Training:

@@ -20,19 +20,19 @@ def test_version_1_still_loads_and_gives_its_statistics():
     assert (first["flops_per_second"], first["share_of_matmul"]) == pytest.approx((40e9, 0.4))
 
 
-def test_the_table_shows_figures_absences_and_missed_targets():
+def test_the_table_shows_figures_and_absences():
     text = " ".join(str(load_results(SAMPLE)).split())
     assert "PyTorch, tuned 300 ms 67% 2.50 s 500 MB 40 40% 3e-07" in text
     assert "CTranslate2: not installed (no module named ctranslate2)" in text
     assert "would be 4.00× the fastest peer" in text
     assert "fast._multiply 90%" in text
-    assert "MISSED: twice as fast (1.60×)" in text
+    assert "twice as fast" not in text
 
 
 def test_markdown_has_the_same_figures():
     text = markdown(load_results(SAMPLE))
     assert "| PyTorch, tuned | 300 ms | 67% | 2.50 s | 500 MB | 40 | 40% | 3e-07 |" in text
-    assert "| forward | twice as fast | 1.60× | MISSED |" in text
+    assert "twice as fast" not in text
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The scripts in benchmarks/: their peers, their targets and their command line."""
+"""The scripts in benchmarks/: their peers and their command line."""
 
 import gzip
 import importlib
@@ -6,10 +6,10 @@ import pickle
 
 import pytest
 
-from benchmarks import WORKLOADS, document, suite, targets
+from benchmarks import WORKLOADS, document, suite
 from benchmarks.peers.forward import PEERS
 from benchmarks.sentences import MODEL_WRITTEN, read_sentences
-from tests.benchmarking.support import MACHINE, entry, output_of, race, results
+from tests.benchmarking.support import entry, output_of, race, results
 from tests.support import TINY
 from triptych.benchmarking import load_results
 from triptych.benchmarking.contest import choose, parse_only
@@ -51,46 +51,6 @@ def test_every_workload_has_contestants_that_can_be_sent_to_a_process(name):
     assert choose(contestants, parse_only(WORKLOADS[name], contestants))
 
 
-def test_a_speedup_is_against_the_fastest_variant_of_a_peer_and_ignores_bfloat16():
-    met, missed = (targets.speedup(TIMES, "", factor, ["nn", "transformers"]) for factor in (3, 4))
-    assert (met.met, missed.met) == (True, False)
-    assert met.measured == "torch-tuned 3.00×, against nn-compiled at 3.00 s"
-
-
-def test_a_target_for_all_three_is_decided_by_the_slowest():
-    assert targets.speedup(TIMES, "", 1.5, ["transformers"], targets.ALL_THREE).met is True
-    assert targets.speedup(TIMES, "", 1, ["nn"], targets.ALL_THREE).met is False
-
-
-def test_a_target_is_never_met_in_the_absence_of_a_contestant_that_it_names():
-    assert targets.speedup(TIMES, "", 1, ["ctranslate2"]).met is None
-    assert targets.speedup(TIMES, "", 1, ["nn", "ctranslate2"]).met is None
-    assert targets.speedup(TIMES, "", 1, ["nn"], ["torch-tuned", "other-tuned"]).met is None
-
-
-def test_the_share_is_of_the_best_librarys_rate():
-    assert targets.share_of_products(TIMES, MACHINE, 0.7).met is True
-    assert targets.share_of_products(TIMES, MACHINE, 0.8).met is False
-
-
-@pytest.mark.parametrize(
-    ("power", "longest", "met"), [(1, 5120, True), (2, 5120, False), (1, 8192, None)]
-)
-def test_linear_memory_tells_linear_from_quadratic(power, longest, met):
-    entries = [
-        entry(name, length=n, call_bytes=1000 + n ** (power if name == "flax-tuned" else 1))
-        for name in targets.ALL_THREE
-        for n in (512, 2048, 5120)
-    ]
-    assert targets.linear_memory(race(*entries), longest).met is met
-
-
-@pytest.mark.parametrize(("peak", "met"), [(1690, True), (1710, False)])
-def test_loading_is_judged_without_the_imports(peak, met):
-    entries = [entry(name, peak_bytes=peak, import_bytes=200) for name in targets.ALL_THREE]
-    assert targets.weights_held_once(race(*entries), 1000, 1.5).met is met
-
-
 def test_our_sentences_are_32_pairs_of_unequal_length():
     for rows in MODEL_WRITTEN.word_ids():
         lengths = list(map(len, rows))
@@ -117,9 +77,7 @@ def run_suite(*arguments):
     return exit_info.value.code
 
 
-def test_a_workload_that_cannot_start_is_shown_as_failed_and_the_rest_go_on(
-    tmp_path, monkeypatch, capsys
-):
+def test_a_workload_that_cannot_start_is_shown_as_failed_and_the_rest_go_on(tmp_path, monkeypatch):
     def refuse(*_):
         raise InputError("the hub cannot be reached")
 
@@ -132,8 +90,6 @@ def test_a_workload_that_cannot_start_is_shown_as_failed_and_the_rest_go_on(
         ("failed", "the hub cannot be reached")
     ]
     assert [x.name for x in timed.timed()] == ["numpy-tuned"]
-    assert [target.met for target in timed.targets] == [None] * 3
-    assert "not judged: our best reaches 70%" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("arguments", [["encoder_shot"], ["beam_search", "--only", "nn"]])

@@ -52,7 +52,7 @@ class Entry(Record):
 
 
 class Target(Record):
-    """`met` is None where a contestant that the target needs gave no figure."""
+    """Found only in files from version 0.1. It is kept with them, and never shown."""
 
     goal: str
     measured: str

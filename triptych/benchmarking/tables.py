@@ -5,10 +5,8 @@ import re
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from triptych.benchmarking.records import Entry, Machine, Race, Run, Target
+from triptych.benchmarking.records import Entry, Machine, Race, Run
 from triptych.output.terminal import format_bytes, heading, printable, table
-
-_VERDICTS = {True: ("met", "green"), False: ("MISSED", "red"), None: ("not judged", "yellow")}
 
 
 def format_seconds(seconds: float) -> str:
@@ -42,27 +40,12 @@ def terminal_race(race: Race, machine: Machine) -> RenderableType:
         parts.append(figures)
     parts += [Text(printable(line), style="yellow") for line in _absences(race)]
     parts += [Text(printable(line), style="dim") for line in _notes(race, machine)]
-    for target in race.targets:
-        verdict, colour = _VERDICTS[target.met]
-        parts.append(Text.assemble((verdict, colour), ": ", printable(_claim(target))))
     return Group(*parts)
 
 
 def markdown(results: Run) -> str:
     run = f"Run on {results.date[:10]}" + (f" with {results.command}" if results.command else "")
     blocks = [_bullets([run, *describe_machine(results.machine)])]
-    targets = [
-        {
-            "workload": race.name,
-            "target": target.goal,
-            "measured": target.measured,
-            "verdict": _VERDICTS[target.met][0],
-        }
-        for race in results.workloads
-        for target in race.targets
-    ]
-    if targets:
-        blocks += ["### Targets", _markdown_table(targets, left=4)]
     for race in results.workloads:
         blocks.append(f"### {_escape(race.name)}: {_escape(race.title)}")
         if rows := _rows(race, results.machine):
@@ -140,10 +123,6 @@ def _error_note(race: Race) -> str:
     exempt = any(entry.kind == "bfloat16" for entry in race.entries)
     limit = f"at most {race.tolerance:g}" + ", except in bfloat16" * exempt
     return f"Error: {race.error_measure}; {limit}."
-
-
-def _claim(target: Target) -> str:
-    return f"{target.goal} ({target.measured})"
 
 
 def _markdown_table(rows: list[dict[str, str]], left: int) -> str:
