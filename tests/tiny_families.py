@@ -32,11 +32,11 @@ _SIZES = {
     "gpt_neox": _DECODER | {"hidden_size": 48, "num_attention_heads": 3},
     "mixtral": _GROUPED | {"num_local_experts": 5},
     "qwen3_moe": _GROUPED
-    | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 10},
+    | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 12},
     "distilbert": {"vocab_size": VOCABULARY, "dim": 24, "hidden_dim": 40}
     | {"n_layers": 2, "n_heads": 4},
     "t5": {"vocab_size": VOCABULARY, "d_model": 24, "d_kv": 5, "d_ff": 40, "num_heads": 3}
-    | {"num_layers": 2, "num_decoder_layers": 3, "decoder_start_token_id": 0}
+    | {"num_layers": 3, "num_decoder_layers": 2, "decoder_start_token_id": 0}
     | {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12},
     "gemma3": {
         "text_config": _GEMMA | {"sliding_window_pattern": 2},
@@ -107,11 +107,16 @@ def published_config(case):
     return json.loads(json.dumps({"model_type": model_type, **_SIZES[model_type], **changes}))
 
 
-def save_case(case, folder, **options):
-    """Returns transformers' model, as it reads the saved folder back."""
+def save_config(case, folder):
+    """Returns the config as transformers reads it."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(published_config(case)))
-    config = transformers.AutoConfig.from_pretrained(folder)
+    return transformers.AutoConfig.from_pretrained(folder)
+
+
+def save_case(case, folder, **options):
+    """Returns transformers' model, as it reads the saved folder back."""
+    config = save_config(case, folder)
     kind = language_model(config)
     torch.manual_seed(0)
     model = kind.from_config(config)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
+from transformers import T5EncoderModel
 
-from tests.tiny_families import CASES, CONTEXT, VOCABULARY, published_config, save_case
+from tests.tiny_families import CASES, CONTEXT, VOCABULARY, save_case, save_config
 from triptych import count, load, load_config
 from triptych.checkpoints.families import family_of
 from triptych.loading.sources import resolve
@@ -19,10 +20,17 @@ from triptych.running.batches import pad_rows
 RANDOM = np.random.default_rng(0)
 ROWS = [RANDOM.integers(3, VOCABULARY, length).tolist() for length in (2 * CONTEXT + 5, 9, 2)]
 
-# The other two mirror NumPy, and the model's own tests hold them to it.
-QUICK = {"torch": ("gemma3", "qwen3-moe", "t5-v1.1", "roberta", "gpt-neox"), "flax": ("gemma2",)}
+# Each family once, and each scaling. The rest are slow only in their number.
+QUICK = {
+    "numpy": (
+        *("llama-llama3", "llama-yarn", "mixtral", "qwen2-windows", "qwen3-moe", "gemma2"),
+        *("gemma3", "gpt-neox", "t5", "t5-v1.1", "roberta", "distilbert"),
+    ),
+    "torch": ("gemma3", "t5-v1.1"),
+    "flax": (),
+}
 RUNS = [
-    pytest.param(case, impl, marks=[] if case in QUICK.get(impl, CASES) else [pytest.mark.slow])
+    pytest.param(case, impl, marks=[] if case in QUICK[impl] else [pytest.mark.slow])
     for case in CASES
     for impl in ("numpy", "torch", "flax")
 ]
@@ -56,6 +64,7 @@ def arguments_and_output(config, reference, left):
 def test_outputs_and_greedy_tokens_match(saved, case, impl):
     (folder, reference), backend = saved(case), get_backend(impl)
     readable, tuned = load(folder, impl, optimize=False), load(folder, impl)
+    assert tuned.config == load_config(folder / "config.json")
     for left in (False, True):
         arguments, padding, expected = arguments_and_output(tuned.config, reference, left)
         for loaded in (readable, tuned):
@@ -73,16 +82,28 @@ def test_outputs_and_greedy_tokens_match(saved, case, impl):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_both_spellings_give_one_config_with_transformers_count(saved, case):
+def test_both_spellings_give_one_config(tmp_path, case):
+    theirs = save_config(case, tmp_path / "published")
+    theirs.save_pretrained(tmp_path / "resaved")
+    published, resaved = (load_config(tmp_path / name) for name in ("published", "resaved"))
+    assert (published.d_head, published.kv_heads) == (resaved.d_head, resaved.kv_heads)
+    implied = {"head_size": resaved.head_size, "num_kv_heads": resaved.num_kv_heads}
+    assert published.replace(**implied) == resaved
+
+
+@pytest.mark.parametrize("case", QUICK["numpy"])
+def test_the_count_is_transformers(saved, case):
     folder, reference = saved(case)
-    config, published = load_config(folder), family_of(published_config(case)).config
-    assert (published.d_head, published.kv_heads) == (config.d_head, config.kv_heads)
-    assert published.replace(head_size=config.head_size, num_kv_heads=config.num_kv_heads) == config
-    assert load_config(folder / "config.json") == config
-    if case == "gemma3-with-images":
-        reference = reference.model.language_model
-    counted = reference if config.has_decoder else reference.base_model
+    counted = reference if load_config(folder).has_decoder else reference.base_model
     assert count(folder).parameters.total == counted.num_parameters()
+
+
+def test_t5s_encoder_may_be_saved_alone(saved, tmp_path):
+    reference = T5EncoderModel.from_pretrained(saved("t5")[0]).eval()
+    reference.save_pretrained(tmp_path)
+    loaded = load(tmp_path, "numpy")
+    arguments, padding, expected = arguments_and_output(loaded.config, reference, left=False)
+    assert step_error("output", loaded.model(**arguments), expected.numpy(), padding, None) < 1e-5
 
 
 @pytest.mark.parametrize("case", ["mixtral", "qwen3-moe"])

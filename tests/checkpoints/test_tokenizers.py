@@ -165,6 +165,9 @@ def test_a_literal_pad_token_is_seen_as_transformers_sees_it(checkpoints):
     expected = reference_tokens(*load_reference(checkpoints["bart"]), text)
     assert next(loaded.stream([text, TEXTS[2]])).tokens == expected
     assert not loaded.tokenize(text)["src_padding"].any()
+    like_roberta = load(checkpoints["bart"], "numpy", overrides={"positions_skip_padding": True})
+    with pytest.raises(InputError, match="holds the pad token"):
+        like_roberta.tokenize(text)
 
 
 def test_in_our_own_runs_a_literal_end_token_is_text_as_in_training():

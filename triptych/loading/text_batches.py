@@ -61,6 +61,9 @@ def _checked_batch(config: TransformerConfig, stack: Stack, rows: list[list[int]
             raise InputError(
                 f"text {number} has {len(ids)} tokens, outside 1 to {config.max_len} (max_len)"
             )
+        if config.positions_skip_padding and config.pad_id(stack) in ids:
+            # transformers would attend to it, but from the position of padding.
+            raise InputError(f"text {number} holds the pad token, which has no position here")
         if max(ids) >= (size := config.vocab_size(stack)):
             raise InputError(f"text {number} has the token id {max(ids)}, outside 0 to {size - 1}")
     return make_batch(config, {stack: rows})
