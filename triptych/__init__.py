@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from triptych.checking import assert_matches, check, check_module
     from triptych.comparing import compare
     from triptych.counting import count
+    from triptych.diffing import assert_same, capture, check_cache, diff
     from triptych.loading.loaded import load
     from triptych.loading.saving import save
     from triptych.loading.sources import load_config
@@ -22,11 +23,15 @@ _HOMES = {
     "InputError": "triptych_specs.errors",
     "TransformerConfig": "triptych_specs.config",
     "assert_matches": "triptych.checking",
+    "assert_same": "triptych.diffing",
     "bench": "triptych.benchmarking",
+    "capture": "triptych.diffing",
     "check": "triptych.checking",
+    "check_cache": "triptych.diffing",
     "check_module": "triptych.checking",
     "compare": "triptych.comparing",
     "count": "triptych.counting",
+    "diff": "triptych.diffing",
     "init_weights": "triptych_specs.weights",
     "load": "triptych.loading.loaded",
     "load_config": "triptych.loading.sources",
@@ -40,11 +45,15 @@ __all__ = [
     "InputError",
     "TransformerConfig",
     "assert_matches",
+    "assert_same",
     "bench",
+    "capture",
     "check",
+    "check_cache",
     "check_module",
     "compare",
     "count",
+    "diff",
     "init_weights",
     "load",
     "load_config",

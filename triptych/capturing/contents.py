@@ -2,12 +2,13 @@
 
 import functools
 import inspect
+import operator
 import os
 import sys
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,15 @@ _LIBRARIES = (
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _DEEPEST = 24
 
+Put = Callable[[Any], None]
+Part = tuple[Any, Any, Put | None]
+
 
 @dataclass(frozen=True)
 class Item:
     path: str
     value: Any
-    put: Callable[[Any], None] | None = None  # replaces it where it is held, if that can be done
+    put: Put | None = None  # replaces it where it is held, if that can be done
 
 
 def is_module(value: Any) -> bool:
@@ -59,7 +63,7 @@ def contents(root: Any) -> list[Item]:
         elif id(item.value) not in seen and depth < _DEEPEST:
             seen.add(id(item.value))
             found.append(item)
-            for key, value, put in _parts(item.value):
+            for key, value, put in _parts(item.value, item.put):
                 if isinstance(value, types.FunctionType):
                     functions.append(Item("", value))
                 elif not isinstance(value, str | bytes | int | float | type | None):
@@ -70,10 +74,7 @@ def contents(root: Any) -> list[Item]:
     return found
 
 
-Part = tuple[Any, Any, Callable[[Any], None] | None]
-
-
-def _parts(value: Any) -> Iterator[Part]:
+def _parts(value: Any, put: Put | None) -> Iterator[Part]:
     if is_a(value, "flax.nnx", "Variable"):
         yield "", value.get_raw_value(), None
     elif is_a(value, "flax.linen", "Module"):
@@ -91,10 +92,10 @@ def _parts(value: Any) -> Iterator[Part]:
         for index, item in enumerate(value):
             yield index, item, functools.partial(value.__setitem__, index)
     elif isinstance(value, tuple):
-        keys = getattr(value, "_fields", range(len(value)))
-        yield from ((key, item, None) for key, item in zip(keys, value, strict=True))
+        yield from _members(value, getattr(value, "_fields", range(len(value))), put)
     elif isinstance(value, functools.partial):
-        yield from (("", item, None) for item in (value.func, *value.args))
+        yield "", value.func, None
+        yield "", value.args, functools.partial(_put_arguments, value)
         yield from _entries(value.keywords)
     elif isinstance(value, types.MethodType):
         yield from (("", item, None) for item in (value.__self__, value.__func__))
@@ -127,13 +128,31 @@ def _closure(function: types.FunctionType) -> Iterator[Part]:
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         if cell != types.CellType():  # which is empty
             yield name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
-    names = reversed(code.co_varnames[: code.co_argcount])
-    for name, default in zip(names, reversed(function.__defaults__ or ()), strict=False):
-        yield name, default, None
+    if defaults := function.__defaults__:
+        names = code.co_varnames[: code.co_argcount][-len(defaults) :]
+        yield from _members(defaults, names, functools.partial(setattr, function, "__defaults__"))
     yield from _entries(function.__kwdefaults__ or {})
     if not code.co_filename.startswith(_OURS) and "-packages" not in code.co_filename:
         mentioned = _names_in(code)
         yield from (part for part in _entries(function.__globals__) if part[0] in mentioned)
+
+
+def _members(members: tuple[Any, ...], keys: Iterable[Any], put: Put | None) -> Iterator[Part]:
+    """A member of a tuple is replaced by replacing the tuple."""
+    current = list(members)
+
+    def put_member(index: int, member: Any) -> None:
+        assert put is not None
+        current[index] = member
+        is_as_it_was = all(map(operator.is_, current, members))
+        put(members if is_as_it_was else getattr(members, "_make", tuple)(current))
+
+    for index, key in enumerate(keys):
+        yield key, members[index], functools.partial(put_member, index) if put else None
+
+
+def _put_arguments(partial: Any, arguments: tuple[Any, ...]) -> None:
+    partial.__setstate__((partial.func, arguments, partial.keywords, vars(partial)))
 
 
 def _names_in(code: types.CodeType) -> set[str]:

@@ -44,10 +44,17 @@ def writing_files(folder: Path, key: str, obsolete: Iterable[str] = ()) -> Itera
 
 def replace_file(path: Path, content: bytes) -> None:
     """Give a file new content, so that a reader finds the old or the new and never a part."""
+    with replacing_file(path) as new:
+        new.write_bytes(content)
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Yield a hidden file to write, which takes the place of `path` once it is whole."""
     new = scratch_in(path.parent)
     with _naming(path):
         try:
-            new.write_bytes(content)
+            yield new
             _finish(new, path)
             new.replace(path)
         finally:

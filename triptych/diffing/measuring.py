@@ -1,0 +1,166 @@
+"""Making a capture: two plain calls, a recorded one, and one that rounds differently."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from triptych.capturing.arrays import to_numpy
+from triptych.capturing.crashes import Crash, their_code
+from triptych.capturing.subjects import Subject
+from triptych.diffing.captures import Capture, HeldWeight, Output
+from triptych.diffing.recording.runs import Inputs, Run, run_plainly, run_recorded
+from triptych.diffing.recording.tape import MOST_VALUES, ROOM, Jitter, TapeFull
+from triptych.diffing.rounding import HALVES, epsilon, working_precision
+from triptych.diffing.sides import inputs_for
+from triptych.diffing.values import Value, ancestors, widened
+from triptych.output.terminal import Progress
+from triptych.running.backends import HostArray
+from triptych.system.memory import require_memory
+from triptych_specs.errors import InputError
+
+
+def measure(
+    subject: Subject, given: Inputs, name: str, gradients: bool, progress: Progress
+) -> Capture:
+    inputs = inputs_for(subject, given)
+    progress(f"Running {name}")
+    with subject.unchanged(), their_code(name):
+        first = run_plainly(subject, inputs)
+        if not first:
+            raise InputError(f"{name} returned no array")
+        # An output is held for each call, and comparing two takes several temporary copies.
+        require_memory(ROOM + 12 * sum(widened(array).nbytes for array in first.values()))
+        second = run_plainly(subject, inputs)
+    dtypes = [array.dtype.name for array in first.values()]
+    outputs = {
+        key: Output(array, unsteadiness=_spread(array, second.get(key))[1])
+        for key, array in first.items()
+    }
+    try:
+        run = _recorded(subject, inputs, None, f"Recording {name}", progress)
+    except (Crash, TapeFull) as error:
+        reason = str(error) or f"it performs more than {MOST_VALUES:,} operations"
+        precision = working_precision([], dtypes, {})
+        weights = _weights(subject, None)
+        return Capture(
+            subject.framework, precision, given.arrays(), outputs, [], weights, None, reason
+        )
+    weights = _weights(subject, run)
+    stored = {path: weight.array.dtype.name for path, weight in weights.items()}
+    precision = working_precision(run.values, dtypes, stored)
+    outputs = {key: replace(output, end=run.ends.get(key)) for key, output in outputs.items()}
+    # One call is a poor sample if there are few outputs, or if rounding can flip a choice.
+    is_few = min(array.size for array in first.values()) < 32
+    for seed in range(1, 2 + 2 * (is_few or precision in HALVES)):
+        stage = f"Measuring the rounding noise of {name}"
+        try:
+            other = _recorded(subject, inputs, Jitter(precision, seed), stage, progress)
+        except (Crash, TapeFull):  # their code may insist on an exact result
+            break
+        _note_noise(run.values, other.values)
+        outputs = {key: _with_noise(out, run, other, key) for key, out in outputs.items()}
+    _reconnect(run.values)
+    capture = Capture(subject.framework, precision, given.arrays(), outputs, run.values, weights)
+    if gradients:
+        from triptych.diffing.backward import measure_backward
+
+        progress(f"Taking the gradients of {name}")
+        capture = replace(capture, backward=measure_backward(subject, inputs, capture, name))
+    return capture
+
+
+def _recorded(
+    subject: Subject, inputs: Inputs, jitter: Jitter | None, stage: str, progress: Progress
+) -> Run:
+    progress(stage)
+    with subject.unchanged(), their_code("recording it"):
+        return run_recorded(subject, inputs, jitter, _counting(stage, progress))
+
+
+def _counting(stage: str, progress: Progress) -> Callable[[int], None]:
+    last = time.monotonic()
+
+    def on_count(count: int) -> None:
+        nonlocal last
+        if time.monotonic() - last > 3:
+            last = time.monotonic()
+            progress(f"{stage}: {count:,} operations")
+
+    return on_count
+
+
+def _weights(subject: Subject, run: Run | None) -> dict[str, HeldWeight]:
+    values = run.values if run else []
+    live = ancestors(values, list(run.ends.values())) if run else set()
+    uses: dict[str | None, int] = {}
+    for index in sorted(live, key=lambda index: (not values[index].varies, index)):
+        for parent in values[index].parents:
+            uses.setdefault(values[parent].weight, index)
+    return {
+        path: HeldWeight(to_numpy(weight.array), uses.get(path), weight.trainable)
+        for path, weight in subject.weights().items()
+    }
+
+
+def _spread(array: HostArray, other: HostArray | None) -> tuple[float, float]:
+    """The typical and the largest difference, where both are finite."""
+    if other is None or other.shape != array.shape:
+        return 0.0, 0.0
+    with np.errstate(all="ignore"):
+        gaps = np.abs(widened(array) - widened(other))
+    gaps = gaps[np.isfinite(gaps) & (widened(array) > -1e8)]
+    return (
+        (float(np.sqrt(np.square(gaps, dtype=np.float64).mean())), float(gaps.max()))
+        if gaps.size
+        else (0.0, 0.0)
+    )
+
+
+def _with_noise(output: Output, run: Run, other: Run, key: str) -> Output:
+    if key not in run.outputs:
+        return output
+    typical, largest = _spread(run.outputs[key], other.outputs.get(key))
+    return replace(
+        output,
+        typical_noise=max(output.typical_noise, typical),
+        largest_noise=max(output.largest_noise, largest),
+    )
+
+
+def _note_noise(values: list[Value], others: list[Value]) -> None:
+    """Where rounding sent the two calls down different paths, a value has its parents' noise."""
+    for index, value in enumerate(values):
+        other = others[index] if index < len(others) else None
+        mine, theirs = value.sketch, other and other.operation == value.operation and other.sketch
+        if mine and theirs and mine.counts == theirs.counts and mine.ranks.size:
+            noise = float(mine.distance(theirs.ranks))
+        else:
+            noise = max((values[parent].noise for parent in value.parents), default=0.0)
+        value.noise = max(value.noise, noise)
+
+
+def _reconnect(values: list[Value]) -> None:
+    """Join up what was computed out of sight, such as by NumPy inside a JAX function.
+
+    It arrives as a constant, but rounding moves it, or it has one row for each id.
+    """
+    latest, unread = None, {i: v.shape for i, v in enumerate(values) if v.operation == "input"}
+    for index, value in enumerate(values):
+        if value.operation == "constant" and value.is_telling:
+            ids = [
+                i
+                for i, shape in unread.items()
+                if shape == value.shape[:-1] and not epsilon(values[i].dtype)
+            ]
+            if value.noise and latest is not None:
+                value.parents = (latest,)
+            elif ids:
+                value.parents = (ids[0],)
+        value.varies |= any(values[parent].varies for parent in value.parents)
+        if value.varies:
+            latest = index
+        if epsilon(value.dtype):
+            for parent in value.parents:
+                unread.pop(parent, None)

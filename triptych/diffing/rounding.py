@@ -1,0 +1,67 @@
+"""Measuring how far rounding can move a model's values, by rounding them differently."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import ml_dtypes
+import numpy as np
+
+from triptych.diffing.values import Value, widened
+from triptych.running.backends import HostArray
+
+HALVES = ("bfloat16", "float16")
+
+
+def epsilon(dtype: str) -> float:
+    """The gap between 1 and the next number; 0 for whole numbers."""
+    is_inexact = "float" in dtype or "complex" in dtype
+    return float(ml_dtypes.finfo(np.dtype(dtype)).eps) if is_inexact else 0.0
+
+
+def coarsest(dtypes: Iterable[str]) -> str:
+    return max(dtypes, key=epsilon, default="float32")
+
+
+def allowed_epsilon(dtype: str, precision: str) -> float:
+    """One half-precision step in a float32 model is a difference, and gets no allowance."""
+    return min(epsilon(dtype), max(epsilon(precision), epsilon("float32")))
+
+
+def working_precision(values: list[Value], outputs: Iterable[str], stored: dict[str, str]) -> str:
+    """The dtype that a model openly works in: that of its outputs or of most of its products.
+
+    `stored` gives each weight's dtype, which counts even if the weight is widened for use.
+    """
+    products = [value for value in values if value.kind == "product" and value.varies]
+    weighted = [p for p in products if any(values[index].weight for index in p.parents)]
+    votes = Counter(
+        coarsest(
+            dtype
+            for operand in (values[index] for index in product.parents)
+            for dtype in (operand.dtype, stored.get(operand.weight or "", operand.dtype))
+        )
+        for product in weighted or products
+    )
+    usual = [dtype for dtype, _ in votes.most_common(1)]
+    return coarsest(dtype for dtype in (*outputs, *usual) if epsilon(dtype))
+
+
+def jittered(array: HostArray, size: float, seed: int, terms: int = 1) -> HostArray:
+    """The array with relative errors of up to `size`, or with those of a sum of `terms` terms.
+
+    Each error is a function of the element, and whole numbers get none, so that code which
+    tests for equality or computes an index takes the same path.
+    """
+    wide = np.atleast_1d(widened(array))
+    bits = wide.astype(np.float32).view(np.uint32) + np.uint32(seed * 0x9E3779B9 % 2**32)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        bits ^= bits >> 15
+        bits *= np.uint32(multiplier)
+    with np.errstate(all="ignore"):
+        reach = np.abs(wide)
+        if terms > 1:  # a sum's error follows its terms, even where they cancel
+            reach = (reach + reach.mean(axis=-1, keepdims=True)) * max(1, terms**0.5 / 8)
+        moved = wide + bits.view(np.int32).astype(wide.dtype) * reach * (size / 2**31)
+        moved = moved.astype(array.dtype).reshape(array.shape)
+        is_exact = (wide == np.rint(wide)).reshape(array.shape)
+        return np.where(is_exact | ~np.isfinite(moved), array, moved)
