@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import impl_torch
-from tests.configs import VARIANTS
+from tests.configs import GENERATED, VARIANTS
 from tests.support import preset, run_cli
 from triptych import count
 from triptych.generation.beam_cache import BeamCache
@@ -96,8 +96,9 @@ def test_expect_explains_much_quoted_totals(tmp_path, family, total, description
     assert [convention.description for convention in found] == descriptions
 
 
-@pytest.mark.parametrize("config", VARIANTS.values(), ids=VARIANTS)
+@pytest.mark.parametrize("config", [*VARIANTS.values(), *(config for config, _ in GENERATED)])
 def test_flops_and_bytes_are_what_pytorch_counts(config):
+    config = config.replace(window=config.window and 5)  # our caches keep what has left a window
     result = count(config, batch_size=3, src_len=7, tgt_len=5)
     model, arguments = (
         impl_torch.Transformer(config).eval(),

@@ -1,11 +1,16 @@
 """The closed forms of triptych/sizing/activations.py, against what PyTorch really holds."""
 
+from functools import partial
+from weakref import WeakSet
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from impl_torch import Transformer
-from tests.support import TINY
+from tests.configs import GENERATED
+from tests.support import TINY, preset
 from triptych.sizing.activations import saved_activations, working_bytes
 
 VARIANTS = {
@@ -26,25 +31,62 @@ def inputs(config, batch_size, src_len, tgt_len):
     }
 
 
-@pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
+CONFIGS = [TINY.replace(**changes) for changes in VARIANTS.values()] + [x for x, _ in GENERATED]
+LLAMA = preset("modern").replace(window=None)
+
+
+class Saved:
+    """It lives as long as the part of the graph that saved the tensor."""
+
+    def __init__(self, tensor, everything):
+        self.storage = tensor.untyped_storage()
+        everything.add(self)
+
+
+def saved_bytes(model, batch_size, src_len, tgt_len):
+    alive = WeakSet()
+    with torch.autograd.graph.saved_tensors_hooks(partial(Saved, everything=alive), id):
+        output = model(**inputs(model.config, batch_size, src_len, tgt_len))
+        output = output.log_softmax(dim=-1) if model.config.has_decoder else output
+    sizes = {saved.storage.data_ptr(): saved.storage.nbytes() for saved in alive}
+    weights = {parameter.data_ptr() for parameter in model.parameters()}
+    return sum(size for address, size in sizes.items() if address not in weights)
+
+
+@pytest.mark.parametrize("config", CONFIGS)
 @pytest.mark.parametrize(("dtype", "batch_size"), [("float32", 3), ("float64", 1)])
-def test_the_count_is_to_the_byte_what_autograd_saves(changes, dtype, batch_size):
-    config = TINY.replace(**changes)
+def test_the_count_is_to_the_byte_what_autograd_saves(config, dtype, batch_size):
     model = Transformer(config).to(getattr(torch, dtype))
-    saved = {}
-
-    def keep(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        output = model(**inputs(config, batch_size, 7, 5))
-        if config.has_decoder:
-            output.log_softmax(dim=-1)
-    for parameter in model.parameters():
-        saved.pop(parameter.data_ptr(), None)
-    expected = sum(storage.nbytes() for storage in saved.values())
+    expected = saved_bytes(model, batch_size, 7, 5)
     assert saved_activations(config, batch_size, 7, 5, dtype).total == expected
+
+
+class FusedKernel(torch.nn.Module):
+    def forward(self, query, key, value, *_):
+        heads = (x.transpose(1, 2) for x in (query, key, value))
+        result = F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+        return result.transpose(1, 2), None
+
+
+def fused(model):
+    for module in [module for module in model.modules() if hasattr(module, "kernel")]:
+        module.kernel = FusedKernel()
+    return model
+
+
+def recomputing(model):
+    for layer in (x for stack in model.config.stacks for x in getattr(model, stack).layers):
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    return model
+
+
+@pytest.mark.parametrize("config", [TINY, LLAMA], ids=["paper", "modern"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_fused_attention_saves_to_the_byte_what_is_counted(config, dtype):
+    model = fused(Transformer(config).to(getattr(torch, dtype)))
+    assert saved_activations(config, 3, 7, 5, dtype, fused=True).total == saved_bytes(
+        model, 3, 7, 5
+    )
 
 
 def peak_bytes(work):
@@ -74,3 +116,20 @@ def test_the_estimates_of_peak_memory_are_upper_bounds_and_near(changes, length)
 
     train()  # so that the gradients, which are counted apart, exist
     assert 0.8 < peak_bytes(train) / (saved_activations(*sizes).total + working_bytes(*sizes)) <= 1
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_estimate_of_a_modern_training_step_is_an_upper_bound_and_near(is_fused, recompute):
+    config = LLAMA.replace(num_decoder_layers=8)
+    model, batch = Transformer(config), inputs(config, 4, 64, 64)
+    model = fused(model) if is_fused else model
+    model = recomputing(model) if recompute else model
+
+    def train():
+        F.cross_entropy(model(**batch).flatten(0, 1), batch["tgt"].flatten()).backward()
+
+    train()
+    sizes = (config, 4, 64, 64, "float32", is_fused)
+    estimate = saved_activations(*sizes, recompute).total + working_bytes(*sizes)
+    assert 0.75 < peak_bytes(train) / estimate <= 1

@@ -9,15 +9,15 @@ from rich.console import RenderableType
 
 from triptych.counting.conventions import explain
 from triptych.counting.figures import Figures, StoredTensors
-from triptych.counting.fitting import largest_batches, parse_bytes
+from triptych.counting.fitting import MOST_DEVICES, devices_needed, largest_batches, parse_bytes
 from triptych.counting.rows import parameter_rows
-from triptych.counting.tables import render
+from triptych.counting.tables import TABLES, render
 from triptych.loading.sources import ModelName, Source, resolve
 from triptych.output.display import Displayable
 from triptych.sizing import costs
-from triptych.sizing.activations import saved_activations
+from triptych.sizing.training import Setup
 from triptych_specs.counts import count_parameters
-from triptych_specs.errors import require_at_least
+from triptych_specs.errors import InputError, require_at_least, require_at_most
 from triptych_specs.options import CLASSIC, MODERN, require_options
 from triptych_specs.scalars import with_python_numbers
 from triptych_specs.shapes import choose_lengths, walk_shapes
@@ -45,6 +45,11 @@ def count(
     tgt_len: int | None = None,
     expect: int | None = None,
     memory: int | str | None = None,
+    mixed_precision: bool = False,
+    fused_attention: bool = False,
+    recompute: bool = False,
+    devices: int = 1,
+    only: str | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Count:
     """Explain a model's parameters, shapes, FLOPs and memory. It needs only the config.
@@ -52,8 +57,14 @@ def count(
     The lengths default to 128, or to `max_len` if that is less. With `expect`, it also looks for
     the fewest conventions under which the total would be that number. With `memory`, in
     bytes or like "16GB", it finds the largest batch that fits, for inference and for training.
+    The next four say how the model is trained (see docs/counts.md). With `only`, it prints as one
+    table: parameters, shapes, flops or memory.
     """
-    require_at_least(1, batch_size=batch_size)
+    require_at_least(1, batch_size=batch_size, devices=devices)
+    require_at_most(MOST_DEVICES, devices=devices)
+    if only is not None and only not in TABLES:
+        raise InputError(f"only must be one of {', '.join(TABLES)}, not {only!r}")
+    setup = Setup(mixed_precision, fused_attention, recompute, devices)
     require_at_least(0, expect=expect)
     budget = None if memory is None else parse_bytes(memory)
     source = resolve(model, overrides, need_weights=False)
@@ -63,10 +74,10 @@ def count(
     sizes = (config, batch_size, src_len, tgt_len)
     forward = costs.forward_flops(*sizes)
     dtypes = costs.BYTES_PER_NUMBER
-    saved = {dtype: saved_activations(*sizes, dtype) for dtype in dtypes}
-    largest = None
+    largest = fewest = None
     if budget is not None:
-        largest = {d: largest_batches(config, src_len, tgt_len, d, budget) for d in dtypes}
+        largest = {d: largest_batches(setup, sizes, d, budget) for d in dtypes}
+        fewest = {d: devices_needed(setup, sizes, d, budget) for d in dtypes}
     stored = None if overrides else _account_for_tensors(source)
     unused: Counter[str] = Counter()
     for tensor in stored.unused if stored else []:
@@ -91,14 +102,17 @@ def count(
             **{f"forward_{part}": flops for part, flops in asdict(forward).items()},
             "beyond_windows": costs.flops_beyond_windows(*sizes),
         },
-        memory={d: costs.memory_bytes(*sizes, d) | {"activations": saved[d].total} for d in dtypes},
-        activations=saved["float32"],
+        memory={dtype: setup.held_bytes(sizes, dtype) for dtype in dtypes},
+        setup=setup,
+        activations=setup.activations(sizes, "float32"),
         budget=budget,
         largest_batch=largest,
+        devices_needed=fewest,
         stored=stored,
         expected=expect,
         explanations=[] if expect is None else explain(config, expect, unused),
         notes=notes,
+        only=only,
     )
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from triptych.counting.conventions import Convention
 from triptych.counting.rows import Row
 from triptych.sizing.activations import Activations
+from triptych.sizing.training import Setup
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount, symbol_values
 from triptych_specs.shapes import Step
@@ -38,13 +39,16 @@ class Figures:
     shapes: list[Step]
     flops: dict[str, int]
     memory: dict[str, dict[str, int]]  # dtype, then use
+    setup: Setup
     activations: Activations  # in float32
     budget: int | None  # bytes
     largest_batch: dict[str, dict[str, int]] | None  # dtype, then inference or training
+    devices_needed: dict[str, dict[str, int | None]] | None  # likewise
     stored: StoredTensors | None
     expected: int | None
     explanations: list[tuple[Convention, ...]]
     notes: list[str]
+    only: str | None = None  # the one table to print
 
     def to_dict(self) -> dict[str, Any]:
         result = {
@@ -60,6 +64,7 @@ class Figures:
             "rows": [asdict(row) for row in self.rows],
             "shapes": [asdict(step) for step in self.shapes],
             "flops": self.flops,
+            "setup": asdict(self.setup),
             "memory": self.memory,
             "activations": {"total": self.activations.total, **asdict(self.activations)},
             "stored": self.stored and asdict(self.stored),
@@ -69,5 +74,9 @@ class Figures:
             found = [[asdict(convention) for convention in each] for each in self.explanations]
             result["expect"] = {"total": self.expected, "explanations": found}
         if self.budget is not None:
-            result["fits"] = {"bytes": self.budget, "largest_batch": self.largest_batch}
+            result["fits"] = {
+                "bytes": self.budget,
+                "largest_batch": self.largest_batch,
+                "devices_needed": self.devices_needed,
+            }
         return result

@@ -1,12 +1,14 @@
-"""`--memory`: the largest batch that fits."""
+"""`--memory`: the largest batch that fits, or the fewest devices."""
 
 import re
+from bisect import bisect_left
+from dataclasses import replace
 from decimal import Decimal
 
-from triptych.sizing.activations import saved_activations, working_bytes
-from triptych.sizing.costs import memory_bytes
-from triptych_specs.config import TransformerConfig
+from triptych.sizing.training import USES, Setup, Sizes
 from triptych_specs.errors import InputError, require_at_least
+
+MOST_DEVICES = 2**20
 
 _SIZE = re.compile(r"(\d[\d_]*\.?\d*|\.\d+) *(?:([kmgtp])(i?))?b?", re.IGNORECASE)
 
@@ -26,20 +28,29 @@ def parse_bytes(size: int | str) -> int:
     return size
 
 
-def peak_bytes(
-    config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int, dtype: str
-) -> dict[str, int]:
-    """The most that inference and training each hold at once."""
-    sizes = (config, batch_size, src_len, tgt_len, dtype)
-    held = memory_bytes(*sizes)
-    both = held["weights"] + working_bytes(*sizes)
-    to_learn = held["gradients"] + held["adam_state"] + saved_activations(*sizes).total
-    return {"inference": both + held["kv_cache"], "training": both + to_learn}
+def largest_batches(setup: Setup, sizes: Sizes, dtype: str, budget: int) -> dict[str, int]:
+    """For inference and for training, at these lengths; 0 if not even one row fits."""
+    one, two = (setup.peak_bytes(_with_rows(sizes, rows), dtype) for rows in (1, 2))
+    return {use: max(1 + (budget - one[use]) // (two[use] - one[use]), 0) for use in USES}
 
 
-def largest_batches(
-    config: TransformerConfig, src_len: int, tgt_len: int, dtype: str, budget: int
-) -> dict[str, int]:
-    """For inference and for training; 0 if not even one row fits."""
-    fixed, one_row = (peak_bytes(config, rows, src_len, tgt_len, dtype) for rows in (0, 1))
-    return {use: max((budget - fixed[use]) // (one_row[use] - fixed[use]), 0) for use in fixed}
+def devices_needed(setup: Setup, sizes: Sizes, dtype: str, budget: int) -> dict[str, int | None]:
+    """The fewest on each of which one row fits; None if it is too large for any number."""
+
+    def fewest(setup: Setup, use: str) -> int | None:
+        def fits(devices: int) -> bool:
+            peaks = replace(setup, devices=devices).peak_bytes(_with_rows(sizes, 1), dtype)
+            return peaks[use] <= budget
+
+        if fits(1):  # one device alone gathers nothing
+            return 1
+        found = bisect_left(range(MOST_DEVICES + 1), True, lo=2, key=fits)
+        return found if found <= MOST_DEVICES else None
+
+    sparing = replace(setup, fused_attention=True, recompute=True)
+    found = {use: fewest(setup, use) for use in USES}
+    return found | {"training_fused_recomputed": fewest(sparing, "training")}
+
+
+def _with_rows(sizes: Sizes, rows: int) -> Sizes:
+    return sizes[0], rows, sizes[2], sizes[3]

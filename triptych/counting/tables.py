@@ -10,6 +10,7 @@ from rich.text import Text
 
 from triptych.counting.figures import Figures
 from triptych.output.terminal import format_bytes, format_scaled, heading, printable, table
+from triptych.sizing.training import USES, Setup
 from triptych_specs.counts import symbol_values
 from triptych_specs.layers import layer_groups
 from triptych_specs.shapes import Shape, Step
@@ -26,24 +27,35 @@ _FLOPS = {
 }
 _USES = {
     "adam_state": "Adam state",
+    "master_weights": "master weights",
+    "gathered_weights": "one layer, gathered",
     "kv_cache": "KV cache",
     "activations": "activations kept for backward",
+}
+_WAYS = {
+    "mixed_precision": "float32 master weights and Adam state beside 16-bit weights",
+    "fused_attention": "attention that keeps no matrix",
+    "recompute": "each layer recomputed",
 }
 _LISTED_BY_NAME = 8
 _WIDTH = 80
 
 
 def render(count: Figures) -> RenderableType:
-    sections = (_parameters, _stored, _shapes, _flops, _memory, _largest_batch, _expectation)
+    chosen = (x for name, each in TABLES.items() if count.only in (None, name) for x in each)
+    sections = (_title, *chosen, _largest_batch, _expectation)
     return Group(*(part for section in sections for part in section(count)))
+
+
+def _title(count: Figures) -> Iterator[RenderableType]:
+    title = f"{printable(count.name)}: {count.parameters.total:,} parameters"
+    if count.active_parameters < count.parameters.total:
+        title += f", {count.active_parameters:,} active for a token"
+    yield Text(title, style="bold")
 
 
 def _parameters(count: Figures) -> Iterator[RenderableType]:
     total = count.rows[-1]
-    title = f"{printable(count.name)}: {total.total:,} parameters"
-    if count.active_parameters < total.total:
-        title += f", {count.active_parameters:,} active for a token"
-    yield Text(title, style="bold")
     yield Text(f"= {total.formula}")
     symbols = ", ".join(f"{name}={n:,}" for name, n in symbol_values(count.config).items())
     yield Text(textwrap.fill(symbols, _WIDTH - 20).replace("=", " = "))
@@ -153,25 +165,47 @@ def _flops(count: Figures) -> Iterator[RenderableType]:
 
 
 def _memory(count: Figures) -> Iterator[RenderableType]:
-    yield heading("Memory (1 GB is 10⁹ bytes)")
+    setup = count.setup
+    where = f" on each of {setup.devices:,} devices" if setup.devices > 1 else ""
+    yield heading(f"Memory{where} (1 GB is 10⁹ bytes)")
     memory = table("", *count.memory)
-    for use, size in count.memory["float32"].items():
-        if size:
-            sizes = (format_bytes(by_use[use]) for by_use in count.memory.values())
-            memory.add_row(_USES.get(use, use), *sizes)
+    for use in count.memory["float32"]:
+        if any(sizes := [by_use[use] for by_use in count.memory.values()]):
+            memory.add_row(_USES.get(use, use), *(format_bytes(x) if x else "-" for x in sizes))
     yield memory
+    if ways := [words for way, words in _WAYS.items() if getattr(setup, way)]:
+        yield Text(f"With {'; '.join(ways)}.")
+    if setup.devices > 1:
+        yield Text("The shares and what is gathered are estimates.")
 
 
 def _largest_batch(count: Figures) -> Iterator[RenderableType]:
-    if count.budget is None or count.largest_batch is None:
+    if count.budget is None or count.largest_batch is None or count.devices_needed is None:
         return
-    yield heading(f"The largest batch that fits in {format_bytes(count.budget)}, at these lengths")
-    batches = table("", *count.largest_batch)
-    for use in ("inference", "training"):
-        rows = (by_use[use] for by_use in count.largest_batch.values())
+    budget = format_bytes(count.budget)
+    yield heading(f"The largest batch that fits in {budget}, at these lengths")
+    batches, needed = table("", *count.largest_batch), table("", *count.largest_batch)
+    for use in USES:
+        rows = [by_use[use] for by_use in count.largest_batch.values()]
+        devices = (by_use[use] for by_use in count.devices_needed.values())
         batches.add_row(use, *(f"{n:,}" if n else "none" for n in rows))
-    yield batches
-    yield Text("For the PyTorch model as written. The framework itself needs some more.")
+        if not all(rows):
+            needed.add_row(use, *(f"{n:,}" if n else "too long" for n in devices))
+    if any(by_use["training"] is None for by_use in count.devices_needed.values()):
+        devices = (by_use["training_fused_recomputed"] for by_use in count.devices_needed.values())
+        label = "  with --recompute --fused-attention"
+        needed.add_row(label, *(f"{n:,}" if n else "too long" for n in devices))
+    if any(any(by_use.values()) for by_use in count.largest_batch.values()):
+        yield batches
+    else:
+        yield Text("There is none: not one row fits, for any use, in any dtype.")
+    if needed.rows:
+        yield heading(f"How many devices of {budget} it takes, with one row on each (an estimate)")
+        yield needed
+    if any(None in by_use.values() for by_use in count.devices_needed.values()):
+        yield Text("Too long: one row and one layer's weights alone overfill a device.")
+    written = "For the PyTorch model as written. " * (count.setup == Setup())
+    yield Text(f"{written}The framework itself needs some more.")
 
 
 def _expectation(count: Figures) -> Iterator[RenderableType]:
@@ -192,3 +226,11 @@ def _expectation(count: Figures) -> Iterator[RenderableType]:
     for index, conventions in enumerate(count.explanations):
         yield Text("Or:" if index else f"{gap} It is exact for this model, but:")
         yield from (Text(f"  - {convention}") for convention in conventions)
+
+
+TABLES = {
+    "parameters": (_parameters, _stored),
+    "shapes": (_shapes,),
+    "flops": (_flops,),
+    "memory": (_memory,),
+}

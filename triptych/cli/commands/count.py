@@ -21,6 +21,19 @@ def count(
         str | None,
         typer.Option(metavar="SIZE", help="Like 16GB: find the largest batch that fits."),
     ] = None,
+    mixed_precision: Annotated[
+        bool, typer.Option("--mixed-precision", help="16-bit weights have a float32 master copy.")
+    ] = False,
+    fused_attention: Annotated[
+        bool, typer.Option("--fused-attention", help="Attention keeps no matrix of scores.")
+    ] = False,
+    recompute: Annotated[
+        bool, typer.Option("--recompute", help="Each layer keeps only its input.")
+    ] = False,
+    devices: Annotated[int, typer.Option(metavar="N", help="Shard the state over so many.")] = 1,
+    only: Annotated[
+        str | None, typer.Option(metavar="TABLE", help="parameters, shapes, flops or memory.")
+    ] = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
@@ -34,6 +47,11 @@ def count(
         tgt_len=tgt_len,
         expect=None if expect is None else _whole_number(expect),
         memory=memory,
+        mixed_precision=mixed_precision,
+        fused_attention=fused_attention,
+        recompute=recompute,
+        devices=devices,
+        only=only,
         overrides=parse_overrides(overrides or []),
     )
     emit(result, as_json)
