@@ -1,12 +1,10 @@
-import tracemalloc
-
 import pytest
 import torch
 
 import impl_torch
+from impl_numpy.cache import Cache
 from tests.support import TINY, run_cli
 from triptych import InputError, compare, init_weights
-from triptych.sizing import needs
 
 SIZES = ("--batch-size", 3, "--src-len", 7, "--tgt-len", 5)
 
@@ -32,6 +30,28 @@ def test_a_planted_fault_is_named_at_its_first_step(monkeypatch, fault):
     assert max(map(len, run.out.splitlines())) <= 80
 
 
+def test_a_tuned_path_that_was_left_out_of_an_edit_is_found(monkeypatch):
+    def optimize_as_before(model):
+        stale = model.config.replace(layer_norm_eps=0.01)
+        return optimize(impl_torch.Transformer.from_weights(stale, model.to_weights()))
+
+    optimize = impl_torch.optimize
+    monkeypatch.setattr(impl_torch, "optimize", optimize_as_before)
+    run = run_cli("compare", "tiny", *SIZES)
+    assert run.status == 1
+    assert run.out.startswith("PyTorch disagrees, first at tuned output")
+
+
+def test_a_fault_in_the_cache_alone_is_found(monkeypatch):
+    def step_at_position_zero(self, tokens, positions, *rest):
+        return step(self, tokens, positions * 0, *rest)
+
+    step = Cache.step
+    monkeypatch.setattr(Cache, "step", step_at_position_zero)
+    outcomes = run_cli("compare", "tiny", "--json", *SIZES).json["implementations"]
+    assert [x["first_divergence"] for x in outcomes.values()] == [None, None, "cached output"]
+
+
 def test_a_planted_fault_in_the_masks_is_found(monkeypatch):
     right = impl_torch.create_masks
     monkeypatch.setattr(impl_torch, "create_masks", lambda src, tgt, *_: right(src, tgt, 0, 0))
@@ -53,17 +73,6 @@ def test_a_checkpoint_is_compared_on_text(checkpoints):
 )
 def test_a_comparison_that_cannot_fit_is_refused_with_its_size(arguments):
     run_cli("compare", "base", *arguments).assert_refused("needs about", "B of memory")
-
-
-def test_the_memory_estimate_covers_what_numpy_allocates(monkeypatch):
-    monkeypatch.setattr(needs, "_FRAMEWORKS", 0)
-    monkeypatch.setitem(compare.__wrapped__.__globals__, "IMPLEMENTATIONS", ["numpy"])
-    config = TINY.replace(d_model=256, d_ff=1024)
-    tracemalloc.start()
-    compare(config, batch_size=8, src_len=64, tgt_len=60)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < needs.bytes_to_compare(config, 8, 64, 60, "float32") < 2 * peak
 
 
 def test_bad_arguments(checkpoints):

@@ -29,17 +29,41 @@ def init_weights(config: TransformerConfig, seed: int = 0, dtype: str = "float32
 
     Biases and norms are random too, because zeros and ones hide mistakes.
     """
-    dtype = check_dtype(dtype)
-    require_at_least(0, seed=seed)
-    random = np.random.default_rng(seed)
-    weights = {}
-    for name, shape in weight_shapes(config).items():
-        mean, std = _mean_and_std(name, shape)
-        weight = random.standard_normal(shape, dtype=np.float32)
+    return dict(RandomWeights(config, seed, dtype))
+
+
+class RandomWeights(Mapping[str, Weight]):
+    """Those of `init_weights`, each drawn when it is looked up, in any order."""
+
+    def __init__(self, config: TransformerConfig, seed: int, dtype: str) -> None:
+        self._dtype = check_dtype(dtype)
+        require_at_least(0, seed=seed)
+        self._shapes, self._random = weight_shapes(config), np.random.default_rng(seed)
+        self._places = {name: place for place, name in enumerate(self._shapes)}
+        self._names = list(self._shapes)
+        # All come from one stream. This is its state before each weight, as far as it is known.
+        self._states = [self._random.bit_generator.state]
+
+    def __getitem__(self, name: str) -> Weight:
+        place = self._places[name]
+        while len(self._states) <= place:
+            self._draw(len(self._states) - 1)
+        weight, (mean, std) = self._draw(place), _mean_and_std(name, self._shapes[name])
         weight *= std
         weight += mean
-        weights[name] = weight.astype(dtype, copy=False)
-    return weights
+        return weight.astype(self._dtype, copy=False)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def _draw(self, place: int) -> Weight:
+        self._random.bit_generator.state = self._states[place]
+        weight = self._random.standard_normal(self._shapes[self._names[place]], dtype=np.float32)
+        self._states[place + 1 : place + 2] = [self._random.bit_generator.state]
+        return weight
 
 
 def _mean_and_std(name: str, shape: Shape) -> tuple[float, float]:

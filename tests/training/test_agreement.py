@@ -6,7 +6,9 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
+from tests.configs import COVERING
 from tests.support import TINY, run_cli
+from triptych import compare
 from triptych.comparing import gradients, lockstep
 from triptych.output.terminal import quiet
 from triptych.running.batches import random_batch
@@ -125,3 +127,10 @@ def test_losses_that_part_give_exit_status_1_and_the_step(spoil):
 @pytest.mark.parametrize("argument", ["--steps=0", "--learning-rate=0", "--learning-rate=nan"])
 def test_bad_settings_are_refused(argument):
     run_cli(*ARGUMENTS, argument).assert_refused(argument[2:].partition("=")[0].replace("-", "_"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", [config for config, _ in COVERING])
+def test_gradients_and_steps_agree_for_every_modern_part(config):
+    result = compare(config, batch_size=3, src_len=7, tgt_len=5, gradients=True, steps=5)
+    assert result.ok, str(result)

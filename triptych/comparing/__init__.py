@@ -1,6 +1,5 @@
 """Giving all three implementations the same weights and input, and measuring how they differ."""
 
-from triptych.comparing.compare import compare
-from triptych.comparing.result import Comparison
+from triptych.comparing.compare import Comparison, compare
 
 __all__ = ["Comparison", "compare"]

@@ -1,32 +1,46 @@
 """`compare`: each implementation's trace against that of NumPy in float64."""
 
-import gc
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from rich.console import RenderableType
 
-from triptych.comparing.result import Comparison, Outcome
+from triptych.comparing.forward import Contestant, run_pieces
+from triptych.comparing.pieces import pieces_of, plan
+from triptych.comparing.result import Findings, Outcome
+from triptych.comparing.tables import render
+from triptych.comparing.ties import first_tie
 from triptych.loading.sources import ModelName, Source, resolve
 from triptych.loading.text_batches import Text, teacher_forced_batch
+from triptych.output.display import Displayable
 from triptych.output.terminal import Progress, quiet
-from triptych.running.agreement import step_error
 from triptych.running.backends import IMPLEMENTATIONS, Backend, HostArray, device_for, get_backend
 from triptych.running.batches import Batch, random_batch
-from triptych.sizing.needs import bytes_to_compare, bytes_to_compare_training
+from triptych.sizing.needs import bytes_to_compare_training
 from triptych.system.memory import require_memory
 from triptych.text.tokenization import Tokenizer
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import count_parameters
 from triptych_specs.errors import InputError, require_at_least, require_at_most
+from triptych_specs.options import CLASSIC, MODERN, require_options
 from triptych_specs.scalars import with_python_numbers
 from triptych_specs.shapes import choose_lengths
-from triptych_specs.weights import Weight, check_dtype
+from triptych_specs.weights import check_dtype
 
+OPTIONS = CLASSIC | MODERN
 DEFAULT_BATCH_SIZE, DEFAULT_SRC_LEN, DEFAULT_TGT_LEN = 3, 12, 9
 MOST_STEPS = 1_000_000
 DEFAULT_TEXTS = ("A girl reads a book under the old oak tree.", "It is raining.")
+
+
+class Comparison(Findings, Displayable):
+    """The findings, which print as tables."""
+
+    def __rich__(self) -> RenderableType:
+        return render(self)
 
 
 @with_python_numbers
@@ -49,6 +63,8 @@ def compare(
 ) -> Comparison:
     """Run one model in PyTorch, Flax and NumPy, and compare every intermediate value.
 
+    Each one's tuned path and cache are held against the same reference.
+
     A checkpoint runs with its own weights, on `text`: one text, several, or pairs. Its decoder is
     given `target`, which is the text itself by default. A bare config gets random weights, and
     a padded batch of random tokens.
@@ -65,28 +81,19 @@ def compare(
     backends = [get_backend(impl, device_for(impl, device)) for impl in IMPLEMENTATIONS]
     source = resolve(model, overrides)
     config = source.config
+    require_options(config, OPTIONS, "compare")
     batch, tokenizer = _choose_batch(
         source, text, target, (batch_size, src_len, tgt_len), dtype, seed
     )
     if gradients or steps:
         require_memory(bytes_to_compare_training(config, *_sizes(batch)))
 
-    progress("Running the reference: NumPy in float64")
-    weights = source.weights("float64", seed)
-    reference = get_backend("numpy").build(config, weights).trace(**batch.arguments)
-    if dtype != "float64":
-        del weights
-        weights = source.weights(dtype, seed)
+    result = _compare_forward(source, batch, tokenizer, backends, dtype, seed, progress)
+    parted = next(filter(None, map(result.first_divergence, IMPLEMENTATIONS)), None)
+    if parted and result.router_tie and dtype == "float32":
+        again = _compare_forward(source, batch, tokenizer, backends, "float64", seed, progress)
+        result = replace(again, router_tie=result.router_tie, float32_divergence=parted)
 
-    outcomes = {}
-    for backend in backends:
-        progress(f"Running {backend.label} in {dtype}")
-        with backend.running(dtype):
-            outcomes[backend.name] = _run(backend, config, weights, batch, reference, tokenizer)
-        gc.collect()  # so that only one model is held at a time
-
-    del weights, reference
-    differentiated = trained = None
     if gradients or steps:
         # Imported here, because training brings a tokenizer library and sacrebleu with it.
         from triptych.comparing.gradients import compare_gradients
@@ -94,23 +101,12 @@ def compare(
 
         problem = config, dict(source.weights("float64", seed)), batch
         if gradients:
-            differentiated = compare_gradients(*problem, dtype, seed, device, progress)
+            found = compare_gradients(*problem, dtype, seed, device, progress)
+            result = replace(result, gradients=found)
         if steps:
             trained = run_in_lockstep(*problem, steps, learning_rate, seed, device, progress)
-
-    ids = {side: batch.arguments[side] for side in ("src", "tgt") if side in batch.arguments}
-    return Comparison(
-        source.name,
-        config,
-        dtype,
-        real_weights=source.checkpoint is not None,
-        input_shapes={side: array.shape for side, array in ids.items()},
-        formula=count_parameters(config),
-        implementations=outcomes,
-        read_tokens=_pieces(_real_rows(ids.get("tgt"), batch), tokenizer),
-        gradients=differentiated,
-        steps=trained,
-    )
+            result = replace(result, steps=trained)
+    return result
 
 
 def _choose_batch(
@@ -121,7 +117,7 @@ def _choose_batch(
     dtype: str,
     seed: int,
 ) -> tuple[Batch, Tokenizer | None]:
-    """The input, once it is known to fit in memory; and the tokenizer, if it came from text."""
+    """The input; and the tokenizer, if it came from text."""
     config, has_sizes = source.config, any(size is not None for size in sizes)
     if text is not None and has_sizes:
         raise InputError("the text decides the batch size and the lengths: give one or the other")
@@ -131,12 +127,11 @@ def _choose_batch(
         require_at_least(1, batch_size=sizes[0])
         batch_size = sizes[0] or DEFAULT_BATCH_SIZE
         lengths = choose_lengths(config, sizes[1], sizes[2], DEFAULT_SRC_LEN, DEFAULT_TGT_LEN)
-        require_memory(bytes_to_compare(config, batch_size, *lengths, dtype))
+        require_memory(plan(config, (batch_size, *lengths), dtype)[1])
         return random_batch(config, batch_size, *lengths, seed), None
 
     texts = DEFAULT_TEXTS if text is None else [text] if isinstance(text, str) else text
     batch = teacher_forced_batch(source, texts, [target] if isinstance(target, str) else target)
-    require_memory(bytes_to_compare(config, *_sizes(batch), dtype))
     return batch, source.tokenizer
 
 
@@ -146,32 +141,53 @@ def _sizes(batch: Batch) -> tuple[int, int, int]:
     return src[0] or tgt[0], src[1], tgt[1]
 
 
-def _run(
-    backend: Backend,
-    config: TransformerConfig,
-    weights: Mapping[str, Weight],
+def _compare_forward(
+    source: Source,
     batch: Batch,
-    reference: dict[str, HostArray],
     tokenizer: Tokenizer | None,
-) -> Outcome:
-    trace = backend.build(config, weights).trace(**backend.arrays(batch.arguments))
-    errors = dict.fromkeys(reference, math.inf)
-    for step in reference.keys() & trace.keys():
-        actual = backend.numpy(trace[step])
-        errors[step] = step_error(
-            step, actual, reference[step], batch.src_padding, batch.tgt_padding
-        )
-    output = backend.numpy(trace["output"])
-    predicted = _real_rows(output.argmax(axis=-1), batch) if tokenizer else None
-    return Outcome(
-        parameters=backend.module().count_parameters(config),
-        output_shape=output.shape,
-        output_dtype=str(output.dtype),
-        masks_equal=_masks_are_right(backend, config, batch),
-        errors=errors,
-        predicted_ids=predicted,
-        predicted_tokens=_pieces(predicted, tokenizer),
+    backends: list[Backend],
+    dtype: str,
+    seed: int,
+    progress: Progress,
+) -> Comparison:
+    config = source.config
+    by_layers, needed = plan(config, _sizes(batch), dtype)
+    require_memory(needed)
+    contestants = [Contestant(backend, dtype) for backend in backends]
+    margins = run_pieces(pieces_of(source, batch, seed, by_layers), contestants, progress)
+
+    outcomes = {x.backend.name: _outcome(x, config, batch, tokenizer) for x in contestants}
+    ids = {side: batch.arguments[side] for side in ("src", "tgt") if side in batch.arguments}
+    return Comparison(
+        source.name,
+        config,
+        dtype,
+        real_weights=source.checkpoint is not None,
+        input_shapes={side: array.shape for side, array in ids.items()},
+        formula=count_parameters(config),
+        implementations=outcomes,
+        read_tokens=_spelled(_real_rows(ids.get("tgt"), batch), tokenizer),
+        by_layers=by_layers,
+        router_tie=first_tie(margins, [outcome.errors for outcome in outcomes.values()], dtype),
     )
+
+
+def _outcome(
+    contestant: Contestant, config: TransformerConfig, batch: Batch, tokenizer: Tokenizer | None
+) -> Outcome:
+    backend, errors = contestant.backend, contestant.errors()
+    predicted = _real_rows(contestant.likeliest, batch) if tokenizer else None
+    with backend.running(contestant.dtype):
+        return Outcome(
+            parameters=backend.module().count_parameters(config),
+            output_shape=contestant.output_shape,
+            output_dtype=contestant.output_dtype,
+            masks_equal=_masks_are_right(backend, config, batch),
+            errors=errors.pop("traced"),
+            path_errors=errors,
+            predicted_ids=predicted,
+            predicted_tokens=_spelled(predicted, tokenizer),
+        )
 
 
 def _masks_are_right(backend: Backend, config: TransformerConfig, batch: Batch) -> bool:
@@ -192,7 +208,7 @@ def _real_rows(ids: HostArray | None, batch: Batch) -> list[list[int]] | None:
     return [row[~padding].tolist() for row, padding in zip(ids, batch.tgt_padding, strict=True)]
 
 
-def _pieces(rows: list[list[int]] | None, tokenizer: Tokenizer | None) -> list[list[str]] | None:
+def _spelled(rows: list[list[int]] | None, tokenizer: Tokenizer | None) -> list[list[str]] | None:
     if rows is None or tokenizer is None:
         return None
     return [[tokenizer.piece(token, target=True) for token in row] for row in rows]

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from triptych.comparing.objective import SETTINGS, reference_loss, with_labels
+from triptych.comparing.ties import router_margins
 from triptych.comparing.training_result import SLOPE_TOLERANCES, GradientComparison
 from triptych.output.terminal import Progress
 from triptych.running.agreement import relative_error
@@ -61,10 +62,10 @@ def compare_gradients(
         errors=_errors(gradients["flax"], gradients["torch"]),
         slope_errors={impl: max(errors[impl] for errors in slopes) for impl in TRAINABLE},
     )
-    if not result.ok and dtype == "float32" and _is_on_a_kink(config, weights, batch):
+    if not result.ok and dtype == "float32" and (jump := _jump(config, weights, batch)):
         del gradients, state
         again = compare_gradients(config, weights, batch, "float64", seed, device, progress)
-        return replace(again, float32_error=result.error)
+        return replace(again, float32_error=result.error, float32_cause=jump)
     return result
 
 
@@ -106,13 +107,20 @@ def _slope_errors(
     return errors
 
 
-def _is_on_a_kink(config: TransformerConfig, weights: Weights, batch: Batch) -> bool:
-    """Whether float32's rounding decides some ReLU's slope, so that two right gradients differ."""
-    if config.activation != "relu":
-        return False
+def _jump(config: TransformerConfig, weights: Weights, batch: Batch) -> str | None:
+    """Where float32's rounding decides a slope, so that two right gradients differ."""
     trace = get_backend("numpy").build(config, weights).trace(**batch.arguments)
-    hidden = [np.abs(x) for name, x in trace.items() if name.endswith("feed_forward.hidden")]
-    return any(x.min() < _FLOAT32_NOISE * x.max() for x in hidden)
+    if any(x < _FLOAT32_NOISE for x in router_margins(config, trace, batch).values()):
+        return "a router's choice of experts ties within rounding"
+    if config.activation != "relu":
+        return None
+    read = "feed_forward.gate" if config.gated_feed_forward else "feed_forward.hidden"
+    inputs = [np.abs(x) for name, x in trace.items() if name.endswith(read)]
+    if any(x.min() < _FLOAT32_NOISE * x.max() for x in inputs):
+        return "a ReLU's input is within rounding of 0, where its slope jumps"
+    if any(name.endswith(".router") for name in trace):
+        return "the slope of an expert's ReLU, whose input is not traced, may jump"
+    return None
 
 
 def _dot(a: Weights, b: Weights) -> float:

@@ -1,12 +1,10 @@
 """What a comparison found."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from rich.console import RenderableType
-
 from triptych.comparing.training_result import GradientComparison, Lockstep
-from triptych.output.display import Displayable
 from triptych.running.agreement import TOLERANCES
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount
@@ -22,6 +20,8 @@ class Outcome:
     output_dtype: str
     masks_equal: bool
     errors: dict[str, float]  # by trace name, in the order computed
+    # Of the output of "tuned" and "cached"; in a model that ran by layers, also of each of those.
+    path_errors: dict[str, dict[str, float]]
     predicted_ids: list[list[int]] | None  # the likeliest token after each real one
     predicted_tokens: list[list[str]] | None
 
@@ -29,9 +29,15 @@ class Outcome:
     def error(self) -> float:
         return self.errors["output"]
 
+    def measured(self) -> Iterator[tuple[str, str, float]]:
+        """Each error, after its name and its step."""
+        yield from ((step, step, error) for step, error in self.errors.items())
+        for path, errors in self.path_errors.items():
+            yield from ((f"{path} {step}", step, error) for step, error in errors.items())
+
 
 @dataclass(frozen=True, repr=False)
-class Comparison(Displayable):
+class Findings:
     name: str
     config: TransformerConfig
     dtype: str
@@ -40,6 +46,9 @@ class Comparison(Displayable):
     formula: ParameterCount
     implementations: dict[str, Outcome]
     read_tokens: list[list[str]] | None  # what the decoder was given, if that was text
+    by_layers: bool = False
+    router_tie: str | None = None  # the first router whose choice is within rounding
+    float32_divergence: str | None = None  # if float32 was asked for, and a tie undid it
     gradients: GradientComparison | None = None
     steps: Lockstep | None = None
 
@@ -57,12 +66,13 @@ class Comparison(Displayable):
         return not any(map(self.first_divergence, self.implementations))
 
     def first_divergence(self, impl: str) -> str | None:
-        """The first thing that differs: "parameters", "masks", a trace name or "dtype"."""
+        """The first thing that differs: "parameters", "masks", a trace name, one such as
+        "tuned output" or "cached output", or "dtype"."""
         outcome, tolerance = self.implementations[impl], TOLERANCES[self.dtype]
         agrees = {
             "parameters": outcome.parameters == self.formula,
             "masks": outcome.masks_equal,
-            **{step: error <= tolerance.at(step) for step, error in outcome.errors.items()},
+            **{name: error <= tolerance.at(step) for name, step, error in outcome.measured()},
             "dtype": outcome.output_dtype == self.dtype,
         }
         return next((name for name, fine in agrees.items() if not fine), None)
@@ -78,6 +88,9 @@ class Comparison(Displayable):
             "tolerance": asdict(TOLERANCES[self.dtype]),
             "formula_parameters": self.formula.total,
             "read_tokens": self.read_tokens,
+            "by_layers": self.by_layers,
+            "router_tie": self.router_tie,
+            "float32_divergence": self.float32_divergence,
             "implementations": {
                 impl: {
                     **asdict(outcome),
@@ -90,8 +103,3 @@ class Comparison(Displayable):
             "gradients": self.gradients and self.gradients.to_dict(),
             "steps": self.steps and self.steps.to_dict(),
         }
-
-    def __rich__(self) -> RenderableType:
-        from triptych.comparing.tables import render
-
-        return render(self)

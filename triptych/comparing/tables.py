@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from triptych.comparing.cells import BAD, error_cell, figure, verdict
-from triptych.comparing.result import Comparison
+from triptych.comparing.result import Findings
 from triptych.output.terminal import heading, printable, table
 from triptych.running.agreement import TOLERANCES
 from triptych.running.backends import LABELS
@@ -15,12 +15,12 @@ from triptych.running.backends import LABELS
 _TOKENS_SHOWN = 24
 
 
-def render(comparison: Comparison) -> RenderableType:
-    sections = (_summary, _errors, _predictions, _training, _verdict)
+def render(comparison: Findings) -> RenderableType:
+    sections = (_verdict, _summary, _errors, _predictions, _training)
     return Group(*(part for section in sections for part in section(comparison)))
 
 
-def _summary(comparison: Comparison) -> Iterator[RenderableType]:
+def _summary(comparison: Findings) -> Iterator[RenderableType]:
     weights = "real" if comparison.real_weights else "random"
     inputs = ", ".join(f"{side} {list(shape)}" for side, shape in comparison.input_shapes.items())
     title = f"{printable(comparison.name)}: {weights} weights, {comparison.dtype}, {inputs}\n"
@@ -35,24 +35,29 @@ def _summary(comparison: Comparison) -> Iterator[RenderableType]:
     yield summary
 
 
-def _errors(comparison: Comparison) -> Iterator[RenderableType]:
-    yield heading("Largest relative error against NumPy in float64")
+def _errors(comparison: Findings) -> Iterator[RenderableType]:
+    yield heading("Largest relative error of a token, against NumPy in float64")
     tolerance, outcomes = TOLERANCES[comparison.dtype], comparison.implementations.values()
     layers: dict[str, list[str]] = {}
-    for step in comparison.implementations["numpy"].errors:
-        layers.setdefault(re.sub(r"(\.layers\.\d+)\..*", r"\1", step), []).append(step)
+    for name, step, _ in comparison.implementations["numpy"].measured():
+        if name == step:
+            row = re.sub(r"(\.layers\.\d+)\..*", r"\1", step)
+        else:
+            row = name if step == "output" else name.replace(step, "layers")
+        layers.setdefault(row, []).append(name)
+    figures = [{name: error for name, _, error in outcome.measured()} for outcome in outcomes]
     errors = table("step", *LABELS.values(), "tolerance")
     for name, steps in layers.items():
         if name in comparison.config.stacks and not comparison.config.final_norm:
             continue  # the same value as its last layer
-        limit = tolerance.at(name)
-        worst = [max(outcome.errors[step] for step in steps) for outcome in outcomes]
+        limit = tolerance.at(name.split()[-1])
+        worst = [max(by_name[step] for step in steps) for by_name in figures]
         cells = (error_cell(error, limit) for error in worst)
         errors.add_row(name, *cells, f"{limit:.0e}")
     yield errors
 
 
-def _predictions(comparison: Comparison) -> Iterator[RenderableType]:
+def _predictions(comparison: Findings) -> Iterator[RenderableType]:
     if comparison.read_tokens is None:
         return
     yield heading("The likeliest next token")
@@ -67,21 +72,27 @@ def _predictions(comparison: Comparison) -> Iterator[RenderableType]:
     yield tokens
 
 
-def _training(comparison: Comparison) -> Iterator[RenderableType]:
+def _training(comparison: Findings) -> Iterator[RenderableType]:
     for part in comparison.training:
         yield from part.sections()
 
 
-def _verdict(comparison: Comparison) -> Iterator[RenderableType]:
-    yield Text()
+def _verdict(comparison: Findings) -> Iterator[RenderableType]:
     if comparison.forward_ok:
         steps = len(comparison.implementations["numpy"].errors)
+        paths = "tuned paths and caches" if comparison.config.has_decoder else "tuned paths"
         yield verdict(f"All three agree, at each of {steps} traced values.", ok=True)
+        yield verdict(f"So do their {paths}.", ok=True)
     tolerance = TOLERANCES[comparison.dtype]
     for impl, outcome in comparison.implementations.items():
-        if step := comparison.first_divergence(impl):
-            yield Text(f"{LABELS[impl]} disagrees, first at {step}", style=BAD)
-            if step in outcome.errors:
-                error = figure(outcome.errors[step])
-                yield Text(f"  error {error}, tolerance {tolerance.at(step):.0e}")
+        if first := comparison.first_divergence(impl):
+            yield Text(f"{LABELS[impl]} disagrees, first at {first}", style=BAD)
+            for name, step, error in outcome.measured():
+                if name == first:
+                    yield Text(f"  error {figure(error)}, tolerance {tolerance.at(step):.0e}")
     yield from (part.verdict() for part in comparison.training)
+    if comparison.router_tie:
+        yield Text(f"The choice of experts ties within rounding at {comparison.router_tie}.")
+    if comparison.float32_divergence:
+        yield Text(f"In float32 they part at {comparison.float32_divergence}. So float64 decides.")
+    yield Text()

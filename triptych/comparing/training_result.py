@@ -28,6 +28,7 @@ class GradientComparison:
     errors: dict[str, float]  # by weight: Flax against PyTorch
     slope_errors: dict[str, float]  # against NumPy's finite differences
     float32_error: float | None = None  # if float32 was asked for, and could not decide
+    float32_cause: str | None = None
 
     @property
     def error(self) -> float:
@@ -70,8 +71,8 @@ class GradientComparison:
         yield heading(f"The loss and its gradients in {self.dtype}, against NumPy in float64")
         if self.float32_error is not None:
             yield Text(
-                "In float32 a ReLU's input is within rounding of 0, where its slope jumps, and the "
-                f"gradients differ by {self.float32_error:.1e}. So float64 decides."
+                f"In float32 {self.float32_cause}, and the gradients differ by "
+                f"{self.float32_error:.1e}. So float64 decides."
             )
         judged = table("", *(LABELS[impl] for impl in self.loss_errors), "tolerance")
         judged.add_row("loss", *(f"{self.losses[impl]:.8f}" for impl in self.loss_errors))

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, replace
 
 from triptych.comparing import Comparison
+from triptych.comparing.forward import CACHED_STEPS
 from triptych.reporting.concepts import Concept
-from triptych.reporting.measuring import Measurements
 from triptych.running.agreement import TOLERANCES
 from triptych.running.batches import Batch
 
@@ -28,15 +28,13 @@ class Evidence:
         return all(finding.ok for finding in self.findings.values())
 
 
-def gather(
-    concept: Concept, comparison: Comparison, measured: Measurements, batch: Batch
-) -> Evidence:
+def gather(concept: Concept, comparison: Comparison, batch: Batch) -> Evidence:
     if concept.name == "masks":
         return _masks(comparison, batch)
     if concept.name == "counting":
         return _counts(comparison)
     if concept.name == "cache":
-        return _cache(comparison, measured)
+        return _cache(comparison)
     assert concept.steps is not None
     evidence = _traced(comparison, concept.steps)
     if concept.name == "positions" and comparison.config.positions == "learned":
@@ -75,15 +73,15 @@ def _counts(comparison: Comparison) -> Evidence:
     return Evidence(f"Parameters, part by part against the closed form's {total:,}.", findings)
 
 
-def _cache(comparison: Comparison, measured: Measurements) -> Evidence:
-    if not measured.cache_errors:
+def _cache(comparison: Comparison) -> Evidence:
+    if not comparison.config.has_decoder:
         return Evidence("Not measured: this model has no decoder, so it has no cache.", {})
-    limit = TOLERANCES[comparison.dtype].output
+    outcomes = comparison.implementations.items()
     return _errors(
-        f"Relative error of the logits of {measured.cached_tokens} tokens decoded one at a time, "
+        f"Relative error of the logits of up to {CACHED_STEPS} tokens decoded one at a time, "
         "against one uncached pass of NumPy in float64.",
-        measured.cache_errors,
-        limit,
+        {impl: outcome.path_errors["cached"]["output"] for impl, outcome in outcomes},
+        TOLERANCES[comparison.dtype].output,
     )
 
 

@@ -20,7 +20,7 @@ from triptych.reporting.concepts import CONCEPTS
 from triptych.reporting.diagram import Column
 from triptych.reporting.equations import typeset
 from triptych.reporting.evidence import Evidence, format_error, format_limit
-from triptych.reporting.measuring import Measurements, input_sizes
+from triptych.reporting.measuring import Attention, input_sizes
 from triptych.reporting.runs import Training
 from triptych.reporting.speed import Speed
 from triptych.running.agreement import TOLERANCES
@@ -39,17 +39,12 @@ class Findings:
     batch: Batch
     device: str
     comparison: Comparison
-    measured: Measurements
+    attention: Attention
     evidence: dict[str, Evidence]  # by concept
 
     @property
     def ok(self) -> bool:
         return self.comparison.ok and all(evidence.ok for evidence in self.evidence.values())
-
-    def first_divergence(self, impl: str) -> str | None:
-        cached = self.evidence["cache"].findings.get(impl)
-        in_cache = "cache" if cached and not cached.ok else None
-        return self.comparison.first_divergence(impl) or in_cache
 
 
 def render(findings: Findings, speed: list[Speed], training: Training | None) -> str:
@@ -68,7 +63,7 @@ def render(findings: Findings, speed: list[Speed], training: Training | None) ->
         parameter_split=budget.parameter_split(config),
         flop_splits=budget.flop_splits(config),
         masks=grids.mask_grids(labels[config.stacks[-1]]),
-        attention=grids.attention_maps(findings.measured.attention, labels),
+        attention=grids.attention_maps(findings.attention, labels),
         depth_chart=depth_chart(comparison),
         comparison_tables=Markup(to_html(replace(comparison, read_tokens=None))),
         speed=speed,

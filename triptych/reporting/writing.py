@@ -17,7 +17,7 @@ from triptych.output.display import Displayable
 from triptych.output.terminal import Progress, format_bytes, printable, quiet, table
 from triptych.reporting.concepts import CONCEPTS
 from triptych.reporting.evidence import Evidence, gather
-from triptych.reporting.measuring import input_sizes, measure
+from triptych.reporting.measuring import input_sizes, trace_attention
 from triptych.reporting.page import Findings, render
 from triptych.reporting.runs import read_training
 from triptych.reporting.speed import read_speed
@@ -102,9 +102,10 @@ def report(
     else:
         texts = _listed(DEFAULT_TEXTS if text is None else text)
         batch = teacher_forced_batch(source, texts, _listed(target or ()))
-    measured = measure(source, batch, comparison.dtype, seed, device, progress)
-    evidence = {name: gather(x, comparison, measured, batch) for name, x in CONCEPTS.items()}
-    findings = Findings(source, texts, batch, device, comparison, measured, evidence)
+    progress("Tracing attention")
+    attention = trace_attention(source, batch, seed, comparison.by_layers)
+    evidence = {name: gather(x, comparison, batch) for name, x in CONCEPTS.items()}
+    findings = Findings(source, texts, batch, device, comparison, attention, evidence)
 
     progress("Writing the page")
     page = render(findings, speed, runs).encode()

@@ -9,18 +9,19 @@ from triptych.sizing.activations import saved_activations
 from triptych.sizing.costs import BYTES_PER_NUMBER
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import count_parameters
+from triptych_specs.layers import layer_groups
 from triptych_specs.shapes import walk_shapes
 
-_FRAMEWORKS = 1_000_000_000  # PyTorch and JAX themselves
+FRAMEWORKS = 1_000_000_000  # PyTorch and JAX themselves
 _PROCESS = 300_000_000  # Python with one of them
-_LAYER_OBJECTS = 200_000  # a layer's Python objects, whatever its size
+LAYER_OBJECTS = 200_000  # a layer's Python objects, whatever its size
 
 
 def bytes_to_hold(config: TransformerConfig, dtype: str, copies: int = 1) -> int:
     """A built model, and further copies of its weights."""
     layers = config.num_encoder_layers + config.num_decoder_layers
     weights = count_parameters(config).total * BYTES_PER_NUMBER[dtype]
-    return copies * weights + layers * _LAYER_OBJECTS
+    return copies * weights + layers * LAYER_OBJECTS
 
 
 def bytes_to_decode(
@@ -36,10 +37,10 @@ def bytes_to_decode(
 def bytes_to_compare(
     config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int, dtype: str
 ) -> int:
-    """An upper estimate of a comparison's peak."""
-    # The shared weights and one model's copy; for the reference, both of those are float64.
-    weights = bytes_to_hold(config, "float64", copies=2)
-    return weights + _two_traces(config, batch_size, src_len, tgt_len, dtype) + _FRAMEWORKS
+    """An upper estimate of the peak of comparing a model whole."""
+    # The shared weights, and the reference's in float64 or a model's and its tuned copy.
+    weights = bytes_to_hold(config, dtype, copies=3)
+    return weights + _two_traces(config, batch_size, src_len, tgt_len, dtype) + FRAMEWORKS
 
 
 def bytes_to_check(config: TransformerConfig) -> int:
@@ -61,7 +62,7 @@ def bytes_to_compare_training(
     """For `--gradients` and `--steps`, which may both work in float64."""
     saved = saved_activations(config, batch_size, src_len, tgt_len, "float64").total
     # Ours, a model's, gradients, moments and their temporaries.
-    return bytes_to_hold(config, "float64", copies=10) + 2 * saved + _FRAMEWORKS
+    return bytes_to_hold(config, "float64", copies=10) + 2 * saved + FRAMEWORKS
 
 
 def bytes_to_bench(
@@ -77,10 +78,12 @@ def _two_traces(
     config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int, dtype: str
 ) -> int:
     """The reference's, in float64, and one in `dtype`."""
-    traced = 0
-    for step in walk_shapes(config, batch_size, src_len, tgt_len):
-        repeats = [config.num_layers(s) for s in config.stacks if f"{s}.layers." in step.name]
-        traced += math.prod(step.output) * math.prod(repeats)
+    groups = (g for stack in config.stacks for g in layer_groups(config, stack, by_weights=True))
+    repeats = {f"{group.layer.stack}.layers.{group.first}": group.count for group in groups}
+    traced = sum(
+        math.prod(step.output) * repeats.get(".".join(step.name.split(".")[:3]), 1)
+        for step in walk_shapes(config, batch_size, src_len, tgt_len)
+    )
     temporaries = _temporaries(config, batch_size, src_len, tgt_len)
     return traced * (8 + BYTES_PER_NUMBER[dtype]) + temporaries
 

@@ -1,0 +1,160 @@
+"""What `compare` needs for real models: a layer at a time, token by token, and ties."""
+
+import tracemalloc
+from importlib import import_module
+
+import numpy as np
+import pytest
+
+import impl_numpy
+import impl_torch
+from tests.configs import GENERATED
+from tests.support import TINY
+from triptych import compare, init_weights, save
+from triptych.comparing import pieces
+from triptych.comparing.forward import Runner
+from triptych.comparing.gaps import measure_gap, padding_of
+from triptych.running.backends import get_backend
+from triptych.running.batches import random_batch
+from triptych.sizing.needs import FRAMEWORKS
+from triptych_specs.layers import layer_groups
+from triptych_specs.weights import RandomWeights
+
+
+@pytest.fixture
+def numpy_alone(monkeypatch):
+    monkeypatch.setattr(import_module("triptych.comparing.compare"), "IMPLEMENTATIONS", ["numpy"])
+
+
+@pytest.fixture
+def by_layers(monkeypatch):
+    """Even for a tiny model, and with its vocabulary in several ranges."""
+    monkeypatch.setattr(pieces, "OUTPUT_NUMBERS", 500)
+    module = import_module("triptych.comparing.compare")
+    monkeypatch.setattr(module, "plan", lambda *_: (True, 0))
+
+
+def peak_bytes(*arguments, **keywords):
+    tracemalloc.start()
+    result = compare(*arguments, **keywords)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result.ok
+    return peak
+
+
+@pytest.mark.parametrize(("config", "sizes"), GENERATED)
+def test_the_pieces_compute_every_value_of_the_whole_model(config, sizes):
+    if len(config.stacks) > 1 and any(len(layer_groups(config, x)) > 1 for x in config.stacks):
+        config = config.replace(window_pattern="w", expert_pattern="e")
+    weights, batch = init_weights(config, dtype="float64"), random_batch(config, *sizes)
+    whole = impl_numpy.Transformer.from_weights(config, weights).trace(**batch.arguments)
+
+    runner, found = Runner(get_backend("numpy"), "float64"), {"output": whole["output"] * 0}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pieces, "OUTPUT_NUMBERS", 100)
+        for piece in pieces.layer_by_layer(config, weights, batch):
+            for step, value in runner.trace(runner.build(piece), piece).items():
+                if piece.whole_name(step) == "output":
+                    found["output"][..., piece.vocabulary] = value
+                elif name := piece.whole_name(step):
+                    found[name] = value
+    assert found.keys() == whole.keys()
+    for step, value in whole.items():
+        assert measure_gap(step, found[step], value, padding_of(step, batch)).error < 1e-11, step
+
+
+def test_a_layer_at_a_time_finds_what_one_pass_finds(checkpoints, numpy_alone, request):
+    texts = ["Two dogs play in the snow.", "A child."]
+    whole = compare(checkpoints["bart"], text=texts)
+    request.getfixturevalue("by_layers")
+    cut = compare(checkpoints["bart"], text=texts)
+    assert (whole.by_layers, cut.by_layers, cut.ok) == (False, True, True)
+    whole, cut = whole.implementations["numpy"], cut.implementations["numpy"]
+    assert list(cut.errors) == list(whole.errors)
+    assert (cut.predicted_ids, cut.output_shape) == (whole.predicted_ids, whole.output_shape)
+
+
+@pytest.mark.slow
+def test_all_three_agree_a_layer_at_a_time(by_layers):
+    result = compare("tiny")
+    assert result.ok
+    assert "cached layers" in str(result)
+
+
+def test_memory_does_not_grow_with_depth_and_is_within_the_estimate(numpy_alone, monkeypatch):
+    monkeypatch.setattr(pieces, "WHOLE_UP_TO", 0)
+    config = TINY.replace(num_encoder_layers=0, d_model=256, d_ff=1024)
+    shallow, deep = (config.replace(num_decoder_layers=depth) for depth in (3, 12))
+    compare(shallow)  # so that the imports are done
+    peak = peak_bytes(deep)
+    assert peak < 1.1 * peak_bytes(shallow)
+    assert peak < pieces.plan(deep, (3, 12, 9), "float32")[1] - FRAMEWORKS < 2 * peak
+
+
+def test_the_estimate_for_a_whole_model_covers_what_numpy_allocates(numpy_alone):
+    config = TINY.replace(d_model=256, d_ff=1024)
+    peak = peak_bytes(config, batch_size=8, src_len=64, tgt_len=60)
+    assert peak < pieces.plan(config, (8, 64, 60), "float32")[1] - FRAMEWORKS < 2 * peak
+
+
+def test_random_weights_are_the_same_in_any_order():
+    lazy, weights = RandomWeights(TINY, 3, "float32"), init_weights(TINY, 3)
+    for name in [*reversed(weights), *weights]:
+        assert np.array_equal(lazy[name], weights[name])
+
+
+def test_a_huge_value_in_one_token_hides_no_error_in_another():
+    reference = np.full((1, 3, 4), 2.0)
+    reference[0, 0, 0] = 24_000
+    actual, no_padding = reference.copy(), np.zeros((1, 3), bool)
+    actual[0, 2, 1] += 0.01
+    assert measure_gap("decoder", actual, reference, no_padding).error == pytest.approx(0.005)
+    assert measure_gap("decoder", actual, reference, np.array([[0, 0, 1]], bool)).error == 0
+
+
+def test_a_token_of_zeros_is_held_against_the_others():
+    reference = np.array([[[2.0], [0.0], [3.0]]])
+    gap = measure_gap("activation", reference + 1e-8, reference, np.zeros((1, 3), bool))
+    assert gap.error == pytest.approx(1e-8 / 0.2)
+
+
+def test_nothing_is_allocated_for_the_whole_of_max_len():
+    config = TINY.replace(num_encoder_layers=0, positions="rotary", max_len=10**12)
+    assert compare(config.replace(num_decoder_layers=1)).ok
+
+
+ROUTER = "decoder.layers.0.feed_forward.router"
+
+
+@pytest.fixture
+def tied_router(tmp_path, monkeypatch):
+    """A checkpoint whose two experts' logits differ by far less than float32 can tell."""
+    names = ["torch", "numpy"]
+    monkeypatch.setattr(import_module("triptych.comparing.compare"), "IMPLEMENTATIONS", names)
+    config = TINY.replace(
+        num_encoder_layers=0, num_decoder_layers=1, num_experts=2, experts_per_token=1
+    )
+    weights = init_weights(config, dtype="float64")
+    router = weights[f"{ROUTER}.weight"]
+    router[:, 1] = router[:, 0] * (1 + 1e-10)
+    save(impl_numpy.Transformer.from_weights(config, weights), tmp_path / "tied")
+    return tmp_path / "tied"
+
+
+def test_float64_decides_where_the_router_ties(tied_router):
+    result = compare(tied_router)
+    assert (result.ok, result.dtype, result.router_tie) == (True, "float64", ROUTER)
+    assert result.float32_divergence == "decoder.layers.0.feed_forward"
+    assert "ties within rounding" in str(result)
+
+
+def test_a_tie_excuses_no_fault(tied_router, monkeypatch):
+    monkeypatch.setitem(impl_torch.layers.ACTIVATIONS, "relu", abs)
+    result = compare(tied_router)
+    assert (result.ok, result.first_divergence("torch")) == (False, "decoder.layers.0.feed_forward")
+
+
+def test_a_clear_choice_is_no_tie(numpy_alone):
+    result = compare(TINY.replace(num_experts=4))
+    assert (result.ok, result.dtype, result.router_tie) == (True, "float32", None)
