@@ -70,7 +70,9 @@ class Cache:
         self.room, self.rows = round_up(room, bits=2, step=16), 0
         self.layers = [_CachedLayer(compiled(layer)) for layer in model.decoder.layers]
         embedding, norm = compiled(model.decoder.embedding), compiled(model.decoder.norm)
-        self.decoder = replaced(model.decoder, embedding=embedding, layers=self.layers, norm=norm)
+        self.decoder: Any = replaced(
+            model.decoder, embedding=embedding, layers=self.layers, norm=norm
+        )
         self.memory = self.src_mask = None
         if source:
             batch, length = source["src"].shape

@@ -17,8 +17,8 @@ class Compiled:
     structure: Any = field(metadata={"static": True})
 
     @jax.jit
-    def __call__(self, *arguments: Any) -> Array:
-        return self.module()(*arguments)
+    def __call__(self, *arguments: Any, **keywords: Any) -> Array:
+        return self.module()(*arguments, **keywords)
 
     def module(self) -> Any:
         return jax.tree.unflatten(self.structure, self.leaves)

@@ -20,7 +20,7 @@ def count_positions(
 ) -> Ids:
     """Each token's position: 0, 1, 2 and so on, unless others were given."""
     if given is not None:
-        return jnp.asarray(given).astype(int)
+        return given.astype(int)
     if config.positions_skip_padding:
         return ((~padding[:, 0, 0]).cumsum(axis=1) - 1).clip(min=0)
     return jnp.arange(padding.shape[-1])[None]

@@ -28,6 +28,8 @@ from impl_flax.primitives import HIGHEST, LayerNorm, Linear, Part, exact_angles
 from triptych_specs.config import Stack, TransformerConfig
 from triptych_specs.layers import Layer, Rotation, describe_layers
 
+Waves = Float[Array, "#batch len 1 turned"]
+
 
 class RMSNorm(nnx.Module):
     """RMSNorm(x) = x / sqrt(mean(x²) + eps) * gain: no centring, and no bias.
@@ -95,25 +97,33 @@ class Rotary(nnx.Module):
     def __call__(
         self, query: PerQuery, key: PerKey, positions: Integer[Array, "#batch queries"]
     ) -> tuple[PerQuery, PerKey]:
-        # In float64, because a float32 angle is off by up to 0.004 at position 100,000.
-        frequencies = rotary_frequencies(self.rotation)
-        angles = exact_angles(positions, frequencies, self.max_len)[:, :, None]
-        cos, sin = ((self.magnitude * f(angles)).astype(query.dtype) for f in (jnp.cos, jnp.sin))
+        cos, sin = self.waves(positions, query.dtype)
         return self.rotate(query, cos, sin), self.rotate(key, cos, sin)
 
+    def waves(
+        self, positions: Integer[Array, "#batch len"], dtype: np.dtype
+    ) -> tuple[Waves, Waves]:
+        """Each dimension's factor on itself, cos θ, and on its partner, -sin θ or sin θ."""
+        # In float64, because a float32 angle is off by up to 0.004 at position 100,000.
+        angles = exact_angles(positions, rotary_frequencies(self.rotation), self.max_len)[
+            :, :, None
+        ]
+        cos, sin = (self.magnitude * wave(angles) for wave in (jnp.cos, jnp.sin))
+        axis, shape = -2 if self.rotation.halves else -1, (*angles.shape[:3], -1)
+        own, partners = jnp.stack([cos, cos], axis), jnp.stack([-sin, sin], axis)
+        return own.reshape(shape).astype(dtype), partners.reshape(shape).astype(dtype)
+
     def rotate(
-        self,
-        x: Float[Array, "batch len heads d_head"],
-        cos: Float[Array, "#batch len 1 pairs"],
-        sin: Float[Array, "#batch len 1 pairs"],
+        self, x: Float[Array, "batch len heads d_head"], cos: Waves, sin: Waves
     ) -> Float[Array, "batch len heads d_head"]:
-        width, halves = self.rotation.width, self.rotation.halves
-        if halves:
-            a, b = x[..., : width // 2], x[..., width // 2 : width]
+        width = self.rotation.width
+        if width < x.shape[-1]:  # the rest of the head is not turned
+            return jnp.concatenate([self.rotate(x[..., :width], cos, sin), x[..., width:]], axis=-1)
+        if self.rotation.halves:
+            partners = jnp.roll(x, width // 2, axis=-1)
         else:
-            a, b = x[..., 0:width:2], x[..., 1:width:2]
-        turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-2 if halves else -1)
-        return jnp.concatenate([turned.reshape(*x.shape[:3], width), x[..., width:]], axis=-1)
+            partners = x.reshape(*x.shape[:3], -1, 2)[..., ::-1].reshape(x.shape)
+        return x * cos + partners * sin
 
 
 class RelativeBias(nnx.Module):
@@ -284,18 +294,19 @@ class ModernLayer(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.parallel = config.parallel_sublayers
-        for name in (sublayer.name for sublayer in layer.sublayers):
-            setattr(
-                self,
-                name,
-                (feed_forward if name == "feed_forward" else attention)(config, rngs=rngs),
-            )
-            setattr(self, f"{name}_norm", make_norm(config, rngs=rngs))
-            setattr(
-                self,
-                f"{name}_output_norm",
-                make_norm(config, rngs=rngs) if config.sandwich_norm else None,
-            )
+        second_norm = (
+            partial(make_norm, config, rngs=rngs) if config.sandwich_norm else lambda: None
+        )
+        self.self_attention = attention(config, rngs=rngs)
+        self.self_attention_norm = make_norm(config, rngs=rngs)
+        self.self_attention_output_norm = second_norm()
+        if layer.stack == "decoder" and config.has_encoder:
+            self.cross_attention = attention(config, rngs=rngs)
+            self.cross_attention_norm = make_norm(config, rngs=rngs)
+            self.cross_attention_output_norm = second_norm()
+        self.feed_forward = feed_forward(config, rngs=rngs)
+        self.feed_forward_norm = make_norm(config, rngs=rngs)
+        self.feed_forward_output_norm = second_norm()
         self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
 
     def __call__(

@@ -26,6 +26,8 @@ from impl_numpy.primitives import LayerNorm, Linear, Module, Part, unset
 from triptych_specs.config import Stack, TransformerConfig
 from triptych_specs.layers import Layer, Rotation, describe_layers
 
+Waves = Float[ndarray, "#batch len 1 turned"]
+
 
 class RMSNorm(Module):
     """RMSNorm(x) = x / sqrt(mean(x²) + eps) * gain: no centring, and no bias.
@@ -38,7 +40,7 @@ class RMSNorm(Module):
         self.weight = unset(width)
 
     def __call__(self, x: Float[ndarray, "*rows width"]) -> Float[ndarray, "*rows width"]:
-        mean_square = np.square(x).mean(axis=-1, keepdims=True)
+        mean_square = np.vecdot(x, x)[..., None] / x.shape[-1]
         return x / np.sqrt(mean_square + self.eps) * self.weight
 
 
@@ -93,25 +95,31 @@ class Rotary(Module):
     def __call__(
         self, query: PerQuery, key: PerKey, positions: Integer[ndarray, "#batch queries"]
     ) -> tuple[PerQuery, PerKey]:
-        # In float64, because a float32 angle is off by up to 0.004 at position 100,000.
-        frequencies = rotary_frequencies(self.rotation)
-        angles = positions[..., None, None] * frequencies
-        cos, sin = ((self.magnitude * f(angles)).astype(query.dtype) for f in (np.cos, np.sin))
+        cos, sin = self.waves(positions, query.dtype)
         return self.rotate(query, cos, sin), self.rotate(key, cos, sin)
 
+    def waves(
+        self, positions: Integer[ndarray, "#batch len"], dtype: np.dtype
+    ) -> tuple[Waves, Waves]:
+        """Each dimension's factor on itself, cos θ, and on its partner, -sin θ or sin θ."""
+        # In float64, because a float32 angle is off by up to 0.004 at position 100,000.
+        angles = positions[..., None, None] * rotary_frequencies(self.rotation)
+        cos, sin = (self.magnitude * wave(angles) for wave in (np.cos, np.sin))
+        axis, shape = -2 if self.rotation.halves else -1, (*angles.shape[:3], -1)
+        own, partners = np.stack([cos, cos], axis), np.stack([-sin, sin], axis)
+        return own.reshape(shape).astype(dtype), partners.reshape(shape).astype(dtype)
+
     def rotate(
-        self,
-        x: Float[ndarray, "batch len heads d_head"],
-        cos: Float[ndarray, "#batch len 1 pairs"],
-        sin: Float[ndarray, "#batch len 1 pairs"],
+        self, x: Float[ndarray, "batch len heads d_head"], cos: Waves, sin: Waves
     ) -> Float[ndarray, "batch len heads d_head"]:
-        width, halves = self.rotation.width, self.rotation.halves
-        if halves:
-            a, b = x[..., : width // 2], x[..., width // 2 : width]
+        width = self.rotation.width
+        if width < x.shape[-1]:  # the rest of the head is not turned
+            return np.concatenate([self.rotate(x[..., :width], cos, sin), x[..., width:]], axis=-1)
+        if self.rotation.halves:
+            partners = np.concatenate([x[..., width // 2 :], x[..., : width // 2]], axis=-1)
         else:
-            a, b = x[..., 0:width:2], x[..., 1:width:2]
-        turned = np.stack([a * cos - b * sin, a * sin + b * cos], axis=-2 if halves else -1)
-        return np.concatenate([turned.reshape(*x.shape[:3], width), x[..., width:]], axis=-1)
+            partners = x.reshape(*x.shape[:3], -1, 2)[..., ::-1].reshape(x.shape)
+        return x * cos + partners * sin
 
 
 class RelativeBias(Module):
@@ -265,12 +273,17 @@ class ModernLayer(Module):
         self, config: TransformerConfig, layer: Layer, attention: Part, feed_forward: Part
     ) -> None:
         self.parallel = config.parallel_sublayers
-        for name in (sublayer.name for sublayer in layer.sublayers):
-            setattr(self, name, (feed_forward if name == "feed_forward" else attention)(config))
-            setattr(self, f"{name}_norm", make_norm(config))
-            setattr(
-                self, f"{name}_output_norm", make_norm(config) if config.sandwich_norm else None
-            )
+        second_norm = partial(make_norm, config) if config.sandwich_norm else lambda: None
+        self.self_attention = attention(config)
+        self.self_attention_norm = make_norm(config)
+        self.self_attention_output_norm = second_norm()
+        if layer.stack == "decoder" and config.has_encoder:
+            self.cross_attention = attention(config)
+            self.cross_attention_norm = make_norm(config)
+            self.cross_attention_output_norm = second_norm()
+        self.feed_forward = feed_forward(config)
+        self.feed_forward_norm = make_norm(config)
+        self.feed_forward_output_norm = second_norm()
 
     def __call__(
         self,
@@ -329,7 +342,7 @@ def make_norm(config: TransformerConfig, width: int | None = None) -> Module:
 def make_layers(papers_layer: Part, config: TransformerConfig, stack: Stack) -> list[Module]:
     """The layers of a stack, each with the parts that the config asks for."""
     relative_bias = RelativeBias(config, stack) if config.positions == "relative" else None
-    layers = []
+    layers: list[Module] = []
     for layer in describe_layers(config, stack):
         attention: Part = MultiHeadAttention
         if config.has_modern_attention:

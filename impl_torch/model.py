@@ -1,6 +1,6 @@
 """The two stacks and the whole Transformer (figure 1)."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from jaxtyping import Bool, Float, Integer
@@ -76,7 +76,7 @@ class Transformer(nn.Module):
             if config.shares_token_table:
                 self.decoder.embedding.tokens = self.encoder.embedding.tokens
             vocab, bias = config.vocab_size("decoder"), config.output_bias
-            self.output: nn.Module = (
+            self.output: Callable[[Tensor], Tensor] = (
                 TiedOutput(self.decoder.embedding.tokens, bias)
                 if config.ties_output
                 else nn.Linear(config.d_model, vocab, bias)

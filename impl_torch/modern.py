@@ -25,6 +25,8 @@ from impl_torch.primitives import LayerNorm, Part
 from triptych_specs.config import Stack, TransformerConfig
 from triptych_specs.layers import Layer, Rotation, describe_layers
 
+Waves = Float[Tensor, "#batch len 1 turned"]
+
 
 class RMSNorm(nn.Module):
     """RMSNorm(x) = x / sqrt(mean(x²) + eps) * gain: no centring, and no bias.
@@ -38,7 +40,7 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows width"]:
-        mean_square = x.square().mean(dim=-1, keepdim=True)
+        mean_square = (x * x).mean(dim=-1, keepdim=True)
         return x * torch.rsqrt(mean_square + self.eps) * self.weight
 
 
@@ -94,25 +96,31 @@ class Rotary(nn.Module):
     def forward(
         self, query: PerQuery, key: PerKey, positions: Integer[Tensor, "#batch queries"]
     ) -> tuple[PerQuery, PerKey]:
-        # In float64, because a float32 angle is off by up to 0.004 at position 100,000.
-        frequencies = rotary_frequencies(self.rotation).to(positions.device)
-        angles = positions[..., None, None] * frequencies
-        cos, sin = ((self.magnitude * x).to(query.dtype) for x in (angles.cos(), angles.sin()))
+        cos, sin = self.waves(positions, query.dtype)
         return self.rotate(query, cos, sin), self.rotate(key, cos, sin)
 
+    def waves(
+        self, positions: Integer[Tensor, "#batch len"], dtype: torch.dtype
+    ) -> tuple[Waves, Waves]:
+        """Each dimension's factor on itself, cos θ, and on its partner, -sin θ or sin θ."""
+        # In float64, because a float32 angle is off by up to 0.004 at position 100,000.
+        angles = positions[..., None, None] * rotary_frequencies(self.rotation).to(positions.device)
+        cos, sin = (self.magnitude * wave(angles) for wave in (torch.cos, torch.sin))
+        axis, shape = -2 if self.rotation.halves else -1, (*angles.shape[:3], -1)
+        own, partners = torch.stack([cos, cos], axis), torch.stack([-sin, sin], axis)
+        return own.reshape(shape).to(dtype), partners.reshape(shape).to(dtype)
+
     def rotate(
-        self,
-        x: Float[Tensor, "batch len heads d_head"],
-        cos: Float[Tensor, "#batch len 1 pairs"],
-        sin: Float[Tensor, "#batch len 1 pairs"],
+        self, x: Float[Tensor, "batch len heads d_head"], cos: Waves, sin: Waves
     ) -> Float[Tensor, "batch len heads d_head"]:
-        width, halves = self.rotation.width, self.rotation.halves
-        if halves:
-            a, b = x[..., : width // 2], x[..., width // 2 : width]
+        width = self.rotation.width
+        if width < x.shape[-1]:  # the rest of the head is not turned
+            return torch.cat([self.rotate(x[..., :width], cos, sin), x[..., width:]], dim=-1)
+        if self.rotation.halves:
+            partners = x.roll(width // 2, dims=-1)
         else:
-            a, b = x[..., 0:width:2], x[..., 1:width:2]
-        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-2 if halves else -1)
-        return torch.cat([turned.flatten(-2), x[..., width:]], dim=-1)
+            partners = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        return x * cos + partners * sin
 
 
 class RelativeBias(nn.Module):
@@ -268,12 +276,17 @@ class ModernLayer(nn.Module):
     ) -> None:
         super().__init__()
         self.parallel = config.parallel_sublayers
-        for name in (sublayer.name for sublayer in layer.sublayers):
-            setattr(self, name, (feed_forward if name == "feed_forward" else attention)(config))
-            setattr(self, f"{name}_norm", make_norm(config))
-            setattr(
-                self, f"{name}_output_norm", make_norm(config) if config.sandwich_norm else None
-            )
+        second_norm = partial(make_norm, config) if config.sandwich_norm else lambda: None
+        self.self_attention = attention(config)
+        self.self_attention_norm = make_norm(config)
+        self.self_attention_output_norm = second_norm()
+        if layer.stack == "decoder" and config.has_encoder:
+            self.cross_attention = attention(config)
+            self.cross_attention_norm = make_norm(config)
+            self.cross_attention_output_norm = second_norm()
+        self.feed_forward = feed_forward(config)
+        self.feed_forward_norm = make_norm(config)
+        self.feed_forward_output_norm = second_norm()
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(
@@ -334,7 +347,7 @@ def make_norm(config: TransformerConfig, width: int | None = None) -> nn.Module:
 def make_layers(papers_layer: Part, config: TransformerConfig, stack: Stack) -> list[nn.Module]:
     """The layers of a stack, each with the parts that the config asks for."""
     relative_bias = RelativeBias(config, stack) if config.positions == "relative" else None
-    layers = []
+    layers: list[nn.Module] = []
     for layer in describe_layers(config, stack):
         attention: Part = MultiHeadAttention
         if config.has_modern_attention:

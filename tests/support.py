@@ -51,3 +51,20 @@ def run_cli(*arguments):
     ):
         main([str(argument) for argument in arguments])
     return Run(exit_info.value.code, out.getvalue(), err.getvalue())
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an item each time that XLA compiles."""
+    import jax
+
+    seen = []
+
+    def listen(event, duration, **_):
+        seen.extend([event] if event.endswith("backend_compile_duration") else [])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,14 +1,13 @@
 import itertools
 import tracemalloc
 
-import jax
 import numpy as np
 import pytest
 from numpy.random import default_rng
 
 import impl_numpy
 from tests.configs import GENERATED, VARIANTS, for_each_implementation
-from tests.support import TINY
+from tests.support import TINY, compilations
 from triptych import InputError, init_weights, load
 from triptych.generation import beam_cache
 from triptych.generation.beam_cache import BeamCache
@@ -106,18 +105,10 @@ def test_running_past_the_cache_or_max_len_is_an_error(backend):
 
 
 def test_jax_compiles_nothing_more_for_more_steps_or_a_similar_input():
-    compilations = []
-
-    def listen(event, duration, **_):
-        compilations.extend([event] if event.endswith("backend_compile_duration") else [])
-
     loaded, settings = load(TINY.replace(d_ff=13), "flax"), {"decoder_start_token_id": 1}
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with compilations() as first:
         loaded.generate_tokens([[4, 5, 6]], max_new_tokens=2, **settings)
-        first = len(compilations)
+    with compilations() as second:
         (tokens,) = loaded.generate_tokens([[7, 8, 9, 3]], max_new_tokens=16, **settings)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
     assert len(tokens) == 16
-    assert len(compilations) == first > 0
+    assert len(first) > 0 == len(second)

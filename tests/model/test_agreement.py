@@ -122,15 +122,15 @@ def definitions(path):
             members = node.body if isinstance(node, ast.ClassDef) else []
             methods = [member.name for member in members if isinstance(member, ast.FunctionDef)]
             methods = [name.replace("__call__", "forward") for name in methods]
-            if path.stem in ("cache", "fast"):  # what a framework needs to be quick is its own
-                methods = [name for name in methods if name in ("forward", "step", "encode")]
+            if path.stem == "cache":  # Flax's kernel is remade in each call, and keeps no rows
+                methods = [name for name in methods if name in ("forward", "step")]
             names += [f"{node.name}.{name}" for name in methods if not name.startswith("_")]
     return names
 
 
 @pytest.mark.parametrize(
     "file",
-    ["masks", "attention", "embeddings", "layers", "model", "modern", "params", "cache", "fast"],
+    ["masks", "attention", "embeddings", "layers", "model", "modern", "params", "cache"],
 )
 def test_the_three_define_the_same_names_in_the_same_order(file):
     torch, flax, numpy = (

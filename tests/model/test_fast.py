@@ -5,6 +5,7 @@ import pickle
 import tracemalloc
 
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -14,12 +15,21 @@ import impl_flax.fast
 import impl_numpy.fast
 import impl_torch.fast
 from tests.configs import VARIANTS, for_each_implementation
-from tests.support import TINY
+from tests.support import TINY, compilations
 from triptych import InputError, init_weights, load
 from triptych.generation.beam_cache import BeamCache
 from triptych.running.agreement import TOLERANCES, relative_error, step_error
 from triptych.running.backends import get_backend
 from triptych.running.batches import Batch, random_batch
+from triptych_specs import tuning
+
+
+@pytest.fixture(autouse=True)
+def treated_as_large(monkeypatch):
+    """Tiny models would otherwise skip the packing of tokens and of matrices."""
+    monkeypatch.setattr(tuning, "_LITTLE_WORK", 0)
+    for package in (impl_torch, impl_flax, impl_numpy):
+        monkeypatch.setattr(package.fast.linear, "_SMALL_MATRIX", 0)
 
 
 def tuned_error(backend, config, batch, dtype="float32", products=None):
@@ -35,7 +45,8 @@ def tuned_error(backend, config, batch, dtype="float32", products=None):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_the_tuned_model_agrees(backend, variant):
+def test_the_tuned_model_agrees_on_little_work(backend, variant, monkeypatch):
+    monkeypatch.undo()
     config = VARIANTS[variant]
     assert tuned_error(backend, config, random_batch(config, 3, 7, 5)) < 1e-5
 
@@ -72,15 +83,15 @@ def test_padding_may_lie_anywhere_and_hide_whole_rows(backend, source_rows):
 @pytest.mark.parametrize("changes", [{"num_kv_heads": 2}, {"positions": "relative", "window": 5}])
 @pytest.mark.parametrize("padded", [False, True])
 def test_attention_in_blocks_agrees(backend, changes, padded, monkeypatch):
-    monkeypatch.setattr(backend.module().fast, "_SCORES_PER_BLOCK", 100)
-    monkeypatch.setattr(backend.module().fast, "_LEAST_QUERIES", 3)
+    monkeypatch.setattr(backend.module().fast.kernel, "_SCORES_PER_BLOCK", 100)
+    monkeypatch.setattr(backend.module().fast.kernel, "_LEAST_QUERIES", 3)
     config = TINY.replace(num_encoder_layers=1, num_decoder_layers=1, **changes)
     assert tuned_error(backend, config, random_batch(config, 2, 23, 19, padded=padded)) < 1e-5
 
 
 @pytest.mark.parametrize("rows", [1, 3, 20])
 def test_numpys_linear_maps_in_blocks_agree(rows, monkeypatch):
-    monkeypatch.setattr(impl_numpy.fast, "_OUTPUTS_PER_BLOCK", 5)
+    monkeypatch.setattr(impl_numpy.fast.linear, "_OUTPUTS_PER_BLOCK", 5)
     assert tuned_error(get_backend("numpy"), TINY, random_batch(TINY, rows, 7, 5)) < 1e-5
 
 
@@ -158,9 +169,59 @@ def test_pytorch_takes_a_plain_route_without_its_private_operators(monkeypatch):
     def missing(*_):
         raise AttributeError
 
-    monkeypatch.setattr(impl_torch.onednn, "pack", missing)
-    monkeypatch.setattr(impl_torch.onednn, "works", impl_torch.onednn.works.__wrapped__)
+    monkeypatch.setattr(impl_torch.fast.onednn, "pack", missing)
+    monkeypatch.setattr(impl_torch.fast.onednn, "works", impl_torch.fast.onednn.works.__wrapped__)
     assert tuned_error(get_backend("torch"), TINY, random_batch(TINY, 3, 7, 5)) < 1e-5
+
+
+def rounded_to(dtype, config):
+    """Weights as a 16-bit checkpoint holds them, with a few very small ones."""
+    weights = {name: x * 10.0 ** (-6 * (x > 0.3)) for name, x in init_weights(config).items()}
+    return {name: x.astype(dtype).astype(np.float32) for name, x in weights.items()}
+
+
+@pytest.mark.parametrize("works", [True, False])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+def test_pytorch_keeps_weights_in_16_bits_only_if_that_changes_nothing(dtype, works, monkeypatch):
+    fbgemm = impl_torch.fast.fbgemm
+    works = works and fbgemm.works()
+    if not works:
+        monkeypatch.setattr(fbgemm, "pack", lambda *_: torch.ops.quantized.no_such_operator())
+        monkeypatch.setattr(fbgemm, "works", fbgemm.works.__wrapped__)
+    config = TINY.replace(gated_feed_forward=True, num_kv_heads=2)
+    weights, batch = rounded_to(dtype, config), random_batch(config, 3, 7, 5)
+    tuned = impl_torch.optimize(impl_torch.Transformer.from_weights(config, weights))
+    assert tuned.share_in_16_bits == (works and dtype != np.float32)
+    exact = {name: x.astype(np.float64) for name, x in weights.items()}
+    expected = impl_numpy.Transformer.from_weights(config, exact)(**batch.arguments)
+    for model in (tuned, pickle.loads(pickle.dumps(tuned))):
+        output = model(**get_backend("torch").arrays(batch.arguments)).numpy()
+        assert step_error("output", output, expected, None, batch.tgt_padding) < 2e-6
+
+
+def test_one_weight_that_16_bits_would_change_keeps_its_matrix_in_32():
+    matrix = torch.ones(600, 600)
+    assert impl_torch.fast.fbgemm.exact_scale([matrix]) == 1
+    matrix[-1, -1] = 2**-10 + 2**-28  # rounding would move it by 3.7e-9
+    assert impl_torch.fast.fbgemm.exact_scale([matrix]) is None
+
+
+def test_flax_packs_on_the_device_where_that_is_not_the_cpu(monkeypatch):
+    monkeypatch.setattr(impl_flax.fast.packing, "_is_on_cpu", lambda _: False)
+    assert tuned_error(get_backend("flax"), TINY, random_batch(TINY, 3, 7, 5)) < 1e-5
+
+
+@pytest.mark.parametrize("little_work", [0, 1 << 21])
+def test_flax_compiles_nothing_for_a_length_that_is_near_an_earlier_one(little_work, monkeypatch):
+    monkeypatch.setattr(tuning, "_LITTLE_WORK", little_work)
+    tuned = load(TINY.replace(num_encoder_layers=1, num_decoder_layers=1, d_ff=5), "flax").model
+    counts = []
+    for length in (33, 34, 39):
+        ids = jax.device_put(np.ones((1, length), np.int32))
+        with compilations() as seen:
+            assert tuned(ids, ids).shape == (1, length, 41)
+        counts.append(len(seen))
+    assert counts[0] > 0 == counts[1] == counts[2]
 
 
 def test_bfloat16_is_close_but_does_not_agree(backend):
@@ -186,8 +247,8 @@ def test_no_implementation_holds_all_the_scores_of_a_long_sequence():
     assert peak < one_heads_scores / 3
 
     tuned = impl_flax.optimize(impl_flax.Transformer.from_weights(config, weights))
-    packing = impl_flax.fast.Packing(impl_flax.create_padding_mask(src))
-    layer = impl_flax.fast._packed(tuned.encoder, packing, packing, causal=False).layers[0]
+    packing = impl_flax.fast.packing.Packing(impl_flax.create_padding_mask(src))
+    layer = impl_flax.fast.packing.packed(tuned.encoder, packing, packing, causal=False).layers[0]
     compiled = jax.jit(layer).lower(np.zeros((1, length, 24), "f"), packing.mask, src).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < one_heads_scores / 3
 

@@ -80,7 +80,8 @@ class FlaxTrainer:
     def state(self) -> TrainingState:
         """A copy of all that the next step depends on, in the form that either framework loads."""
         adam, _ = self._moments
-        return TrainingState(*map(self._export, (self._parameters, adam.mu, adam.nu)), self._step)
+        weights, first, second = map(self._export, (self._parameters, adam.mu, adam.nu))
+        return TrainingState(weights, first, second, self._step)
 
     def _loss(
         self,

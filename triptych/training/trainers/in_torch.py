@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from impl_torch import Transformer, training
 from impl_torch.attention import MultiHeadAttention
-from impl_torch.fast import FastKernel
+from impl_torch.fast.kernel import FastKernel
 from impl_torch.layers import States
 from triptych.training.dropout import dropout_noise, dropout_offsets, mask_size
 from triptych.training.state import TrainingState

@@ -25,11 +25,6 @@ def pack(weight: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "d_out d_in"]:
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
 
 
-def packed(weight: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "d_out d_in"]:
-    """The matrix packed if that works here, and as it is if not."""
-    return pack(weight) if weight.is_cpu and works(weight.dtype) else weight
-
-
 def linear(
     x: Float[Tensor, "*rows d_in"],
     weight: Float[Tensor, "d_out d_in"],

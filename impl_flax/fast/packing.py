@@ -1,0 +1,130 @@
+"""Taking the padding out of a batch, so that only attention's kernel sees it as rows."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Integer, Shaped
+
+from impl_flax.attention import PerKey, PerQuery
+from impl_flax.buckets import grow, round_up
+from impl_flax.compiled import Compiled
+from impl_flax.fast.kernel import FastKernel, Positions
+from impl_flax.layers import States
+from impl_flax.masks import Mask
+from triptych_specs.parts import replaced, with_kernels
+
+
+class _Alignment(NamedTuple):
+    """The part of a `Packing` that a layer needs. Its shapes are all rounded up."""
+
+    spread: Integer[Any, "batch longest"]
+    aligned: Integer[Any, " tokens"]
+    mask: Bool[Any, "batch 1 1 longest"]
+
+    def to_aligned(self, x: Any) -> Any:
+        return None if x is None else x[0][self.spread]
+
+    def from_aligned(self, x: PerQuery) -> PerQuery:
+        return x.reshape(-1, *x.shape[2:])[self.aligned][None]
+
+
+class Packing:
+    """Moves a batch's real tokens between its rows and one long row, of a rounded-up length."""
+
+    def __init__(self, padding: Bool[Array, "batch 1 1 len"]) -> None:
+        real = self.is_real = ~np.asarray(padding)[:, 0, 0]
+        # For attention, each row's tokens move to its start: then padding is always in the future.
+        lengths = real.sum(axis=1, keepdims=True)
+        columns = np.arange(round_up(int(lengths.max()), bits=3, step=4))
+        self.real, aligned = _indices(real), _indices(columns < lengths)
+        spread = (lengths.cumsum(axis=0) - lengths + columns).clip(max=len(self.real) - 1)
+        self.mask = (np.arange(len(self.real)) >= lengths.sum())[None, None, None]
+        self.alignment = _Alignment(spread, aligned, (columns >= lengths)[:, None, None])
+
+    def pack(self, x: Any) -> Any:
+        if x is None:
+            return None
+        if x.ndim == 3 and not _is_on_cpu(x):
+            return _gather(x, self.real[None])
+        rows = np.broadcast_to(x, (*self.is_real.shape, *x.shape[2:]))
+        return rows.reshape(-1, *x.shape[2:])[self.real][None]
+
+    def unpack(self, x: Shaped[Array, "1 tokens width"]) -> Shaped[Array, "batch len width"]:
+        """With zeros where the padding was. NumPy does it if it can, and compiles nothing."""
+        if not _is_on_cpu(x):
+            tokens = np.cumsum(self.is_real).reshape(self.is_real.shape) - 1
+            return _gather(x, np.where(self.is_real, tokens, len(self.real)))
+        rows = _aligned_zeros((*self.is_real.shape, x.shape[2]), x.dtype)
+        rows[self.is_real] = np.asarray(x)[0, : self.is_real.sum()]
+        return jax.device_put(rows, x.sharding)
+
+
+class PackedKernel:
+    """Attention within each of the batch's rows, for tokens that are packed into one."""
+
+    def __init__(
+        self, queries: _Alignment, keys: _Alignment, causal: bool, kernel: FastKernel
+    ) -> None:
+        self.queries, self.keys, self.causal, self.kernel = queries, keys, causal, kernel
+
+    def __call__(
+        self,
+        query: PerQuery,
+        key: PerKey,
+        value: PerKey,
+        mask: Mask,
+        query_positions: Positions,
+        key_positions: Positions,
+    ) -> tuple[PerQuery, None]:
+        """`mask` hides padding alone, which the packings know of."""
+        query, query_positions = map(self.queries.to_aligned, (query, query_positions))
+        key, value, key_positions = map(self.keys.to_aligned, (key, value, key_positions))
+        hidden = self.keys.mask
+        heads, _ = self.kernel(
+            query, key, value, hidden, query_positions, key_positions, self.causal
+        )
+        return self.queries.from_aligned(heads), None
+
+
+def packed(stack: Any, own: Packing, source: Packing, causal: bool) -> Any:
+    """The stack, for the tokens of one call."""
+    packed = partial(_call_packed, causal, own.alignment, source.alignment)
+    return replaced(stack, layers=[partial(packed, layer) for layer in stack.layers])
+
+
+@partial(jax.jit, static_argnums=0)
+def _call_packed(
+    causal: bool, own: _Alignment, source: _Alignment, layer: Compiled, *arguments: Any
+) -> States:
+    within, across = (
+        partial(PackedKernel, own, own, causal),
+        partial(PackedKernel, own, source, False),
+    )
+    return with_kernels(layer.module(), self_attention=within, cross_attention=across)(*arguments)
+
+
+def _is_on_cpu(x: Any) -> bool:
+    return not isinstance(x, Array) or all(device.platform == "cpu" for device in x.devices())
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """JAX takes a NumPy array over without a copy if its address is a multiple of 64."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+@jax.jit
+def _gather(x: Array, tokens: Array) -> Array:
+    """Vectors by their flat indices. An index past the end gives zeros."""
+    return x.reshape(-1, x.shape[-1]).at[tokens].get(mode="fill", fill_value=0)
+
+
+def _indices(chosen: Bool[np.ndarray, "batch len"]) -> Integer[np.ndarray, " tokens"]:
+    """Flat indices, filled up to a round number with spares whose results nobody reads."""
+    indices = np.flatnonzero(chosen)
+    return grow(indices, (round_up(len(indices), bits=4, step=16),))
