@@ -3,20 +3,25 @@
 A workload is one module, listed below, that defines
 
     CONTESTANTS: list[Contestant]
-    def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race
+    def prepare(arena: Arena, options: Options) -> Start
 
-`run` is given those of its contestants that the user chose.
+`prepare` stores the weights and computes the reference, once. What it returns is called for each
+run, with those of the contestants that the user chose, and gives a race.
 """
 
 # Each with its contestants in a quick run, most of whose time goes on starting processes.
-WORKLOADS = {
-    "encoder_short": "tuned,nn-fused",
+TIMES = {
+    "greedy_batch": "torch-tuned,ctranslate2-float32",
+    "beam_search": "numpy-tuned,ctranslate2-float32",
+    "greedy_single": "numpy-tuned,ctranslate2-float32",
+    "llama_single": "torch-tuned,ctranslate2-float32",
+    "llama_batch": "numpy-tuned,ctranslate2-int8",
     "sentence_pairs": "numpy-tuned,nn-fused",
+    "encoder_short": "tuned,nn-fused",
     "encoder_long": "numpy-tuned,nn-fused",
-    "greedy_batch": "torch-tuned,ctranslate2",
-    "beam_search": "numpy-tuned,ctranslate2",
-    "greedy_single": "numpy-tuned,ctranslate2",
+    "small_model": "numpy",
     "training": "torch-tuned,nn",
-    "memory_by_length": "numpy-tuned",
-    "loading_memory": "numpy-tuned",
 }
+# These run only when they are named, and then once: memory does not vary as time does.
+MEMORY = {"memory_by_length": "numpy-tuned", "loading_memory": "numpy-tuned"}
+WORKLOADS = TIMES | MEMORY

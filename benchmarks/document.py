@@ -5,6 +5,7 @@ from pathlib import Path
 
 from triptych.benchmarking import Results, load_results
 from triptych.benchmarking.tables import markdown
+from triptych.system.atomic import replace_file
 from triptych_specs.errors import InputError
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
@@ -23,12 +24,18 @@ def with_figures(page: str, results: Results) -> str:
     return f"{before}{start}\n\n{markdown(results)}\n\n{end}{after}"
 
 
+def renew(results: Results) -> None:
+    replace_file(PAGE, with_figures(PAGE.read_text("utf-8"), results).encode())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.document", description=__doc__)
     parser.add_argument("results", nargs="?", default=RESULTS, help="default: benchmarks/results")
     try:
-        results = load_results(parser.parse_args().results)
-        PAGE.write_text(with_figures(PAGE.read_text("utf-8"), results), "utf-8")
+        results = load_results(given := parser.parse_args().results)
+        if given == RESULTS:
+            results.save(RESULTS)  # a run that was killed has renewed only the JSON
+        renew(results)
     except InputError as error:
         parser.error(str(error))
 

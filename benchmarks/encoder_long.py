@@ -1,17 +1,19 @@
 """A few long rows through the encoder, where attention begins to count."""
 
+from functools import partial
+
 from benchmarks import lineups
-from benchmarks.suite import Options, main
+from benchmarks.peers.forward import NN_COMPILED
+from benchmarks.suite import Options, Start, main
 from triptych.benchmarking.arena import Arena
-from triptych.benchmarking.contest import Contestant
-from triptych.benchmarking.records import Race
 
-CONTESTANTS = lineups.FORWARD
+CONTESTANTS = [*lineups.FORWARD, NN_COMPILED]
 
 
-def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
-    workload = lineups.encoder_workload("encoder_long", arena, 1 if options.quick else 8, 256)
-    return arena.race(workload, contestants)
+def prepare(arena: Arena, options: Options) -> Start:
+    rows = 1 if options.quick else 8
+    workload = lineups.random_workload("encoder_long", arena, "encoder", rows, 256)
+    return partial(arena.race, workload)
 
 
 if __name__ == "__main__":

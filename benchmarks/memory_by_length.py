@@ -2,8 +2,9 @@
 
 import ctypes
 import platform
+from functools import partial
 
-from benchmarks.suite import Options, main
+from benchmarks.suite import Options, Start, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant, Kind, Runner, Seat
 from triptych.benchmarking.forward import Forward, build_forward, forward_workload
@@ -29,8 +30,11 @@ def build(impl: str, kind: Kind, task: Forward, seat: Seat) -> Runner:
 CONTESTANTS = [*ours(build, "tuned"), ours(build, "written")[0]]
 
 
-def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
-    lengths = QUICK_LENGTHS if options.quick else LENGTHS
+def prepare(arena: Arena, options: Options) -> Start:
+    return partial(_race_each, arena, QUICK_LENGTHS if options.quick else LENGTHS)
+
+
+def _race_each(arena: Arena, lengths: tuple[int, ...], contestants: list[Contestant]) -> Race:
     title = f"encoder, one row of length {lengths[0]:,} to {lengths[-1]:,}"
     model = Stored.of(resolve("encoder", {"max_len": lengths[-1]}), arena.scratch)
     entries = []

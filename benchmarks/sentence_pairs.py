@@ -1,21 +1,21 @@
 """Sentence pairs of unequal length through the base model, where much of the batch is padding."""
 
+from functools import partial
+
 import numpy as np
 
 from benchmarks import lineups
-from benchmarks.suite import Options, main
+from benchmarks.suite import Options, Start, main
 from triptych.benchmarking.arena import Arena
-from triptych.benchmarking.contest import Contestant
 from triptych.benchmarking.forward import forward_workload
 from triptych.benchmarking.models import Stored
-from triptych.benchmarking.records import Race
 from triptych.loading.sources import resolve
 from triptych.running.batches import make_batch
 
 CONTESTANTS = lineups.FORWARD
 
 
-def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
+def prepare(arena: Arena, options: Options) -> Start:
     count = 4 if options.quick else 32
     sources, translations = options.sentences.word_ids()
     model = Stored.of(resolve("base"), arena.scratch)
@@ -23,7 +23,7 @@ def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
     padding = np.mean(np.hstack(list(batch.arguments.values())) == model.config.src_pad_id)
     title = f"base, {count} sentence pairs ({options.sentences.origin}), {padding:.0%} padding"
 
-    return arena.race(forward_workload("sentence_pairs", title, model, batch), contestants)
+    return partial(arena.race, forward_workload("sentence_pairs", title, model, batch))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """Training the model of the Multi30k recipe, on random sentences of that corpus's lengths."""
 
+from functools import partial
+
 import numpy as np
 
-from benchmarks.suite import Options, main
+from benchmarks.suite import Options, Start, main
 from triptych.benchmarking.arena import Arena
-from triptych.benchmarking.contest import Contestant
 from triptych.benchmarking.models import Stored
-from triptych.benchmarking.records import Race
 from triptych.benchmarking.training import TRAINERS, Training, training_workload
 from triptych.loading.sources import resolve
 from triptych.training.packing import Packer, assemble
@@ -24,13 +24,13 @@ _CORPUS_SIZE = 29_000
 _FILLED = 0.94  # of `batch_tokens`: what packing fills in so small a sample, for equal steps
 
 
-def run(arena: Arena, contestants: list[Contestant], options: Options) -> Race:
+def prepare(arena: Arena, options: Options) -> Start:
     recipe = make_recipe("multi30k", None, {})
     model = Stored.of(resolve(recipe.config()), arena.scratch)
     task = training_task(model, recipe, count=2 if options.quick else 10)
     pairs = sum(len(batch.labels) for batch in task.padded)
     title = f"the Multi30k recipe's model, training on {pairs:,} sentence pairs"
-    return arena.race(training_workload("training", title, task), contestants)
+    return partial(arena.race, training_workload("training", title, task))
 
 
 def training_task(model: Stored, recipe: Recipe, count: int) -> Training:

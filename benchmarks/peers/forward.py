@@ -1,35 +1,35 @@
 """The peers for a forward pass of the paper's model, holding our weights."""
 
-import os
 from functools import partial
 from typing import Any
 
 from benchmarks.peers.positions import position_table
 from triptych.benchmarking.contest import Contestant, Runner, Seat
-from triptych.benchmarking.forward import Forward
+from triptych.benchmarking.forward import Forward, torch_compiled
 from triptych.checkpoints.families import family_of
 from triptych_specs.config import TransformerConfig
 
+# The paper's design at any size, with one table for source, target and output.
+_PAPER = {
+    *("src_vocab_size", "tgt_vocab_size", "d_model", "num_heads", "d_ff", "max_len", "dropout"),
+    *("num_encoder_layers", "num_decoder_layers", "output_bias", "tie_embeddings=all"),
+}
 
-def build_stock(task: Forward, seat: Seat, fused: bool = True, compiled: bool = False) -> Runner:
-    """`fused` is PyTorch's default for inference: one kernel per encoder layer, and no padding."""
+
+def build_stock(task: Forward, seat: Seat, compiled: bool = False) -> Runner:
+    """PyTorch's fast path for inference has one kernel per encoder layer, and skips padding."""
     import torch
 
     from benchmarks.peers.stock_torch import StockTransformer
 
     attention = torch.backends.mha
     seat.for_life.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
-    attention.set_fastpath_enabled(fused)
+    # The fused kernel is opaque to the compiler, which could then improve nothing.
+    attention.set_fastpath_enabled(not compiled)
     weights = task.model.source().weights()
     model: Any = StockTransformer(task.model.config, weights).to(seat.device).eval()
     if compiled:
-        # Nothing compiled by an earlier run may shorten the first call.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(seat.scratch / "inductor")
-        # Freezing lets the compiler prepack the weights.
-        from torch._inductor import config
-
-        config.freezing = True
-        model = torch.compile(model, dynamic=False)
+        model = torch_compiled(model, seat)
     arguments = dict(task.batch.arguments)
     if task.batch.src_padding is not None and task.batch.src_padding.any():
         arguments["src_padding"] = task.batch.src_padding
@@ -90,22 +90,11 @@ def _runner(model: Any, arguments: dict[str, Any], task: Forward, seat: Seat) ->
     return Runner(call, lambda output: task.real(backend.numpy(output)))
 
 
-PEERS = [
-    Contestant("nn-fused", "nn.Transformer", "peer", build_stock, ("torch",)),
-    Contestant(
-        "nn-unfused",
-        "nn.Transformer, unfused",
-        "peer",
-        partial(build_stock, fused=False),
-        ("torch",),
-    ),
-    Contestant(
-        "nn-compiled",
-        "nn.Transformer, compiled",
-        "peer",
-        # The fused kernel is opaque to the compiler, which could then improve nothing.
-        partial(build_stock, fused=False, compiled=True),
-        ("torch",),
-    ),
-    Contestant("transformers", "transformers", "peer", build_marian, ("torch", "transformers")),
-]
+_peer = partial(Contestant, kind="peer", imports=("torch",), supports=_PAPER)
+NN_FUSED = _peer("nn-fused", "nn.Transformer", build=build_stock)
+NN_COMPILED = _peer(
+    "nn-compiled", "nn.Transformer, compiled", build=partial(build_stock, compiled=True)
+)
+MARIAN = _peer(
+    "transformers", "transformers", build=build_marian, imports=("torch", "transformers")
+)

@@ -1,7 +1,4 @@
-"""The paper's model around the stacks of `nn.Transformer`, as a user of PyTorch would write it.
-
-Only the paper's design is covered: another config fails the check of its output.
-"""
+"""The paper's model around the stacks of `nn.Transformer`, as a user of PyTorch would write it."""
 
 import math
 from collections.abc import Mapping

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from functools import partial
+from types import SimpleNamespace
 
 from triptych.benchmarking.contest import Contestant, Runner
 
@@ -25,7 +26,7 @@ def build(behaviour, log, seat):
     print("noise on standard output")
     if behaviour == "raises":
         raise ValueError("no such layer\nand a second line")
-    return Runner(call)
+    return Runner(call, model=SimpleNamespace(share_in_16_bits=0.75) if behaviour == "right" else 0)
 
 
 def fake(behaviour, kind="peer", imports=(), **options):

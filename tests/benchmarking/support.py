@@ -17,9 +17,9 @@ MACHINE = Machine(
 )
 
 
-def output_of(build, task, *arguments):
+def output_of(build, task, *arguments, scratch=None):
     """What a contestant would hand in, computed in this process."""
-    seat = Seat("cpu", 1, None)
+    seat = Seat("cpu", 1, scratch)
     with seat.for_life:
         runner = build(*arguments, task, seat)
         return runner.read(runner.call())
@@ -27,8 +27,9 @@ def output_of(build, task, *arguments):
 
 def entry(name, *seconds, **fields):
     kind = name.partition("-")[2]
-    kind = kind if kind in ("tuned", "written", "bfloat16") else "peer"
-    return Entry(**{"name": name, "label": name, "kind": kind, "seconds": seconds, **fields})
+    kind = kind if kind in ("tuned", "written", "compiled", "bfloat16") else "peer"
+    times = {"seconds": seconds, "round_seconds": seconds}
+    return Entry(**{"name": name, "label": name, "kind": kind, **times, **fields})
 
 
 def race(*entries, **fields):

@@ -7,9 +7,11 @@ import psutil
 import pytest
 
 from tests.benchmarking.fakes import fake
+from tests.support import TINY
 from triptych.benchmarking import worker
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Seat, Workload
+from triptych_specs.options import options_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads affinity and peak memory")
 
@@ -19,11 +21,19 @@ def run(tmp_path_factory):
     log = tmp_path_factory.mktemp("arena") / "calls"
     contestants = [
         *map(fake, ["right", "wrong", "nan", "raises", "crashes", "hungry"]),
-        fake("rounded", kind="bfloat16"),
+        fake("rounded", reduced_precision=True),
+        fake("plain", supports=set(options_of(TINY))),
         fake("hangs", time_limit=1),
         fake("absent", imports=("no_such_library",)),
     ]
-    workload = Workload("fake", "Fake", log, lambda answer: abs(answer - 1), tolerance=0.01)
+    workload = Workload(
+        "fake",
+        "Fake",
+        log,
+        lambda answer: abs(answer - 1),
+        tolerance=0.01,
+        config=TINY.replace(norm="rms"),
+    )
     with pytest.MonkeyPatch.context() as patch, Arena(1, rounds=2, turn_seconds=0) as arena:
         patch.setenv("OPENBLAS_CORETYPE", "Nehalem")
         race = arena.race(workload, contestants)
@@ -46,6 +56,7 @@ def test_the_first_call_is_kept_apart_from_the_timed_ones(run):
         ("raises", "failed", "ValueError: no such layer"),
         ("crashes", "failed", "killed, as when memory runs out"),
         ("hangs", "too slow", "no answer within 1 s"),
+        ("plain", "unsupported", "it has no norm=rms"),
         ("absent", "not installed", "no module named no_such_library"),
     ],
 )
@@ -55,9 +66,20 @@ def test_a_contestant_that_goes_wrong_is_shown_as_such_and_has_no_time(run, name
     assert (entry.seconds, entry.first_call_seconds) == ([], None)
 
 
-def test_bfloat16_is_timed_despite_its_error_which_is_reported(run):
+def test_reduced_precision_is_timed_despite_its_error_which_is_reported(run):
     assert run.entries["rounded"].error == 0.25
     assert len(run.entries["rounded"].seconds) == 2
+
+
+def test_a_model_says_how_much_of_it_is_in_16_bits(run):
+    assert [run.entries[x].share_in_16_bits for x in ("right", "hungry")] == [0.75, 0]
+
+
+def test_whoever_has_been_timed_for_long_enough_sits_out_the_other_rounds(tmp_path):
+    workload = Workload("fake", "Fake", tmp_path / "calls", lambda _: 0, tolerance=0)
+    with Arena(1, rounds=3, turn_seconds=0, enough_seconds=1e-9) as arena:
+        (entry,) = arena.race(workload, [fake("right")]).entries
+    assert len(entry.seconds) == len(entry.round_seconds) == 1
 
 
 def test_rounds_are_interleaved_and_every_other_one_runs_backwards(run):

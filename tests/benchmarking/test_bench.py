@@ -4,10 +4,15 @@ import pytest
 
 from tests.benchmarking.support import output_of
 from tests.support import TINY, run_cli
-from triptych.benchmarking import load_results
+from triptych.benchmarking import bench, load_results
 from triptych.benchmarking.contest import choose, parse_only
 from triptych.benchmarking.forward import build_forward, forward_workload, useful_flops
-from triptych.benchmarking.generating import Generation, build_generation, generation_workload
+from triptych.benchmarking.generating import (
+    Generation,
+    build_generation,
+    generation_workload,
+    weights_read,
+)
 from triptych.benchmarking.models import Stored, ours
 from triptych.benchmarking.profiling import profile
 from triptych.loading.sources import resolve
@@ -29,6 +34,9 @@ def test_the_command_times_checks_and_saves(tmp_path):
     machine, (race,) = run.json["machine"], run.json["workloads"]
     assert (machine["threads"], list(machine["matmul_flops_per_second"])) == (1, ["NumPy"])
     assert machine["blas"] != "unknown"
+    assert machine["read_bytes_per_second"] is None
+    assert min(entry["ratio"] for entry in race["entries"]) == 1
+    assert " is the fastest: " in race["verdict"]
     assert race["title"] == "tiny, forward, batch 2 × length 6 + 4, padded"
     assert [entry["name"] for entry in race["entries"]] == ["numpy-written", "numpy-tuned"]
     for entry in race["entries"]:
@@ -53,6 +61,7 @@ def test_the_command_times_checks_and_saves(tmp_path):
         (["tiny", "--num-beams", 2], ["new_tokens"]),
         (["tiny", "--new-tokens", 64], ["max_len 64"]),
         (["tiny", "--new-tokens", 2, "--tgt-len", 3], ["tgt_len"]),
+        (["tiny", "--train", "--only=nn", "--set=norm=rms"], ["nn.Transformer", "norm=rms"]),
         (["encoder", "--new-tokens", 2], ["no decoder"]),
         (["tiny", "--out", f"{__file__}/folder"], ["cannot make the folder"]),
     ],
@@ -107,7 +116,45 @@ def test_generation_is_checked_token_for_token(stored):
     assert list(map(len, rows)) == [5, 5]
     assert workload.error(rows) == 0
     assert workload.error([rows[0], [*rows[1][:-1], rows[1][-1] + 1]]) == 0.5
+    assert workload.equal_tokens([rows[0], [*rows[1][:-1], rows[1][-1] + 1]]) == 0.9
     assert workload.error([rows[0], rows[1][:-1]]) == float("inf")
+
+
+def test_a_decoding_step_reads_the_decoders_matrices_once_and_a_small_model_is_cached(stored):
+    base = Stored("", resolve("base").config)
+    # The source's keys and values are cached, which leaves six of attention's eight matrices.
+    per_step = 6 * (6 * 512 * 512 + 2 * 512 * 2048) + 512 * 37_000
+    assert weights_read(Generation(base, [[3], [4]], 5, num_beams=2)) == 5 * per_step
+    assert weights_read(Generation(stored, [[3]], 5)) is None
+
+
+@pytest.mark.parametrize("work", [{}, {"new_tokens": 2}], ids=str)
+def test_our_own_contestants_run_the_modern_parts(work):
+    parts = {"norm": "rms", "positions": "rotary", "window": 3, "num_kv_heads": 2, "num_experts": 3}
+    results = bench("tiny", only="numpy-written", rounds=1, threads=1, overrides=parts, **work)
+    assert [entry.status for entry in results.workloads[0].entries] == ["ok"]
+
+
+@pytest.mark.slow
+def test_a_profile_and_the_limit_come_only_when_asked_for():
+    plain, profiled = (
+        bench("tiny", only="torch-tuned", rounds=1, profile=asked) for asked in (False, True)
+    )
+    for words in ("Profile of PyTorch", "Limit:", "Reading from memory"):
+        assert (words in str(plain), words in str(profiled)) == (False, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_torch_compile_takes_part_or_says_that_it_has_no_compiler(has_compiler, monkeypatch):
+    if not has_compiler:
+        monkeypatch.setenv("CXX", "no-such-compiler")
+    layers = {"num_encoder_layers": 1, "num_decoder_layers": 1}
+    results = bench("tiny", only="compiled", rounds=1, overrides=layers)
+    (entry,) = results.workloads[0].entries
+    assert entry.status == ("ok" if has_compiler else "failed"), entry.detail
+    assert ("C++ compiler" in entry.detail) != has_compiler
+    assert results.ok
 
 
 def test_a_profile_shares_a_call_among_the_projects_functions(stored):

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
     [
         {"tie_embeddings": "decoder"},
         {"norm_first": True, "final_norm": True, "activation": "silu", "attention_bias": False},
+        {"tie_embeddings": "inputs", "tgt_vocab_size": 37, "positions": "none", "norm_bias": False},
         {"num_encoder_layers": 0, "feed_forward_bias": False},
         {"num_decoder_layers": 0, "type_vocab_size": 2},
     ],

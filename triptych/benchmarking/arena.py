@@ -1,6 +1,7 @@
 """Running contestants against each other under the same conditions."""
 
 import math
+import statistics
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -11,11 +12,11 @@ from typing import Any, Self
 
 from triptych.benchmarking.contest import Contestant, Seat, Workload
 from triptych.benchmarking.process import Process, Withdrawn
-from triptych.benchmarking.records import Entry, Machine, Race
+from triptych.benchmarking.records import Entry, Race
 from triptych.output.terminal import Progress, quiet
 from triptych.running.backends import get_backend
 from triptych.system.hardware import usable_cores
-from triptych_specs.errors import InputError, require_at_least, require_at_most
+from triptych_specs.errors import InputError, first_few, require_at_least, require_at_most
 
 MOST_ROUNDS = 10_000
 
@@ -29,10 +30,11 @@ class Arena:
     rounds: int = 5
     turn_seconds: float = 0.2  # a turn is one call, or as many as fill this
     time_limit: float = 600  # seconds for one contestant's calls in one race
+    enough_seconds: float = math.inf  # whoever has been timed for so long sits out the rest
+    profile: bool = False
     progress: Progress = quiet
     cores: list[int] = field(init=False)
     scratch: Path = field(init=False)
-    machine: Machine | None = None  # once its rate of matrix products is known
 
     def __post_init__(self) -> None:
         if sys.platform == "win32":
@@ -75,13 +77,11 @@ class Arena:
         rounds = self.rounds if rounds is None else rounds
         with ExitStack() as stack:
             self.progress(f"{workload.name}: starting the contestants")
-            lanes = [
-                stack.enter_context(closing(_Lane(contestant, self))) for contestant in contestants
-            ]
+            lanes = [stack.enter_context(closing(_Lane(one, self))) for one in contestants]
             # Building is not timed, so all build at once. No clock starts until all have finished.
             for lane in lanes:
-                lane.process.send((lane.contestant, workload.task, self._seat()))
-            for lane in lanes:
+                lane.start(workload)
+            for lane in filter(_Lane.is_running, lanes):
                 lane.await_build()
             for lane in filter(_Lane.is_running, lanes):
                 self.progress(f"{workload.name}: checking {lane.contestant.label}")
@@ -90,9 +90,9 @@ class Arena:
                 self.progress(f"{workload.name}: round {number + 1} of {rounds}")
                 # Every other round runs backwards, so that a drifting machine favours nobody.
                 for lane in filter(_Lane.is_running, lanes[:: -1 if number % 2 else 1]):
-                    lane.take_turn(self.turn_seconds)
+                    lane.take_turn()
             for lane in filter(_Lane.is_running, lanes):
-                if rounds and lane.contestant.profiled and self.device == "cpu":
+                if self.profile and rounds and lane.contestant.profiled and self.device == "cpu":
                     lane.profile()
         return Race(
             name=workload.name,
@@ -101,25 +101,35 @@ class Arena:
             tolerance=workload.tolerance,
             useful_flops=workload.useful_flops,
             tokens=workload.tokens,
+            weights_read=workload.weights_read,
             entries=[lane.entry for lane in lanes],
         )
-
-    def _seat(self) -> Seat:
-        return Seat(self.device, len(self.cores), self.scratch)
 
 
 class _Lane:
     """One contestant's way through a race, and what has been measured of it so far."""
 
     def __init__(self, contestant: Contestant, arena: Arena) -> None:
-        self.contestant = contestant
-        self.entry = Entry(name=contestant.name, label=contestant.label, kind=contestant.kind)
+        self.contestant, self._arena = contestant, arena
+        self.entry = Entry(
+            name=contestant.name,
+            label=contestant.label,
+            kind=contestant.kind,
+            reduced_precision=contestant.reduced_precision,
+        )
         self.process = Process(arena.cores)
         self._build_limit = max(arena.time_limit, Arena.time_limit)
         self._limit = min(arena.time_limit, contestant.time_limit or math.inf)
 
     def is_running(self) -> bool:
         return self.entry.status == "ok"
+
+    def start(self, workload: Workload) -> None:
+        with self._may_withdraw():
+            if options := self.contestant.unsupported(workload.config):
+                raise Withdrawn("unsupported", f"it has no {first_few(options)}")
+            seat = Seat(self._arena.device, len(self._arena.cores), self._arena.scratch)
+            self.process.send((self.contestant, workload.task, seat))
 
     def await_build(self) -> None:
         with self._may_withdraw():
@@ -132,17 +142,22 @@ class _Lane:
             if not math.isfinite(error):
                 raise Withdrawn("wrong", "its output has NaN, infinity or another shape")
             self.entry.error = error
-            # bfloat16 promises no tolerance: its error is reported beside its time instead.
-            if error > workload.tolerance and self.contestant.kind != "bfloat16":
+            if workload.equal_tokens:
+                self.entry.equal_tokens = workload.equal_tokens(output)
+            if error > workload.tolerance and self.entry.in_float32:
                 raise Withdrawn("wrong", f"error {error:.2g} is above {workload.tolerance:g}")
             self.entry = self.entry.model_copy(update=measures)
 
-    def take_turn(self, seconds: float) -> None:
+    def take_turn(self) -> None:
         times = self.entry.seconds
         if times and (self.entry.first_call_seconds or 0) + sum(times) + times[-1] > self._limit:
             return
+        if sum(times) >= self._arena.enough_seconds:
+            return
         with self._may_withdraw():
-            times += self._ask(seconds)
+            turn = self._ask(self._arena.turn_seconds)
+            times += turn
+            self.entry.round_seconds.append(statistics.median(turn))
 
     def profile(self) -> None:
         with suppress(Withdrawn):  # its times stand even so
@@ -161,5 +176,5 @@ class _Lane:
             yield
         except Withdrawn as reason:
             self.entry.status, self.entry.detail = reason.status, reason.detail
-            self.entry.seconds = []
+            self.entry.seconds, self.entry.round_seconds = [], []
             self.close()

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from triptych.benchmarking.ratios import format_seconds
 from triptych.benchmarking.records import Race
-from triptych.benchmarking.tables import format_seconds
 from triptych.output.terminal import format_bytes
 
 
@@ -21,13 +21,14 @@ def bars_of(race: Race) -> list[Bar]:
     is_time, bars = race.measure == "time", []
     for entry in race.entries:
         value = entry.median_seconds if is_time else entry.peak_bytes
+        kind = "written" if entry.kind == "compiled" else entry.kind  # as is Flax under `jit`
         if entry.status != "ok" or not value:
-            bars.append(Bar(entry.label, entry.kind, entry.status))
+            bars.append(Bar(entry.label, kind, entry.status))
         elif is_time:
             quartiles = entry.quartile_seconds or ()
-            bars.append(Bar(entry.label, entry.kind, format_seconds(value), value, quartiles))
+            bars.append(Bar(entry.label, kind, format_seconds(value), value, quartiles))
         else:
-            bars.append(Bar(entry.label, entry.kind, format_bytes(value), value))
+            bars.append(Bar(entry.label, kind, format_bytes(value), value))
     return sorted(bars, key=lambda bar: (not bar.value, bar.value))
 
 

@@ -20,6 +20,7 @@ from triptych.sizing.needs import bytes_to_bench, bytes_to_decode, bytes_to_trai
 from triptych.system.memory import require_memory
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, require_at_least
+from triptych_specs.options import require_options
 from triptych_specs.scalars import with_python_numbers
 from triptych_specs.shapes import choose_lengths
 
@@ -39,6 +40,7 @@ def bench(
     train: bool = False,
     only: str | Iterable[str] | None = None,
     bfloat16: bool = False,
+    profile: bool = False,
     threads: int | None = None,
     device: str = "cpu",
     rounds: int = 5,
@@ -52,22 +54,31 @@ def bench(
     The work is a forward pass; with `new_tokens`, generating that many; or with `train`, a training
     step, beside stock `nn.Transformer`. `padded` makes the rows shrink to half of the length.
     `only` chooses contestants, such as "tuned" or "torch,flax-tuned". One whose output differs from
-    that of NumPy in float64 gets no time.
+    that of NumPy in float64 gets no time. `profile` adds where tuned PyTorch's time goes, and how
+    near each contestant comes to the machine's limit.
     """
     require_at_least(1, batch_size=batch_size, new_tokens=new_tokens, num_beams=num_beams)
     require_at_least(0, seed=seed)
     if train and (new_tokens is not None or bfloat16):
         raise InputError("train times a step in float32: leave new_tokens and bfloat16 out")
-    build: Any = build_forward if new_tokens is None else build_generation
-    everyone = TRAINERS if train else ours(build, "written", "tuned", "bfloat16")
+    if train:
+        everyone = TRAINERS
+    elif new_tokens is None:
+        everyone = ours(build_forward, "written", "compiled", "tuned", "bfloat16")
+    else:
+        everyone = ours(build_generation, "written", "tuned", "bfloat16")
     words = parse_only(only, everyone)
     if not bfloat16 and not any("bfloat16" in word for word in words):
         everyone = [one for one in everyone if one.kind != "bfloat16"]
     contestants = choose(everyone, words)
-    arena = Arena(threads, device, rounds, time_limit=time_limit, progress=progress)
+    arena = Arena(
+        threads, device, rounds, time_limit=time_limit, profile=profile, progress=progress
+    )
 
     source = resolve(model, overrides)
     config = source.config
+    if all(one.unsupported(config) for one in contestants):
+        require_options(config, contestants[0].supports or set(), contestants[0].label)
     lengths = choose_lengths(config, src_len, tgt_len, _DEFAULT_LENGTH, _DEFAULT_LENGTH)
     _check_generation(config, new_tokens, num_beams, tgt_len, lengths[1])
     needed = bytes_to_bench(config, batch_size * num_beams, *lengths, len(contestants))

@@ -1,15 +1,17 @@
 """What a benchmark is made of: a workload, and contestants that each do it their own way."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from triptych.running.backends import Backend, device_for, get_backend
+from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
+from triptych_specs.options import options_of
 
-Kind = Literal["written", "tuned", "bfloat16", "peer"]
+Kind = Literal["written", "compiled", "tuned", "bfloat16", "peer"]
 
 IMPORTS = {"torch": ("torch",), "flax": ("jax", "flax.nnx"), "numpy": ("numpy",)}
 
@@ -23,6 +25,7 @@ class Runner:
 
     call: Callable[[], Any]
     read: Callable[[Any], Any] = lambda output: output
+    model: Any = None  # one of ours, which may say how it keeps its weights
 
 
 @dataclass
@@ -60,6 +63,13 @@ class Contestant:
     imports: tuple[str, ...]  # if one is absent, the contestant is "not installed"
     time_limit: float | None = None  # seconds for all its calls, where less than the arena's
     profiled: bool = False  # on the CPU, in one more call that is not timed
+    reduced_precision: bool = False  # it promises no tolerance: its error is only reported
+    supports: Set[str] | None = None  # the config options that it can run; None is all of them
+
+    def unsupported(self, config: TransformerConfig | None) -> list[str]:
+        if config is None or self.supports is None:
+            return []
+        return [option for option in options_of(config) if option not in self.supports]
 
     @property
     def aliases(self) -> set[str]:
@@ -77,6 +87,9 @@ class Workload:
     error_measure: str = "max|a - b| / max|b| against NumPy in float64"
     useful_flops: int | None = None  # of one call, padding excluded
     tokens: int | None = None  # of one call, where tokens a second is the usual figure
+    config: TransformerConfig | None = None
+    weights_read: int | None = None  # numbers that a call must fetch from memory, when decoding
+    equal_tokens: Callable[[Any], float] | None = None  # the share of an output's, when decoding
 
 
 def choose(contestants: Iterable[Contestant], only: Sequence[str]) -> list[Contestant]:

@@ -1,5 +1,6 @@
 """The workload of one forward pass."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -37,7 +38,8 @@ def forward_workload(
     error = partial(relative_error, reference=task.real(exact(**batch.arguments)))
     flops = useful_flops(model.config, batch)
     measure = f"max|a - b| / max|b| against {'tuned ' * (reference == 'tuned')}NumPy in float64"
-    return Workload(name, title, task, error, TOLERANCES["float32"].output, measure, flops)
+    tolerance = TOLERANCES["float32"].output
+    return Workload(name, title, task, error, tolerance, measure, flops, config=model.config)
 
 
 def useful_flops(config: TransformerConfig, batch: Batch) -> int:
@@ -51,13 +53,28 @@ def useful_flops(config: TransformerConfig, batch: Batch) -> int:
 
 def build_forward(impl: str, kind: Kind, task: Forward, seat: Seat) -> Runner:
     backend = seat.backend(impl)
-    model = task.model.load(impl, kind, seat.device).model
+    call = model = task.model.load(impl, kind, seat.device).model
     if (impl, kind) == ("flax", "written"):
-        model = _jitted(model)
+        call = _jitted(model)
+    elif kind == "compiled":
+        call = torch_compiled(model, seat)
     arguments = backend.arrays(task.batch.arguments)
     return Runner(
-        lambda: seat.finished(model(**arguments)), lambda output: task.real(backend.numpy(output))
+        lambda: seat.finished(call(**arguments)),
+        lambda output: task.real(backend.numpy(output)),
+        model,
     )
+
+
+def torch_compiled(model: Any, seat: Seat) -> Callable[..., Any]:
+    """At its best for inference: static shapes, and frozen weights, which it may prepack."""
+    # Nothing that an earlier command compiled may shorten the first call.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(seat.scratch / "inductor")
+    import torch
+    from torch._inductor import config
+
+    config.freezing = True
+    return torch.compile(model, dynamic=False)
 
 
 def _jitted(model: Any) -> Callable[..., Any]:

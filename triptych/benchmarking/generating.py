@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+
+import numpy as np
 
 from triptych.benchmarking.contest import Kind, Runner, Seat, Workload
 from triptych.benchmarking.models import Stored
@@ -12,6 +14,9 @@ from triptych.sizing.costs import decoding_flops, forward_flops
 from triptych_specs.config import TransformerConfig
 
 Rows = list[list[int]]
+
+# Fewer weights than this (64 MB in float32) may stay in a processor's caches between steps.
+_CACHED_WEIGHTS = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -38,19 +43,38 @@ class Generation:
 
     def runner(self, model: LoadedModel) -> Runner:
         model.settings = self.settings()
-        return Runner(lambda: model.generate_tokens(self.inputs, batch_size=len(self.inputs)))
+        call = partial(model.generate_tokens, self.inputs, batch_size=len(self.inputs))
+        return Runner(call, model=model.model)
 
 
 def generation_workload(name: str, title: str, task: Generation) -> Workload:
     reference = task.runner(task.model.load("numpy", "tuned", dtype="float64")).call()
 
-    def error(rows: Any) -> float:
+    def error(rows: Rows) -> float:
         if list(map(len, rows)) != list(map(len, reference)):
             return math.inf
         return sum(row != right for row, right in zip(rows, reference, strict=True)) / len(rows)
 
     measure = "the share of sequences with a token unlike tuned NumPy's in float64"
-    return Workload(name, title, task, error, 0, measure, useful_flops(task))
+    return Workload(
+        name,
+        title,
+        task,
+        error,
+        0,
+        measure,
+        useful_flops(task),
+        config=task.model.config,
+        weights_read=weights_read(task),
+        equal_tokens=lambda rows: float(np.equal(rows, reference).mean()),
+    )
+
+
+def weights_read(task: Generation) -> int | None:
+    """Each step reads the matrices that a token goes through once, however many rows it has."""
+    # With no keys to attend to, one row's step is a multiply and an add for each of those weights.
+    per_step = decoding_flops(task.model.config, 1, 0, 0) // 2
+    return per_step * task.new_tokens if per_step > _CACHED_WEIGHTS else None
 
 
 def useful_flops(task: Generation) -> int:

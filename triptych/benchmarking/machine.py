@@ -1,9 +1,10 @@
-"""The hardware, the versions, and the best rate of matrix products that they reach."""
+"""The hardware, the versions, and the best rates of arithmetic and memory that they reach."""
 
 import copy
 import os
 import platform
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -23,6 +24,20 @@ from triptych.system.hardware import cpu_name, versions
 _LIBRARIES = {"torch": "torch", "flax": "jax", "numpy": "numpy"}
 _MATRIX_SIZES = {"cpu": 1024, "cuda": 4096}
 _CHECKED_ROWS = 8
+_STREAMED_BYTES = 2**29  # more than a processor's caches hold
+
+
+@dataclass(frozen=True)
+class _Product:
+    """(rows, size) times the transpose of (copies × size, size)."""
+
+    rows: int
+    size: int
+    copies: int = 1
+
+    def factors(self) -> tuple[HostArray, HostArray]:
+        left, right = np.random.default_rng(0).standard_normal((2, self.size, self.size), "f4")
+        return left[: self.rows], np.tile(right, (self.copies, 1))
 
 
 def start_results(arena: Arena, contestants: Iterable[Contestant], command: str = "") -> Results:
@@ -31,8 +46,9 @@ def start_results(arena: Arena, contestants: Iterable[Contestant], command: str 
     products = [product for product in _PRODUCTS if imported.issuperset(product.imports)]
     if arena.device != "cpu":
         products = [product for product in products if product.name != "onednn"]
-    rates, facts = _time_products(arena, products)
-    arena.machine = Machine(
+    size = _MATRIX_SIZES[arena.device]
+    seconds, facts = _time_products(arena, products, _Product(size, size))
+    machine = Machine(
         cpu=cpu_name(),
         cores=os.cpu_count() or 1,
         threads=len(arena.cores),
@@ -42,38 +58,43 @@ def start_results(arena: Arena, contestants: Iterable[Contestant], command: str 
         gpu=facts.get("gpu"),
         blas=facts.get("blas", "unknown"),
         versions=versions(),
-        matmul_flops_per_second=rates,
+        matmul_flops_per_second={name: 2 * size**3 / time for name, time in seconds.items()},
+        read_bytes_per_second=_read_rate(arena, products) if arena.profile else None,
     )
     date = datetime.now(UTC).isoformat(timespec="seconds")
-    return Results(date=date, command=command, machine=arena.machine, workloads=[])
+    return Results(date=date, command=command, machine=machine, workloads=[])
+
+
+def _read_rate(arena: Arena, products: list[Contestant]) -> float | None:
+    """Bytes a second in the best library, for one row times a large matrix, as in decoding."""
+    size = _MATRIX_SIZES[arena.device]
+    product = _Product(1, size, copies=_STREAMED_BYTES // (4 * size**2))
+    seconds, _ = _time_products(arena, [x for x in products if x.name != "onednn"], product)
+    return _STREAMED_BYTES / min(seconds.values()) if seconds else None
 
 
 def _time_products(
-    arena: Arena, products: list[Contestant]
+    arena: Arena, products: list[Contestant], product: _Product
 ) -> tuple[dict[str, float], dict[str, str]]:
-    """FLOP/s of each library's fastest call, and what only a contestant's process can tell."""
-    size, facts = _MATRIX_SIZES[arena.device], {}
-    left, right = _factors(size)
-    reference = left[:_CHECKED_ROWS].astype(np.float64) @ right.T
+    """Each library's fastest call, and what only a contestant's process can tell."""
+    facts = {}
+    left, right = replace(product, copies=1).factors()
+    reference = np.tile(left[:_CHECKED_ROWS].astype(np.float64) @ right.T, product.copies)
 
     def error(output: tuple[HostArray, dict[str, str]]) -> float:
         facts.update(output[1])
         return relative_error(output[0], reference)
 
-    workload = Workload("matrix products", "", size, error, TOLERANCES["float32"].output)
+    workload = Workload("matrix products", "", product, error, TOLERANCES["float32"].output)
     patient = copy.copy(arena)
     patient.time_limit = Arena.time_limit
     race = patient.race(workload, products, rounds=min(2 * arena.rounds, 6))
-    return {entry.label: 2 * size**3 / min(entry.seconds) for entry in race.timed()}, facts
+    return {entry.label: min(entry.seconds) for entry in race.timed()}, facts
 
 
-def _factors(size: int) -> HostArray:
-    return np.random.default_rng(0).standard_normal((2, size, size), dtype=np.float32)
-
-
-def _build_product(impl: str, size: int, seat: Seat, onednn: bool = False) -> Runner:
+def _build_product(impl: str, product: _Product, seat: Seat, onednn: bool = False) -> Runner:
     backend = seat.backend(impl)
-    left, right = map(backend.array, _factors(size))
+    left, right = map(backend.array, product.factors())
     multiply: Any = _multiply
     facts = {}
     if impl == "flax":
@@ -91,8 +112,8 @@ def _build_product(impl: str, size: int, seat: Seat, onednn: bool = False) -> Ru
     else:
         facts["blas"] = _blas()
 
-    def read(product: Any) -> tuple[HostArray, dict[str, str]]:
-        return backend.numpy(product.to_dense() if onednn else product)[:_CHECKED_ROWS], facts
+    def read(output: Any) -> tuple[HostArray, dict[str, str]]:
+        return backend.numpy(output.to_dense() if onednn else output)[:_CHECKED_ROWS], facts
 
     return Runner(lambda: seat.finished(multiply(left, right)), read)
 

@@ -14,7 +14,14 @@ from triptych.loading.sources import Source, resolve
 from triptych.running.backends import IMPLEMENTATIONS, LABELS, device_for
 from triptych_specs.config import TransformerConfig
 
-_ADJECTIVES: dict[Kind, str] = {"written": "as written", "tuned": "tuned", "bfloat16": "bfloat16"}
+_ADJECTIVES: dict[Kind, str] = {
+    "written": "as written",
+    "compiled": "compiled",
+    "tuned": "tuned",
+    "bfloat16": "bfloat16",
+}
+# Flax as written is under `jax.jit` already.
+_ONLY_IN = {"compiled": ("torch",), "bfloat16": ("torch", "flax")}
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Stored:
             impl,
             dtype="bfloat16" if kind == "bfloat16" else dtype,
             device=device_for(impl, device),
-            optimize=kind != "written",
+            optimize=kind in ("tuned", "bfloat16"),
             overrides=dict(self.config),
         )
 
@@ -59,8 +66,8 @@ def ours(build: Callable[[str, Kind, Any, Seat], Runner], *kinds: Kind) -> list[
             partial(build, impl, kind),
             IMPORTS[impl],
             profiled=(impl, kind) == ("torch", "tuned"),
+            reduced_precision=kind == "bfloat16",
         )
         for kind in kinds
-        for impl in IMPLEMENTATIONS
-        if (impl, kind) != ("numpy", "bfloat16")
+        for impl in _ONLY_IN.get(kind, IMPLEMENTATIONS)
     ]

@@ -35,6 +35,7 @@ def environment(threads: int) -> dict[str, str]:
         **dict.fromkeys(THREAD_COUNTS, str(threads)),
         "HF_HUB_OFFLINE": "1",  # the parent has fetched whatever is needed
         PREALLOCATE: "false",  # the contestants share one GPU
+        "JAX_ENABLE_COMPILATION_CACHE": "false",  # a first call includes compiling
         "NVIDIA_TF32_OVERRIDE": "0",
     }
 

@@ -1,7 +1,7 @@
 """What a run measured, which is also the format of its JSON. See docs/benchmarks.md."""
 
 import statistics
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, computed_field
 
@@ -9,8 +9,9 @@ from triptych.benchmarking.contest import Kind
 
 FORMAT_VERSION = 1
 
-Status = Literal["ok", "wrong", "failed", "not installed", "too slow"]
+Status = Literal["ok", "wrong", "failed", "not installed", "too slow", "unsupported"]
 Count = Annotated[int, Field(ge=0, lt=2**80)]
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Record(BaseModel):
@@ -25,19 +26,28 @@ class Entry(Record):
     kind: Kind
     status: Status = "ok"
     detail: str = ""  # why the status is not "ok"
+    reduced_precision: bool = False  # its arithmetic is coarser than float32's
+    share_in_16_bits: Share = 0  # of its matrices' elements, where that changes none of them
     error: float | None = None
+    equal_tokens: Share | None = None  # of the generated ones, place by place
     first_call_seconds: PositiveFloat | None = None
     seconds: list[PositiveFloat] = []  # every timed call after the first
+    round_seconds: list[PositiveFloat] = []  # the median of each of its turns
+    run_seconds: list[PositiveFloat] = []  # the median of each run, where there were several
     import_bytes: Count | None = None  # resident once its libraries are imported
     peak_bytes: Count | None = None  # from the process's start to the end of the first call
     call_bytes: Count | None = None  # what the first call added to the built model
     length: Count | None = None  # of the input, in a race that varies it
     profile: dict[str, float] = {}  # the functions that take most of a call, and their shares
 
+    @property
+    def in_float32(self) -> bool:
+        return not self.reduced_precision and self.kind != "bfloat16"
+
     @computed_field  # type: ignore[prop-decorator]
     @property
     def median_seconds(self) -> float | None:
-        return statistics.median(self.seconds) if self.seconds else None
+        return statistics.median(self.run_seconds or self.seconds) if self.seconds else None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -69,6 +79,9 @@ class Race(Record):
     tolerance: float
     useful_flops: Count | None = None
     tokens: Count | None = None
+    weights_read: Count | None = None  # numbers that a call must fetch from memory, when decoding
+    runs: Count = 1
+    command: str = ""  # results may be merged from several commands
     entries: list[Entry]
     targets: list[Target] = []
 
@@ -76,6 +89,10 @@ class Race(Record):
         """The entries that have a time, fastest first."""
         timed = [entry for entry in self.entries if entry.seconds and kind in (None, entry.kind)]
         return sorted(timed, key=lambda entry: entry.median_seconds or 0)
+
+    def fastest(self) -> Entry | None:
+        """Of those that compute in float32, if any does."""
+        return min(self.timed(), key=lambda entry: not entry.in_float32, default=None)
 
     def rate(self, entry: Entry) -> float | None:
         """Useful FLOP/s."""
@@ -93,6 +110,7 @@ class Machine(Record):
     blas: str  # NumPy's library, and the kernel that it chose
     versions: dict[str, str]
     matmul_flops_per_second: dict[str, PositiveFloat]  # by library, in float32
+    read_bytes_per_second: PositiveFloat | None = None  # from memory; measured with `profile`
 
     @property
     def best_rate(self) -> float | None:
@@ -104,7 +122,7 @@ class Machine(Record):
 
 
 class Run(Record):
-    """All the races of one run."""
+    """All the races on one machine."""
 
     format_version: int = FORMAT_VERSION
     date: str
@@ -116,12 +134,3 @@ class Run(Record):
     def ok(self) -> bool:
         """Whether every output that was given agreed with the reference."""
         return all(entry.status != "wrong" for race in self.workloads for entry in race.entries)
-
-    def to_dict(self) -> dict[str, Any]:
-        table: dict[str, Any] = self.model_dump(mode="json") | {"ok": self.ok}
-        for race, race_table in zip(self.workloads, table["workloads"], strict=True):
-            for entry, entry_table in zip(race.entries, race_table["entries"], strict=True):
-                entry_table["flops_per_second"] = race.rate(entry)
-                entry_table["tokens_per_second"] = entry.per_second(race.tokens)
-                entry_table["share_of_matmul"] = self.machine.share(race.rate(entry))
-        return table

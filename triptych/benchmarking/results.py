@@ -4,12 +4,15 @@ import io
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 from rich.console import RenderableType
 
+from triptych.benchmarking.ratios import ratio
 from triptych.benchmarking.records import FORMAT_VERSION, Run
 from triptych.benchmarking.tables import markdown, terminal
+from triptych.benchmarking.verdict import verdict
 from triptych.output.display import Displayable
 from triptych.output.terminal import to_json
 from triptych.system.atomic import writing_files
@@ -21,6 +24,22 @@ _FILES = ("bench.json", "bench.md", "bench.svg")
 
 class Results(Run, Displayable):
     """A run, which prints as tables."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """What was measured, and the figures that follow from it."""
+        table: dict[str, Any] = self.model_dump(mode="json") | {"ok": self.ok}
+        for race, race_table in zip(self.workloads, table["workloads"], strict=True):
+            race_table["verdict"], fastest = verdict(race), race.fastest()
+            for entry, entry_table in zip(race.entries, race_table["entries"], strict=True):
+                slower = ratio(entry, fastest) if fastest and entry.seconds else None
+                entry_table |= {
+                    "ratio": slower and slower.value,
+                    "ratio_by_run": slower.by_run if slower else [],
+                    "flops_per_second": race.rate(entry),
+                    "tokens_per_second": entry.per_second(race.tokens),
+                    "share_of_matmul": self.machine.share(race.rate(entry)),
+                }
+        return table
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write bench.json, bench.md and bench.svg, in place of any from an earlier run."""

@@ -15,9 +15,11 @@ from triptych.sizing.costs import training_flops
 from triptych.training.dedicated import halve_the_cpu, reusing_memory
 from triptych.training.state import TrainingState
 from triptych.training.steps import TRAINABLE, mean_loss, trainer_class
+from triptych_specs.options import CLASSIC
 from triptych_specs.training import PackedBatch
 
 _LEARNING_RATE = 1e-4
+_STOCK_OPTIONS = CLASSIC | {"tie_embeddings=inputs", "positions=none", "norm_bias"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ def training_workload(name: str, title: str, task: Training) -> Workload:
     )
     measure = "of the loss before any step, dropout off, relative to NumPy's in float64"
     tokens = sum(batch.num_tokens for batch in task.padded)
-    return Workload(name, title, task, error, TOLERANCES["float32"].output, measure, flops, tokens)
+    tolerance = TOLERANCES["float32"].output
+    return Workload(name, title, task, error, tolerance, measure, flops, tokens, config)
 
 
 def _build_ours(impl: str, task: Training, seat: Seat) -> Runner:
@@ -85,5 +88,7 @@ TRAINERS = [
         )
         for x in TRAINABLE
     ),
-    Contestant("nn", "nn.Transformer", "peer", _build_stock, IMPORTS["torch"]),
+    Contestant(
+        "nn", "nn.Transformer", "peer", _build_stock, IMPORTS["torch"], supports=_STOCK_OPTIONS
+    ),
 ]

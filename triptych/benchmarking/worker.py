@@ -39,6 +39,7 @@ def serve(parent: Connection) -> None:
         "import_bytes": imported,
         "peak_bytes": max(built, peak),
         "call_bytes": None if resident is None else max(peak - resident, 0),
+        "share_in_16_bits": float(getattr(runner.model, "share_in_16_bits", 0)),
     }
     _reply(parent, (first, runner.read(output)))
     del output

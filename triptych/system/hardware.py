@@ -17,7 +17,16 @@ THREAD_COUNTS = (
     "VECLIB_MAXIMUM_THREADS",
     "PJRT_NPROC",
 )
-_PACKAGES = ("triptych", "torch", "jax", "flax", "numpy", "transformers", "ctranslate2")
+_PACKAGES = (
+    "triptych",
+    "torch",
+    "jax",
+    "flax",
+    "numpy",
+    "transformers",
+    "ctranslate2",
+    "llama_cpp_python",
+)
 
 
 def cpu_name() -> str:

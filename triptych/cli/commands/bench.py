@@ -31,6 +31,9 @@ def bench(
     bfloat16: Annotated[
         bool, typer.Option("--bfloat16", help="Add PyTorch and Flax in bfloat16.")
     ] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Add a profile, and the machine's limit.")
+    ] = False,
     threads: Annotated[int | None, typer.Option(help="Cores to use. [default: all]")] = None,
     device: Device = "cpu",
     rounds: Annotated[int, typer.Option(help="Turns that each contestant takes.")] = 5,
@@ -61,6 +64,7 @@ def bench(
             train=train,
             only=only,
             bfloat16=bfloat16,
+            profile=profile,
             threads=threads,
             device=device,
             rounds=rounds,
