@@ -10,7 +10,7 @@ import triptych
 from tests.support import ROOT
 
 PAGES = ["README.md", *(f"docs/{page}.md" for page in ("architecture", "config", "checkpoints"))]
-PAGES += ["docs/generation.md"]
+PAGES += ["docs/generation.md", "docs/porting.md"]
 _HUB_ID = re.compile(r'"(facebook|distilbert|google-bert|HuggingFaceTB|sentence-transformers)/')
 
 

@@ -43,16 +43,18 @@ class Experiments:
                 continue
 
     def _stuck_positions(self) -> CacheCause | None:
-        """One token, repeated, differs from itself in the cache by its position alone."""
+        """In the first layer's cache, a repeated token differs from itself by position alone."""
         same = np.repeat(self.ids[:, :1], 4, axis=1)
-        before, stepped, at_once = (self._cache(same, sizes) for sizes in ([3], [3, 1], [4]))
-        expected, actual = (_new_elements(before, after) for after in (at_once, stepped))
-        is_written = any(
-            np.count_nonzero(array) > np.count_nonzero(before[path])
-            for path, array in stepped.items()
-            if path in before
+        caches = [self._cache(same, sizes) for sizes in ([3], [3, 1], [4])]
+        paths = set(caches[0]).intersection(*caches)
+        # The layers may be stacked in one array.
+        parts = (
+            [cache[path][first] for cache in caches]
+            for path in paths
+            for first in (..., slice(1))
+            if caches[0][path].ndim
         )
-        if expected < 4 or actual > expected / 10 or not is_written:
+        if not any(_repeats_itself(*arrays) for arrays in parts):
             return None
         evidence = "a repeated token is cached exactly as it was at an earlier position"
         return CacheCause("positions", "The positions do not advance with the cache", evidence)
@@ -154,11 +156,15 @@ def _filled(array: HostArray, axis: int) -> int:
     return int(np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1).any(axis=1).sum())
 
 
-def _new_elements(before: dict[str, HostArray], after: dict[str, HostArray]) -> int:
-    count = 0
-    for path in set(before) & set(after):
-        old, new = np.sort(np.append(before[path], 0)), after[path].ravel()
-        spots = np.searchsorted(old, new).clip(1, len(old) - 1)
-        gaps = np.minimum(np.abs(old[spots] - new), np.abs(old[spots - 1] - new))
-        count += np.count_nonzero(gaps > 1e-5 * (np.abs(new) + np.abs(old).mean()))
-    return int(count)
+def _repeats_itself(before: HostArray, stepped: HostArray, at_once: HostArray) -> bool:
+    """Whether a step wrote values that were there already, where one longer call writes new."""
+    is_written = np.count_nonzero(stepped) > np.count_nonzero(before)
+    expected = _new_elements(before, at_once)
+    return is_written and expected >= 4 and _new_elements(before, stepped) <= expected / 10
+
+
+def _new_elements(before: HostArray, after: HostArray) -> int:
+    old, new = np.sort(np.append(before, [0, 0])), after.ravel()
+    spots = np.searchsorted(old, new).clip(1, len(old) - 1)
+    gaps = np.minimum(np.abs(old[spots] - new), np.abs(old[spots - 1] - new))
+    return int(np.count_nonzero(gaps > 1e-5 * (np.abs(new) + np.abs(old).mean())))

@@ -136,8 +136,10 @@ def check_cache(
     causes = _leak(whole, stepper, ids, expected, reach) or tuple(
         Experiments(stepper, ids, reach).causes(failed.first_position)
     )
+    # A call with several tokens, or with many before it, has the most to show.
+    fullest = [trial for trial in trials if trial.first_position is not None][-1]
     with np.errstate(all="ignore"):
-        last, first = _locate(reference, output, stepper, ids, failed, progress)
+        last, first = _locate(reference, output, stepper, ids, fullest, progress)
     return CacheCheck(False, failed.first_position, error, tuple(trials), causes, last, first)
 
 

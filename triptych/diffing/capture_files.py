@@ -96,7 +96,7 @@ def write_capture(capture: Capture, path: Path) -> None:
         if sketch and id(sketch) not in sketches:
             sketches[id(sketch)] = (
                 len(sketches),
-                _Sketch(**vars(sketch) | {"ranks": stored(sketch.ranks)}),
+                _Sketch(**asdict(sketch) | {"ranks": stored(sketch.ranks)}),
             )
         return _Value(
             **vars(value)

@@ -131,7 +131,7 @@ class Side:
             if len(found) < _LOOKAHEAD and (earlier == index or not self.is_near_miss(earlier)):
                 waiting += [child for child in self._children[earlier] if child not in found]
                 found |= dict.fromkeys(self._children[earlier])
-        return [i for i in waiting[1:] if self.values[i].kind not in ("layout", "choice")]
+        return [i for i in waiting[1:] if self.values[i].kind not in ("layout", "choice", "source")]
 
 
 def _is_table(value: Value) -> bool:

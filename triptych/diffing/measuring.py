@@ -10,6 +10,7 @@ from triptych.capturing.arrays import to_numpy
 from triptych.capturing.crashes import Crash, their_code
 from triptych.capturing.subjects import Subject
 from triptych.diffing.captures import Capture, HeldWeight, Output
+from triptych.diffing.outputs import rms
 from triptych.diffing.recording.runs import Inputs, Run, run_plainly, run_recorded
 from triptych.diffing.recording.tape import MOST_VALUES, ROOM, Jitter, TapeFull
 from triptych.diffing.rounding import HALVES, epsilon, working_precision
@@ -110,12 +111,8 @@ def _spread(array: HostArray, other: HostArray | None) -> tuple[float, float]:
         return 0.0, 0.0
     with np.errstate(all="ignore"):
         gaps = np.abs(widened(array) - widened(other))
-    gaps = gaps[np.isfinite(gaps) & (widened(array) > -1e8)]
-    return (
-        (float(np.sqrt(np.square(gaps, dtype=np.float64).mean())), float(gaps.max()))
-        if gaps.size
-        else (0.0, 0.0)
-    )
+    gaps = np.where(np.isfinite(gaps) & (widened(array) > -1e8), gaps, 0)
+    return rms(gaps), float(gaps.max(initial=0))
 
 
 def _with_noise(output: Output, run: Run, other: Run, key: str) -> Output:

@@ -153,8 +153,7 @@ def both_sides(
         if at.source:
             yield indented(at.source, 12, "" if brief else "cyan")
         if not brief:
-            callers = [_short(caller) for caller in at.callers[:2]]
-            called = f", called from {' from '.join(callers)}" if callers else ""
+            called = f", called from {_short(at.callers[0])}" if at.callers else ""
             yield indented(f"{at.dtype} {at.shape}{called}", 12, "dim")
 
 

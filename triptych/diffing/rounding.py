@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import cache
 
 import ml_dtypes
 import numpy as np
@@ -10,8 +11,10 @@ from triptych.diffing.values import Value, widened
 from triptych.running.backends import HostArray
 
 HALVES = ("bfloat16", "float16")
+_ODD = 0x9E3779B9  # multiplying by it scatters bits
 
 
+@cache
 def epsilon(dtype: str) -> float:
     """The gap between 1 and the next number; 0 for whole numbers."""
     is_inexact = "float" in dtype or "complex" in dtype
@@ -53,15 +56,18 @@ def jittered(array: HostArray, size: float, seed: int, terms: int = 1) -> HostAr
     tests for equality or computes an index takes the same path.
     """
     wide = np.atleast_1d(widened(array))
-    bits = wide.astype(np.float32).view(np.uint32) + np.uint32(seed * 0x9E3779B9 % 2**32)
-    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
-        bits ^= bits >> 15
-        bits *= np.uint32(multiplier)
+    bits = wide.astype(np.float32, copy=False).view(np.uint32) ^ np.uint32(seed * _ODD % 2**32)
+    bits *= np.uint32(_ODD)
+    bits ^= bits >> 15
+    bits *= np.uint32(_ODD)
     with np.errstate(all="ignore"):
-        reach = np.abs(wide)
+        moved = np.abs(wide)
         if terms > 1:  # a sum's error follows its terms, even where they cancel
-            reach = (reach + reach.mean(axis=-1, keepdims=True)) * max(1, terms**0.5 / 8)
-        moved = wide + bits.view(np.int32).astype(wide.dtype) * reach * (size / 2**31)
-        moved = moved.astype(array.dtype).reshape(array.shape)
+            moved += moved.mean(axis=-1, keepdims=True)
+        moved *= size / 2**31 * max(1, terms**0.5 / 8)
+        moved *= bits.view(np.int32).astype(wide.dtype)
+        moved += wide
+        moved = moved.astype(array.dtype, copy=False).reshape(array.shape)
         is_exact = (wide == np.rint(wide)).reshape(array.shape)
-        return np.where(is_exact | ~np.isfinite(moved), array, moved)
+        np.copyto(moved, array, where=is_exact | ~np.isfinite(moved))
+    return moved

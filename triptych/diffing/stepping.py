@@ -9,8 +9,10 @@ import numpy as np
 from jaxtyping import Float
 
 from triptych.capturing.arrays import named_arrays, to_numpy
+from triptych.capturing.contents import contents
 from triptych.capturing.crashes import their_code
 from triptych.capturing.subjects import Subject
+from triptych.diffing.recording.in_numpy import watched
 from triptych.diffing.recording.runs import plainly
 from triptych.diffing.values import widened
 from triptych.running.batches import Ids
@@ -73,7 +75,11 @@ class _Resumed(Subject):
         self._make_cache = make_cache
 
     def run(self, call: Callable[..., Any], *inputs: Any, **kwargs: Any) -> Any:
-        resumed = partial(_logits_of, self.model, self._make_cache())
+        holder = [self._make_cache()]
+        for item in contents(holder) if self.framework == "numpy" else ():
+            if item.put and isinstance(item.value, np.ndarray):
+                item.put(watched(item.value))  # so that writes to the cache are recorded
+        resumed = partial(_logits_of, self.model, holder[0])
         return super().run(lambda _, ids: call(resumed, ids), *inputs)
 
 

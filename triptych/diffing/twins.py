@@ -11,6 +11,7 @@ from triptych.diffing.rounding import HALVES, allowed_epsilon
 from triptych.diffing.values import Sketch, Value
 
 _ALLOWANCE, _HALF_ALLOWANCE = 3.0, 1.0  # times the measured noise
+_MOST_NOISE = 1e-4
 _SHORTLIST = 16
 
 Rows = Int[np.ndarray, " rows"]
@@ -70,7 +71,9 @@ class Twins:
         return Match(self.indices[rows[best]], float(distances[best]), float(tolerances[best]))
 
     def noise_of(self, value: Value) -> float:
-        return value.noise + allowed_epsilon(value.dtype, self.precision) / 4
+        """A broken model may be chaotic, and then its values would be twins of anything."""
+        noise = value.noise if self.precision in HALVES else min(value.noise, _MOST_NOISE)
+        return noise + allowed_epsilon(value.dtype, self.precision) / 4
 
     def rounding(self, noise: float, rows: Rows) -> Float[np.ndarray, " rows"]:
         """How far from each of their rows rounding can put a value of mine."""

@@ -1,6 +1,8 @@
 """What is kept of each operation's result: where it was computed, from what, and its sketch."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -36,10 +38,10 @@ class Sketch:
     broken: int  # how many are NaN or +inf
     scale: float  # the size of a typical element
 
-    @property
+    @cached_property
     def is_telling(self) -> bool:
         """Whether two arrays are unlikely to share it by chance, as zeros or masks would."""
-        return np.count_nonzero(np.diff(self.ranks)) >= 2
+        return bool(np.count_nonzero(np.diff(self.ranks)) >= 2)
 
     @property
     def counts(self) -> tuple[int, int, int]:
@@ -66,7 +68,7 @@ class Value:
 
     @property
     def size(self) -> int:
-        return int(np.prod(self.shape))
+        return math.prod(self.shape)
 
     @property
     def is_telling(self) -> bool:

@@ -19,7 +19,7 @@ ALTERED = ("rounded", "scaled", "shifted", "recomputed", "summed")
 Part = tuple[Any, ...]  # an index into an array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class WeightPair:
     """`relation` says what the port's weight is to the original's. One of the two may be a part."""
 

@@ -1,0 +1,85 @@
+"""`check_cache` passes a right cache, and finds where and why a wrong one goes wrong."""
+
+import numpy as np
+import pytest
+
+from triptych import InputError, check_cache
+
+RANDOM = np.random.default_rng(0)
+TABLE, PLACES = RANDOM.standard_normal((2, 20, 8)).astype(np.float32)
+LAYERS = RANDOM.standard_normal((2, 3, 8, 8)).astype(np.float32) / 3
+IDS = RANDOM.integers(20, size=(2, 10))
+
+
+def stepping(fault=None):
+    room = 7 if fault == "overflow" else 12
+
+    def step(ids, cache):
+        start, keys, values = cache or (0, *np.zeros((2, 2, len(ids), room, 8), np.float32))
+        new = np.arange(ids.shape[1])
+        x = TABLE[ids] + PLACES[new + (0 if fault == "positions" else start)]
+        slots = np.arange(room)
+        visible = slots <= new[:, None] + (0 if fault == "future-mask" else start)
+        visible |= (slots >= start + len(new)) & (fault == "unwritten-slots")
+        for number, (query, key, value) in enumerate(LAYERS):
+            at = np.minimum(start + new, room - 1)
+            keys[number][:, at], values[number][:, at] = x @ key, x @ value
+            scores = x @ query @ keys[number].swapaxes(1, 2)
+            scores = np.where(visible, scores, -np.inf)
+            shares = np.exp(scores - scores.max(-1, keepdims=True))
+            x = x + shares / shares.sum(-1, keepdims=True) @ values[number]
+        return x @ TABLE.T, (start + len(new), keys, values)
+
+    return step
+
+
+def full(ids):
+    length = ids.shape[1]
+    x = TABLE[ids] + PLACES[:length]
+    for query, key, value in LAYERS:
+        scores = x @ query @ (x @ key).swapaxes(1, 2)
+        scores = np.where(np.tri(length, dtype=bool), scores, -np.inf)
+        shares = np.exp(scores - scores.max(-1, keepdims=True))
+        x = x + shares / shares.sum(-1, keepdims=True) @ (x @ value)
+    return x @ TABLE.T
+
+
+def test_a_right_cache_passes_even_if_it_gives_the_last_logits_alone():
+    def last_only(ids, cache):
+        logits, cache = stepping()(ids, cache)
+        return logits[:, -1], cache
+
+    for step in (stepping(), last_only):
+        result = check_cache(full, step, IDS, framework="numpy")
+        assert (result.ok, result.first_position, len(result.trials)) == (True, None, 3)
+
+
+@pytest.mark.parametrize(
+    ("fault", "position", "line"),
+    [
+        ("positions", 1, "PLACES["),
+        ("future-mask", 1, "np.where(visible"),
+        ("unwritten-slots", 0, "np.where(visible"),
+        ("overflow", 7, ""),
+    ],
+)
+def test_a_wrong_cache_gets_its_position_its_cause_and_its_line(fault, position, line):
+    result = check_cache(full, stepping(fault), IDS, framework="numpy")
+    assert (result.ok, result.first_position) == (False, position)
+    assert [cause.id for cause in result.causes] == [fault]
+    assert line in result.first.port.source and line[:8] in result.first.original.source
+    assert repr(result).startswith("The cache does not agree")
+
+
+def test_no_cause_is_named_without_evidence():
+    def step(ids, cache):
+        logits, new = stepping()(ids, cache)
+        return logits * (1.1 if cache else 1), new
+
+    result = check_cache(full, step, IDS)
+    assert (result.first_position, result.causes) == (1, ())
+
+
+def test_a_step_that_returns_no_cache_is_refused():
+    with pytest.raises(InputError, match=r"\(logits, cache\)"):
+        check_cache(full, lambda ids, cache: full(ids), IDS)

@@ -1,0 +1,104 @@
+"""A capture's file stands in for its model, and the command line takes every kind of side."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import save_file
+
+from triptych import InputError, capture, diff
+from triptych.cli import main
+
+STORED = Path(__file__).with_name("capture_v1.safetensors")
+X, W = np.array([[0.5, -1.0, 2.0], [1.5, 0.25, -0.75]]), np.arange(9.0).reshape(3, 3) / 10
+
+SIDES = """
+import numpy as np
+W = np.arange(9.0).reshape(3, 3) / 10
+def original(x):
+    print("chatter")
+    return np.tanh(x @ W)
+def port(features):
+    return np.sin(features @ W)
+def broken(x):
+    return x @ W[:2]
+"""
+
+
+def test_a_capture_of_version_1_still_opens():
+    """It is of `np.tanh(x @ W)`, on line 6 of a file like SIDES."""
+    assert diff(STORED, lambda x: np.tanh(x @ W), X).ok
+    result = diff(STORED, lambda x: np.tanh(x @ W.T))
+    assert (result.first.original.line, result.first.original.source) == (
+        6,
+        "return np.tanh(x @ W)",
+    )
+    assert [(note.kind, note.original) for note in result.weights] == [("transposed", "W")]
+
+
+def test_a_file_gives_the_same_answer_as_its_model(tmp_path):
+    original, port = (torch.nn.Linear(3, 3).to(torch.bfloat16) for _ in range(2))
+    capture(original, X, gradients=True).save(path := tmp_path / "original.safetensors")
+    assert diff(path, port, X).to_dict() == diff(original, port, X).to_dict()
+    assert diff(path, original, gradients=True).gradients.ok
+
+
+def test_other_inputs_and_other_files_are_refused(tmp_path):
+    with pytest.raises(InputError, match="captured on other inputs"):
+        diff(STORED, np.tanh, X + 1)
+    path = tmp_path / "file.safetensors"
+    for about, message in [
+        ({}, "not a capture"),
+        ({"format": "triptych-capture", "version": "2"}, "version 2"),
+    ]:
+        save_file({"w": W}, path, about)
+        with pytest.raises(InputError, match=message):
+            diff(path, np.tanh, X)
+    path.write_bytes(cut := STORED.read_bytes()[:-9])
+    with pytest.raises(InputError, match="not a whole capture"):
+        diff(path, np.tanh, X)
+    with pytest.raises(InputError, match="was not replaced"):
+        capture(np.tanh, X).save(path)
+    assert path.read_bytes() == cut
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    Path("sides.py").write_text(SIDES)
+    np.savez("inputs.npz", x=X)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as exit:
+            main(["diff", *arguments])
+        return exit.value.code, *capfd.readouterr()
+
+    return run
+
+
+def test_the_command_prints_json_alone_and_exits_1_on_a_difference(command):
+    status, out, _ = command(
+        "sides.py:original", "sides.py:port", "--inputs", "inputs.npz", "--json"
+    )
+    first = json.loads(out)["first"]
+    assert (status, first["original"]["line"], first["port"]["line"]) == (1, 6, 8)
+    status, out, _ = command(str(STORED), "sides.py:original")
+    assert status == 0 and out.startswith("The models agree")
+
+
+def test_a_crash_shows_their_traceback_and_exits_2(command):
+    status, out, err = command("sides.py:original", "sides.py:broken", "--inputs", "inputs.npz")
+    assert (status, out) == (2, "")
+    assert 'sides.py", line 10, in broken' in err and "diffing" not in err
+
+
+def test_text_is_read_by_the_side_that_is_a_model(command, checkpoints):
+    model = str(checkpoints["gpt2"])
+    Path("theirs.py").write_text(
+        f"import transformers\nmodel = transformers.GPT2LMHeadModel.from_pretrained({model!r})"
+    )
+    assert command("theirs.py:model", model, "--text", "a cat sat")[0] == 0
+    status, _, err = command("theirs.py:model", "theirs.py:model", "--text", "a cat")
+    assert status == 2 and "--tokenizer" in err
