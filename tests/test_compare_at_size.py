@@ -27,6 +27,12 @@ def numpy_alone(monkeypatch):
 
 
 @pytest.fixture
+def without_flax(monkeypatch):
+    names = ["torch", "numpy"]
+    monkeypatch.setattr(import_module("triptych.comparing.compare"), "IMPLEMENTATIONS", names)
+
+
+@pytest.fixture
 def by_layers(monkeypatch):
     """Even for a tiny model, and with its vocabulary in several ranges."""
     monkeypatch.setattr(pieces, "OUTPUT_NUMBERS", 500)
@@ -128,10 +134,8 @@ ROUTER = "decoder.layers.0.feed_forward.router"
 
 
 @pytest.fixture
-def tied_router(tmp_path, monkeypatch):
+def tied_router(tmp_path, without_flax):
     """A checkpoint whose two experts' logits differ by far less than float32 can tell."""
-    names = ["torch", "numpy"]
-    monkeypatch.setattr(import_module("triptych.comparing.compare"), "IMPLEMENTATIONS", names)
     config = TINY.replace(
         num_encoder_layers=0, num_decoder_layers=1, num_experts=2, experts_per_token=1
     )
@@ -158,3 +162,24 @@ def test_a_tie_excuses_no_fault(tied_router, monkeypatch):
 def test_a_clear_choice_is_no_tie(numpy_alone):
     result = compare(TINY.replace(num_experts=4))
     assert (result.ok, result.dtype, result.router_tie) == (True, "float32", None)
+
+
+def test_float64_decides_where_the_model_magnifies_rounding(tmp_path, without_flax):
+    config = TINY.replace(num_encoder_layers=0, num_decoder_layers=1)
+    weights = init_weights(config)
+    weights["decoder.layers.0.self_attention.key.bias"] += 1e4  # the softmax takes it out again
+    save(impl_numpy.Transformer.from_weights(config, weights), tmp_path / "large")
+    result = compare(tmp_path / "large")
+    assert (result.ok, result.dtype, result.router_tie) == (True, "float64", None)
+    assert result.float32_divergence == "decoder.layers.0.self_attention.weights"
+    assert 1e-4 < result.float32_error < 0.1
+    assert (result.tolerance.output, result.tolerance.intermediate < 2e-9) == (1e-11, True)
+
+
+def test_one_implementation_that_rounds_worse_than_the_others_fails(without_flax, monkeypatch):
+    def relu_in_half_precision(x):
+        return (x.astype(np.float16).astype(x.dtype) if x.dtype == np.float32 else x).clip(0)
+
+    monkeypatch.setitem(impl_numpy.layers.ACTIVATIONS, "relu", relu_in_half_precision)
+    result = compare(TINY)
+    assert (result.ok, result.dtype) == (False, "float32")

@@ -11,8 +11,8 @@ from rich.console import RenderableType
 from triptych.comparing.forward import Contestant, run_pieces
 from triptych.comparing.pieces import pieces_of, plan
 from triptych.comparing.result import Findings, Outcome
+from triptych.comparing.rounding import all_round_alike, first_tie
 from triptych.comparing.tables import render
-from triptych.comparing.ties import first_tie
 from triptych.loading.sources import ModelName, Source, resolve
 from triptych.loading.text_batches import Text, teacher_forced_batch
 from triptych.output.display import Displayable
@@ -90,9 +90,12 @@ def compare(
 
     result = _compare_forward(source, batch, tokenizer, backends, dtype, seed, progress)
     parted = next(filter(None, map(result.first_divergence, IMPLEMENTATIONS)), None)
-    if parted and result.router_tie and dtype == "float32":
+    if parted and dtype == "float32" and (result.router_tie or all_round_alike(result)):
+        error = max(e for x in result.implementations.values() for *_, e in x.measured())
         again = _compare_forward(source, batch, tokenizer, backends, "float64", seed, progress)
-        result = replace(again, router_tie=result.router_tie, float32_divergence=parted)
+        result = replace(
+            again, router_tie=result.router_tie, float32_divergence=parted, float32_error=error
+        )
 
     if gradients or steps:
         # Imported here, because training brings a tokenizer library and sacrebleu with it.

@@ -8,7 +8,7 @@ import numpy as np
 
 from triptych.comparing.gaps import Gap, measure_gap, padding_of
 from triptych.comparing.pieces import Piece
-from triptych.comparing.ties import router_margins
+from triptych.comparing.rounding import router_margins
 from triptych.generation.beam_cache import BeamCache
 from triptych.output.terminal import Progress
 from triptych.running.backends import Backend, HostArray, get_backend

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from triptych.comparing.objective import SETTINGS, reference_loss, with_labels
-from triptych.comparing.ties import router_margins
+from triptych.comparing.rounding import router_margins
 from triptych.comparing.training_result import SLOPE_TOLERANCES, GradientComparison
 from triptych.output.terminal import Progress
 from triptych.running.agreement import relative_error

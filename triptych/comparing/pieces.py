@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from triptych.comparing.result import layer_of
 from triptych.loading.sources import Source
 from triptych.running.backends import HostArray
 from triptych.running.batches import Batch
@@ -47,7 +48,7 @@ class Piece:
         """A step's name in the whole model; None if it is not one of the model's own."""
         if self.steps is None:
             return step
-        layer = ".".join(step.split(".")[:3])
+        layer = layer_of(step)
         return self.steps[layer] + step.removeprefix(layer) if layer in self.steps else None
 
     def weights_after(self, states: Mapping[str, HostArray], dtype: str) -> Mapping[str, Weight]:

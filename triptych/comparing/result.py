@@ -1,14 +1,22 @@
 """What a comparison found."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from triptych.comparing.training_result import GradientComparison, Lockstep
-from triptych.running.agreement import TOLERANCES
+from triptych.running.agreement import TOLERANCES, Tolerance
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount
 from triptych_specs.shapes import Shape
+
+ALIKE = 10  # right implementations' errors differ by up to this factor
+_FLOAT64_IS_FINER = 2.0**-29
+
+
+def layer_of(step: str) -> str:
+    """The layer that a step is in; outside the layers, the step itself."""
+    return ".".join(step.split(".")[:3])
 
 
 @dataclass(frozen=True)
@@ -48,9 +56,19 @@ class Findings:
     read_tokens: list[list[str]] | None  # what the decoder was given, if that was text
     by_layers: bool = False
     router_tie: str | None = None  # the first router whose choice is within rounding
-    float32_divergence: str | None = None  # if float32 was asked for, and a tie undid it
+    float32_divergence: str | None = None  # if float32 was asked for, and could not decide
+    float32_error: float | None = None  # the largest, then
     gradients: GradientComparison | None = None
     steps: Lockstep | None = None
+
+    @property
+    def tolerance(self) -> Tolerance:
+        """The dtype's. But what magnified rounding in float32 does so in float64 too."""
+        usual = TOLERANCES[self.dtype]
+        if self.float32_error is None or self.router_tie:
+            return usual
+        expected = ALIKE * self.float32_error * _FLOAT64_IS_FINER
+        return replace(usual, intermediate=max(usual.intermediate, expected))
 
     @property
     def training(self) -> list[GradientComparison | Lockstep]:
@@ -68,7 +86,7 @@ class Findings:
     def first_divergence(self, impl: str) -> str | None:
         """The first thing that differs: "parameters", "masks", a trace name, one such as
         "tuned output" or "cached output", or "dtype"."""
-        outcome, tolerance = self.implementations[impl], TOLERANCES[self.dtype]
+        outcome, tolerance = self.implementations[impl], self.tolerance
         agrees = {
             "parameters": outcome.parameters == self.formula,
             "masks": outcome.masks_equal,
@@ -85,12 +103,13 @@ class Findings:
             "dtype": self.dtype,
             "weights": "real" if self.real_weights else "random",
             "input_shapes": self.input_shapes,
-            "tolerance": asdict(TOLERANCES[self.dtype]),
+            "tolerance": asdict(self.tolerance),
             "formula_parameters": self.formula.total,
             "read_tokens": self.read_tokens,
             "by_layers": self.by_layers,
             "router_tie": self.router_tie,
             "float32_divergence": self.float32_divergence,
+            "float32_error": self.float32_error,
             "implementations": {
                 impl: {
                     **asdict(outcome),

@@ -1,15 +1,13 @@
 """A comparison as tables that fit 80 columns."""
 
-import re
 from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from triptych.comparing.cells import BAD, error_cell, figure, verdict
-from triptych.comparing.result import Findings
+from triptych.comparing.result import Findings, layer_of
 from triptych.output.terminal import heading, printable, table
-from triptych.running.agreement import TOLERANCES
 from triptych.running.backends import LABELS
 
 _TOKENS_SHOWN = 24
@@ -37,11 +35,11 @@ def _summary(comparison: Findings) -> Iterator[RenderableType]:
 
 def _errors(comparison: Findings) -> Iterator[RenderableType]:
     yield heading("Largest relative error of a token, against NumPy in float64")
-    tolerance, outcomes = TOLERANCES[comparison.dtype], comparison.implementations.values()
+    tolerance, outcomes = comparison.tolerance, comparison.implementations.values()
     layers: dict[str, list[str]] = {}
     for name, step, _ in comparison.implementations["numpy"].measured():
         if name == step:
-            row = re.sub(r"(\.layers\.\d+)\..*", r"\1", step)
+            row = layer_of(step)
         else:
             row = name if step == "output" else name.replace(step, "layers")
         layers.setdefault(row, []).append(name)
@@ -83,7 +81,7 @@ def _verdict(comparison: Findings) -> Iterator[RenderableType]:
         paths = "tuned paths and caches" if comparison.config.has_decoder else "tuned paths"
         yield verdict(f"All three agree, at each of {steps} traced values.", ok=True)
         yield verdict(f"So do their {paths}.", ok=True)
-    tolerance = TOLERANCES[comparison.dtype]
+    tolerance = comparison.tolerance
     for impl, outcome in comparison.implementations.items():
         if first := comparison.first_divergence(impl):
             yield Text(f"{LABELS[impl]} disagrees, first at {first}", style=BAD)
@@ -93,6 +91,9 @@ def _verdict(comparison: Findings) -> Iterator[RenderableType]:
     yield from (part.verdict() for part in comparison.training)
     if comparison.router_tie:
         yield Text(f"The choice of experts ties within rounding at {comparison.router_tie}.")
-    if comparison.float32_divergence:
-        yield Text(f"In float32 they part at {comparison.float32_divergence}. So float64 decides.")
+    if comparison.float32_error is not None:
+        yield Text(
+            f"In float32 they part at {comparison.float32_divergence}, as rounding can explain, "
+            f"and by up to {figure(comparison.float32_error)}. So float64 decides."
+        )
     yield Text()

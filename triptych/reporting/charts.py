@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from triptych.comparing import Comparison
 from triptych.reporting.evidence import format_error, format_limit
-from triptych.running.agreement import TOLERANCES
 from triptych.running.backends import LABELS
 
 _MOST_TICKS = 16
@@ -75,7 +74,7 @@ def depth_chart(comparison: Comparison) -> Chart:
         worst = {name: max(outcome.errors[x] for x in steps) for name, steps in depths.items()}
         notes = [f"{LABELS[impl]}, {name}: {format_error(x)}" for name, x in worst.items()]
         series.append(Series(LABELS[impl], impl, list(enumerate(worst.values())), notes))
-    limits = [TOLERANCES[comparison.dtype].at(name) for name in depths]
+    limits = [comparison.tolerance.at(name) for name in depths]
     steps = [(index + side, limit) for index, limit in enumerate(limits) for side in (-0.5, 0.5)]
     series.append(Series("tolerance", "limit", steps))
 

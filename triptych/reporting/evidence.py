@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from triptych.comparing import Comparison
 from triptych.comparing.forward import CACHED_STEPS
 from triptych.reporting.concepts import Concept
-from triptych.running.agreement import TOLERANCES
 from triptych.running.batches import Batch
 
 
@@ -81,7 +80,7 @@ def _cache(comparison: Comparison) -> Evidence:
         f"Relative error of the logits of up to {CACHED_STEPS} tokens decoded one at a time, "
         "against one uncached pass of NumPy in float64.",
         {impl: outcome.path_errors["cached"]["output"] for impl, outcome in outcomes},
-        TOLERANCES[comparison.dtype].output,
+        comparison.tolerance.output,
     )
 
 
@@ -92,7 +91,7 @@ def _traced(comparison: Comparison, pattern: str) -> Evidence:
     what = f"Relative error at `{steps[0]}`"
     if len(steps) > 1:
         what = f"Largest relative error of {len(steps)} traced values"
-    limit = TOLERANCES[comparison.dtype].at(steps[0])
+    limit = comparison.tolerance.at(steps[0])
     return _errors(f"{what}, against NumPy in float64.", worst, limit)
 
 

@@ -23,7 +23,6 @@ from triptych.reporting.evidence import Evidence, format_error, format_limit
 from triptych.reporting.measuring import Attention, input_sizes
 from triptych.reporting.runs import Training
 from triptych.reporting.speed import Speed
-from triptych.running.agreement import TOLERANCES
 from triptych.running.backends import LABELS
 from triptych.running.batches import Batch
 from triptych_specs.counts import symbol_values
@@ -56,7 +55,7 @@ def render(findings: Findings, speed: list[Speed], training: Training | None) ->
         findings=findings,
         comparison=comparison,
         config=config,
-        tolerance=TOLERANCES[comparison.dtype],
+        tolerance=comparison.tolerance,
         columns=[Column(config, stack, steps) for stack in config.stacks],
         parameter_rows=list(parameter_rows(config)),
         symbols=symbol_values(config),

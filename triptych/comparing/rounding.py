@@ -1,10 +1,13 @@
-"""Routers whose choice of experts is so close that rounding makes it."""
+"""When float32 cannot decide: a router ties, or the model itself magnifies rounding."""
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from triptych.comparing.gaps import padding_of
+from triptych.comparing.result import ALIKE, Findings, layer_of
 from triptych.running.agreement import TOLERANCES
 from triptych.running.backends import HostArray
 from triptych.running.batches import Batch
@@ -38,3 +41,20 @@ def first_tie(
         if step in margins and margins[step] <= _ROUNDINGS * max(error, np.finfo(dtype).eps):
             return step
     return None
+
+
+def all_round_alike(findings: Findings) -> bool:
+    """Whether each error that is out of tolerance has its like in that layer in all three.
+
+    One of them is the reference's own code, so such an error is the dtype's and no fault's.
+    """
+    outcomes, tolerance = findings.implementations.values(), findings.tolerance
+    worst: list[dict[str, float]] = [defaultdict(float) for _ in outcomes]
+    for by_layer, outcome in zip(worst, outcomes, strict=True):
+        for step, error in outcome.errors.items():
+            by_layer[layer_of(step)] = max(by_layer[layer_of(step)], error)
+    beyond = [(x, e) for o in outcomes for _, x, e in o.measured() if e > tolerance.at(x)]
+    return bool(beyond) and all(
+        math.isfinite(error) and error <= ALIKE * min(each[layer_of(step)] for each in worst)
+        for step, error in beyond
+    )
