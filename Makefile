@@ -23,7 +23,7 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "slow and not pretrained" --numprocesses 2 --dist loadfile
 
-# Downloads 3 GB of real checkpoints.
+# Downloads 5 GB of real checkpoints.
 test-pretrained: $(INSTALLED)
 	$(BIN)/pytest -m pretrained
 
