@@ -11,6 +11,7 @@ from typing import TextIO
 
 import numpy as np
 
+from triptych.output.terminal import printable
 from triptych_specs.errors import InputError
 
 _OURS = (str(Path(__file__).parents[1]) + os.sep, contextlib.__file__, "<frozen importlib")
@@ -23,7 +24,7 @@ class Crash(InputError):
         assert self.__cause__ is not None
         report = traceback.TracebackException.from_exception(self.__cause__)
         report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_OURS)]
-        return "".join(report.format())
+        return "\n".join(map(printable, "".join(report.format()).split("\n")))
 
 
 @contextlib.contextmanager

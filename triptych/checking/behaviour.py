@@ -7,19 +7,22 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from triptych.checking.knobs import Variant
-from triptych.checking.lab import Lab, Output, Softmax
+from triptych.checking.comparison import Comparison, Output, Softmax
+from triptych.checking.forward import Run
+from triptych.checking.knobs.knob import Variant
 from triptych.checking.port import Port
 from triptych.checking.probes import TOLERANCE, Probe, neutral, plain_ids
-from triptych.checking.result import Cause, figure
-from triptych.checking.sizes import size_of_stale
-from triptych.checking.variant import Run
+from triptych.checking.result import Cause
+from triptych.checking.sites import Site
+from triptych.checking.sizes import UsualBatch
+from triptych.checking.spelling import figure
 from triptych.output.terminal import Progress
 from triptych.running.agreement import relative_error
 from triptych_specs.errors import InputError, first_few
 
 NUDGE = 1e-4  # of each weight: far below half precision's resolution, far above float32's
 ROUGH = 5e-5
+MOST_NUDGED = 100_000  # larger matrices are nudged in the first layer only, to spare memory
 
 
 def change(one: Output, other: Output, where: np.ndarray) -> float:
@@ -29,24 +32,24 @@ def change(one: Output, other: Output, where: np.ndarray) -> float:
 
 
 def unsteadiness(port: Port, probe: Probe) -> float:
-    return change(port(probe)["output"], port(probe)["output"], probe.real)
+    return change(port.output(probe), port.output(probe), probe.real)
 
 
 def steadied(port: Port, probe: Probe) -> tuple[Port, Cause | None]:
     """The port with its dropout switched off if that can be done, and the cause if it had any."""
-    output, moved = port(probe)["output"], unsteadiness(port, probe)
-    remedies = (
-        {"dropout=0 in the config": replace(port, no_dropout=True)} if port.follows_config else {}
-    )
+    output, moved = port.output(probe), unsteadiness(port, probe)
+    remedies = {way: replace(port, mode=mode) for way, mode in port.ways_to_stop_dropout.items()}
+    if not port.is_model:
+        remedies["dropout=0 in the config"] = replace(port, no_dropout=True)
     if "torch" in sys.modules:
         from triptych.checking.torch_modes import WithoutDropout
 
-        remedies["PyTorch's dropout disabled"] = replace(port, torch_mode=WithoutDropout)
+        remedies["PyTorch's dropout disabled"] = replace(port, mode=WithoutDropout)
     fix = "call model.eval(), and pass training= or deterministic= on to every dropout"
     twice = f"two calls with the same arguments differ by {figure(moved)}"
     for remedy, calm in remedies.items():
         try:
-            size = change(output, calm(probe)["output"], probe.real)
+            size = change(output, calm.output(probe), probe.real)
         except InputError:
             continue
         if size > 100 * TOLERANCE and unsteadiness(calm, probe) <= TOLERANCE:
@@ -93,13 +96,15 @@ def rounding(
                 return noise, f"every value that it returns is exactly a {dtype.__name__}"
 
     def nudged(sign: int) -> Output:
-        random, weights = np.random.default_rng(0), {}
+        random, weights = np.random.default_rng(0), dict(probe.weights)
         for name, weight in probe.weights.items():
+            if weight.size > MOST_NUDGED and Site(name).layer:
+                continue
             # Gentle attention, so that no other fault can amplify float32's own rounding.
             gentle = 0.05 if name.endswith(("query.weight", "key.weight")) else 1
             steps = random.integers(-1, 2, weight.shape, dtype=np.int8) * np.float32(sign * NUDGE)
             weights[name] = weight * (1 + steps) * gentle
-        return port(replace(probe, weights=port.constrain(weights)))["output"]
+        return port.output(replace(probe, weights=port.constrain(weights)))
 
     middle, mean = nudged(0), (nudged(1) + nudged(-1)) / 2
     rough, rows = 2 * change(mean, middle, probe.real), np.arange(len(output))[:, None]
@@ -121,72 +126,92 @@ def mixing(port: Port, probe: Probe, output: Output) -> float:
         order = np.where(rows == row, row, (rows + 2) % len(rows))
         others = replace(probe, ids={stack: ids[order] for stack, ids in probe.ids.items()})
         kept = probe.real & (rows == row)[:, None]
-        moved = max(moved, change(port(others)["output"], output, kept))
+        moved = max(moved, change(port.output(others), output, kept))
     return moved
 
 
-def leaks(lab: Lab, variant: Variant) -> Iterator[Cause]:
+def leaks(comparison: Comparison, variant: Variant) -> Iterator[Cause]:
     """What the port lets through that the variant does not, where only a mask can be to blame."""
-    probe, config = lab.ladder.ordinary, lab.config
+    probe, config = comparison.probes.ordinary, comparison.config
     if config.has_decoder:
         ids, tokens = probe.ids["decoder"].copy(), plain_ids(config, "decoder")
         ids[0, -1] = tokens[0] if ids[0, -1] != tokens[0] else tokens[-1]
         earlier = np.zeros_like(probe.real)
         earlier[0, :-1] = True
         later = replace(probe, ids=probe.ids | {"decoder": ids})
-        moved = _moves_only_port(lab, variant, later, earlier)
+        moved = _moves_only_port(comparison, variant, later, earlier)
         silenced = {
             n: neutral(n, w) for n, w in probe.weights.items() if "self_attention.value" in n
         }
         before, after = (replace(p, weights=probe.weights | silenced) for p in (probe, later))
-        if moved and not change(lab.port(before)["output"], lab.port(after)["output"], earlier):
+        if moved and not change(
+            comparison.port.output(before), comparison.port.output(after), earlier
+        ):
             evidence = (
                 f"changing the last target token moves earlier positions by {figure(moved)}, "
                 "and not at all with self-attention switched off"
             )
             does = "lets a later token reach an earlier one through self-attention"
             yield Cause("future-mask", does, evidence, "hide key k from query q where k > q", moved)
-    unpadded = replace(probe, ids=lab.ladder.tokens("none"))
-    if not lab.usable(unpadded) or not lab.confirms(variant, unpadded):
+    unpadded = replace(probe, ids=comparison.probes.tokens("none"))
+    if not comparison.usable(unpadded) or not comparison.confirms(variant, unpadded):
         return
     for stack in config.stacks:
         padded = replace(probe, ids=unpadded.ids | {stack: probe.ids[stack]})
-        if probe.padding(stack).any() and lab.usable(padded) and not lab.confirms(variant, padded):
+        if (
+            probe.padding(stack).any()
+            and comparison.usable(padded)
+            and not comparison.confirms(variant, padded)
+        ):
             evidence = (
-                f"it matches the reference to {figure(lab.error(variant, unpadded))} without "
-                f"padding, and is off by {figure(lab.error(variant, padded))} with it"
+                f"it matches the reference to {figure(comparison.error(variant, unpadded))} without "
+                f"padding, and is off by {figure(comparison.error(variant, padded))} with it"
             )
             does = f"treats the {stack}'s padding in some other way"
             fix = "hide exactly the keys whose id is the pad id"
-            yield Cause("padding-mask", does, evidence, fix, lab.error(variant, padded), (stack,))
+            yield Cause(
+                "padding-mask", does, evidence, fix, comparison.error(variant, padded), (stack,)
+            )
 
 
-def _moves_only_port(lab: Lab, variant: Variant, other: Probe, where: np.ndarray) -> float:
-    theirs, ours = _movements(lab, variant, other, where)
-    return theirs if theirs > 3 * max(TOLERANCE, lab.noise) and ours < TOLERANCE else 0.0
+def _moves_only_port(
+    comparison: Comparison, variant: Variant, other: Probe, where: np.ndarray
+) -> float:
+    theirs, ours = _movements(comparison, variant, other, where)
+    return theirs if theirs > 3 * max(TOLERANCE, comparison.noise) and ours < TOLERANCE else 0.0
 
 
-def _movements(lab: Lab, variant: Variant, other: Probe, where: np.ndarray) -> tuple[float, float]:
+def _movements(
+    comparison: Comparison, variant: Variant, other: Probe, where: np.ndarray
+) -> tuple[float, float]:
     """How far the port and the variant move when the ordinary probe becomes `other`."""
-    before = lab.output(lab.ladder.ordinary)
+    before = comparison.output(comparison.probes.ordinary)
     assert before is not None
-    ours = (Run(lab.config, variant, probe).output() for probe in (other, lab.ladder.ordinary))
-    return change(lab.port(other)["output"], before, where), change(next(ours), next(ours), where)
+    ours = (Run(variant, probe).output() for probe in (other, comparison.probes.ordinary))
+    return change(comparison.port.output(other), before, where), change(
+        next(ours), next(ours), where
+    )
 
 
-def unused(lab: Lab, variant: Variant, names: Sequence[str], progress: Progress) -> Iterator[Cause]:
+def unused(
+    comparison: Comparison,
+    variant: Variant,
+    names: Sequence[str],
+    usual: UsualBatch,
+    progress: Progress,
+) -> Iterator[Cause]:
     """The tensors that matter to the variant and not at all to the port."""
     # To a port that reads rows as positions, a lone row is one key, which makes queries idle.
-    port, probe = replace(lab.port, row_by_row=False), lab.ladder.ordinary
-    before, ignored, random = port(probe)["output"], [], np.random.default_rng(0)
+    port, probe = replace(comparison.port, row_by_row=False), comparison.probes.ordinary
+    before, ignored, random = port.output(probe), [], np.random.default_rng(0)
     for count, name in enumerate(names):
         if count % 40 == 0:
             progress(f"Changing one tensor at a time ({count} of {len(names)})")
         noise = random.standard_normal(probe.weights[name].shape, dtype=np.float32)
         weights = port.constrain(probe.weights | {name: probe.weights[name] + noise})
         other = replace(probe, weights=weights)
-        if np.array_equal(port(other)["output"], before, equal_nan=True) and (
-            _movements(lab, variant, other, probe.real)[1] > 100 * TOLERANCE
+        if np.array_equal(port.output(other), before, equal_nan=True) and (
+            _movements(comparison, variant, other, probe.real)[1] > 100 * TOLERANCE
         ):
             ignored.append(name)
     if ignored:
@@ -196,6 +221,6 @@ def unused(lab: Lab, variant: Variant, names: Sequence[str], progress: Progress)
             f"never reads {first_few(ignored, 6)}",
             "with other values in any one of them, its output is the same bit for bit",
             "load each into the model, and check that the forward pass uses it",
-            size_of_stale(lab.config, lab.ladder.weights, ignored, lab.ladder.seed),
+            usual.size_of_stale(ignored),
             tuple(ignored),
         )

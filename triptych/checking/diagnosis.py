@@ -1,159 +1,208 @@
 """A check from start to finish: does the port agree, where does it first differ, and why."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-import impl_numpy
-from triptych.checking import behaviour
-from triptych.checking.causes import explain
-from triptych.checking.knobs import Variant
-from triptych.checking.lab import Lab
+from triptych.checking import behaviour, measuring
+from triptych.checking.causes import Explanation
+from triptych.checking.comparison import Comparison
+from triptych.checking.confirmation import Confirmation
+from triptych.checking.divergence import first_divergence, magnified_divergence
+from triptych.checking.forward import Run
+from triptych.checking.knobs import changed
+from triptych.checking.knobs.knob import Variant
+from triptych.checking.length import LongRow, LongSearch, first_wrong_position, long_row
 from triptych.checking.nans import nan_cause, nan_probes
-from triptych.checking.port import Port, Trace, check_shape
+from triptych.checking.port import Port
 from triptych.checking.preparation import Preparation, first_call, prepare
-from triptych.checking.probes import TOLERANCE, Probe
-from triptych.checking.result import Cause, Diagnosis, Unexplained, figure
+from triptych.checking.probes import TOLERANCE, Probe, repeated
+from triptych.checking.result import Cause, Diagnosis, Unexplained
 from triptych.checking.search import Search
-from triptych.checking.sizes import right_padded
-from triptych.checking.variant import Run
-from triptych.output.terminal import Progress, quiet
-from triptych.running.agreement import TOLERANCES, relative_error, step_error
-from triptych.sizing.needs import bytes_to_check
-from triptych.system.memory import require_memory
+from triptych.checking.sizes import UsualBatch
+from triptych.checking.spelling import figure
+from triptych.output.terminal import Progress
+from triptych.running.agreement import relative_error
 from triptych_specs.config import TransformerConfig
-from triptych_specs.errors import InputError, did_you_mean, first_few
-from triptych_specs.options import CLASSIC, require_options
+from triptych_specs.errors import first_few
+from triptych_specs.options import CLASSIC, MODERN, require_options
 
 MOST_SCANNED = 130  # tensors, each of which costs a call of the port
 
 
-def diagnose(
-    port: Port, config: TransformerConfig, seed: int, progress: Progress, known: Variant
-) -> tuple[Diagnosis, Variant]:
-    """The diagnosis and the variant behind it. `known` holds differences that are plain to see."""
-    require_memory(bytes_to_check(config))
-    require_options(config, CLASSIC, "check")
-    progress("Comparing the port with the reference")
-    ladder, trace, failure = first_call(port, config, seed)
-    lab, reference = Lab(port, ladder), _reference(ladder.ordinary)
-    step, step_miss = _first_divergence(ladder.ordinary, trace, reference)
-    real = ladder.ordinary.real
-    error = relative_error(trace["output"][real], reference["output"][real])
-    result = Diagnosis(True, config, error, TOLERANCE, step, step_miss)
+@dataclass(frozen=True)
+class Findings:
+    result: Diagnosis
+    variant: Variant = field(default_factory=dict)  # that reproduces the port, as far as any does
+    left: float = 0.0  # the error on the ordinary probe, with the variant allowed for
+    wrong_from: int | None = None  # the position from which only the long row is unexplained
 
-    variant: Variant = {}
-    if error <= TOLERANCE and not nan_probes(lab) and Search(lab, progress).explains({}):
-        result = replace(result, ok=step is None, notes=tuple(_notes(lab, variant)))
+
+def diagnose(
+    port: Port, config: TransformerConfig, seed: int, progress: Progress, start: Variant
+) -> Findings:
+    """`start` holds differences that are likely, from which the search sets out."""
+    require_options(config, CLASSIC | MODERN, "check")
+    progress(f"Comparing {port.name} with the reference")
+    probes, trace, failure = first_call(port, config, seed)
+    raw, ordinary = Comparison(port, probes), probes.ordinary
+    expected = repeated(Run({}, ordinary, np.float64).output(), trace["output"].shape)
+    error = relative_error(trace["output"][ordinary.real], expected[ordinary.real])
+    step, step_error = first_divergence(ordinary, trace)
+    result = Diagnosis(True, config, error, TOLERANCE, step, step_error)
+
+    if error < 100 * TOLERANCE and not nan_probes(raw) and raw.explains({}):
+        result = replace(result, tolerance=raw.allowance({}, ordinary))
+        findings = _Investigation(result, raw, Preparation(raw), progress).run({})
     else:
-        progress("Probing the port's behaviour")
-        prepared = prepare(port, ladder)
-        result, variant = _investigate(result, lab, prepared, progress, known)
-        if step is None:
-            step, step_miss = _magnified_divergence(lab) if len(trace) > 1 else (None, None)
-            result = replace(result, first_divergence=step or "output", divergence_error=step_miss)
+        progress(f"Probing how {port.name} behaves")
+        findings = _Investigation(result, raw, prepare(port, probes), progress).run(start)
+    result = findings.result
+    if (result.causes or result.unexplained) and step is None:
+        step, step_error = magnified_divergence(raw) if len(trace) > 1 else (None, None)
+        step, step_error = (step, step_error) if step or error <= TOLERANCE else ("output", error)
+        result = replace(result, first_divergence=step or "output", divergence_error=step_error)
     if failure is not None:
         if not any(cause.kind == "mistake" for cause in result.causes):
             raise failure
-        equal = "lengths" if ladder.sizes.rows != ladder.sizes.src_len else "lengths and batch size"
+        equal = "lengths" if probes.sizes.rows != probes.sizes.src_len else "lengths and batch size"
         note = f"It runs only with equal {equal}, and was checked so. Otherwise {failure}"
         result = replace(result, notes=(note, *result.notes))
-    return result, variant
+    return replace(findings, result=replace(result, ok=result.first_divergence is None))
 
 
-def _reference(probe: Probe) -> Trace:
-    weights = {name: weight.astype(np.float64) for name, weight in probe.weights.items()}
-    model = impl_numpy.Transformer.from_weights(probe.config, weights)
-    return model.trace(probe.ids.get("encoder"), probe.ids.get("decoder"))
+class _Investigation:
+    def __init__(
+        self, result: Diagnosis, raw: Comparison, prepared: Preparation, progress: Progress
+    ) -> None:
+        self.result, self.raw, self.progress = result, raw, progress
+        self.prepared, self.comparison = prepared, prepared.comparison
+        self.causes = list(prepared.causes)
+        self.row = LongRow(None, None)
 
-
-def _first_divergence(
-    probe: Probe, trace: Trace, reference: Trace
-) -> tuple[str | None, float | None]:
-    for name, value in trace.items():
-        if name not in reference:
-            raise InputError(f"{name!r} is not a trace name{did_you_mean(name, reference)}")
-        check_shape(name, value.shape, reference[name].shape)
-    src, tgt = (probe.padding(s) if s in probe.ids else None for s in ("encoder", "decoder"))
-    for name in (name for name in reference if name in trace):
-        error = step_error(name, trace[name], reference[name], src, tgt)
-        if error > max(TOLERANCES["float32"].at(name), probe.tolerance):
-            return name, error
-    return None, None
-
-
-def _magnified_divergence(lab: Lab) -> tuple[str | None, float | None]:
-    """For a fault that ordinary weights do not show."""
-    for probe in Search(lab, quiet).whole({}):
-        if not lab.confirms({}, probe) and probe is not lab.ladder.leading:
-            return _first_divergence(probe, lab.port(probe), _reference(probe))
-    return None, None
-
-
-def _investigate(
-    result: Diagnosis, raw: Lab, prepared: Preparation, progress: Progress, variant: Variant
-) -> tuple[Diagnosis, Variant]:
-    lab, causes = prepared.lab, list(prepared.causes)
-    rest: Unexplained | None
-    if not prepared.comparable:
-        rest = Unexplained(result.error, ("ordinary weights",), tuple(prepared.ruled_out))
-        note = "Its output is NaN or random on every input, so nothing more could be compared."
-        return replace(result, ok=False, causes=tuple(causes), unexplained=rest, notes=(note,)), {}
-
-    search = Search(lab, progress)
-    complete = search.explains(variant)
-    if not complete:
-        variant = search.run(variant)
-        complete = search.explains(variant)
-    if lab.noise and complete:
-        exact = Search(Lab(lab.port, lab.ladder, lab.softmax), progress)
-        if exact.explains(variant):  # what seemed rounding was a fault
-            search, lab = exact, exact.lab
-            causes = [cause for cause in causes if cause.id != "low-precision"]
-    probes = search.whole(variant) if complete and not variant else search.probes(variant)
-    matched = [probe for probe in probes if lab.confirms(variant, probe)]
-    progress("Measuring each cause")
-    explained = explain(lab, variant, matched, complete) if matched else []
-    causes = [c for c in causes if c.id not in {cause.id for cause in explained}] + explained
-    nan, stray_nan = nan_cause(raw, lab, variant)
-    causes += [nan] if nan else []
-
-    rest = None
-    left = lab.error(variant, lab.ladder.ordinary)
-    if not complete:
+    def run(self, start: Variant) -> Findings:
+        if not self.prepared.comparable:
+            rest = Unexplained(self.result.error, ("random weights",), (*self.prepared.ruled_out,))
+            note = "Its output is NaN or random on every input, so nothing more could be compared."
+            causes = tuple(self.causes)
+            return Findings(replace(self.result, causes=causes, unexplained=rest, notes=(note,)))
+        variant = self._on_short_rows(start)
+        comparison, complete = self.comparison, self.comparison.explains(variant)
+        probes = comparison.whole(variant) if complete else comparison.every_probe(variant)
+        if complete:
+            variant = self._on_a_long_row(variant)
+            probes = [*comparison.whole(variant), *filter(None, [self.row.probe])]
+        matched = [probe for probe in probes if comparison.confirms(variant, probe)]
         failed = [probe for probe in probes if probe not in matched]
-        found = [*behaviour.leaks(lab, variant)]
-        found += behaviour.unused(lab, variant, _suspects(lab, failed), progress)
-        ruled_out = prepared.ruled_out + _ruled_out(matched, failed)
-        rest = Unexplained(left, _summary(failed), tuple(ruled_out))
-        causes += found
-    elif stray_nan or not causes:
-        where = tuple(f"{probe.label} (NaN or infinity)" for probe in stray_nan)
-        rest = Unexplained(result.error, where or ("ordinary weights",), (*prepared.ruled_out,))
-    causes = [replace(cause, size=_size(cause, lab, left, complete)) for cause in causes]
-    notes = tuple(_notes(lab, variant)) if complete else ()
-    if lab.config != raw.config:
-        notes += ("Its output is all NaN, so the causes were found with one decoder layer.",)
-    return replace(result, ok=False, causes=tuple(causes), unexplained=rest, notes=notes), variant
+        return self._findings(variant, matched, failed, complete)
+
+    def _on_short_rows(self, start: Variant) -> Variant:
+        comparison = self.comparison
+        if not start and comparison.explains({}):
+            return {}
+        self.progress(f"Running {comparison.port.name} with one part switched on at a time")
+        measured = {**measuring.logit_cap(comparison), **measuring.gain_offset(comparison)}
+        windows = [*measuring.windows(comparison, comparison.probes.medium())]
+        start = changed(comparison.config, start, measured)
+        variant = Search(comparison, self.progress, windows).run(start)
+        if comparison.noise and comparison.explains(variant):
+            exact = Comparison(comparison.port, comparison.probes, comparison.softmax)
+            if exact.explains(variant):  # what seemed rounding was a fault
+                self.comparison = exact
+                self.causes = [cause for cause in self.causes if cause.id != "low-precision"]
+        return variant
+
+    def _on_a_long_row(self, variant: Variant) -> Variant:
+        self.progress("Comparing on a long row")
+        self.row = long_row(self.comparison)
+        if self.row.probe is None or self.comparison.confirms(variant, self.row.probe):
+            return variant
+        found = LongSearch(self.comparison, self.progress, self.row.probe).run(variant)
+        is_whole = self.comparison.confirms(found, self.row.probe) and self.comparison.explains(
+            found
+        )
+        return found if is_whole else variant
+
+    def _findings(
+        self, variant: Variant, matched: list[Probe], failed: list[Probe], complete: bool
+    ) -> Findings:
+        comparison, causes, guesses = self.comparison, self.causes, []
+        left = comparison.error(variant, comparison.probes.ordinary)
+        nan, stray_nan = nan_cause(self.raw, comparison, variant)
+        if variant or causes or not complete:
+            self.progress("Measuring each cause")
+            usual = UsualBatch(comparison.config, comparison.probes.weights)
+            search = None if complete else Search(comparison, self.progress)
+            confirmation = search and Confirmation(search, variant, matched, failed)
+            explained, guesses = Explanation(comparison, variant, matched, usual).causes(
+                confirmation
+            )
+            causes = [self._sized(c, usual, left if complete else None) for c in causes]
+            causes = [c for c in causes if c.id not in {x.id for x in explained}] + explained
+            if not complete:
+                causes += behaviour.leaks(comparison, variant)
+                names = _suspects(comparison, failed)
+                causes += behaviour.unused(comparison, variant, names, usual, self.progress)
+        causes = [*causes, *filter(None, [nan])]
+
+        rest, wrong_from, ruled_out = None, None, tuple(self.prepared.ruled_out)
+        if not complete:
+            rest = Unexplained(left, _summary(failed), (*ruled_out, *_ruled_out(matched, failed)))
+        elif failed:
+            wrong_from = first_wrong_position(comparison, variant, failed[0])
+            where = f"{failed[0].label}, from position {wrong_from} on"
+            shorter = f"rows of up to {matched[-1].length} tokens: they match"
+            rest = Unexplained(
+                comparison.error(variant, failed[0]), (where,), (*ruled_out, shorter)
+            )
+        elif stray_nan:
+            places = tuple(f"{probe.label} (NaN or infinity)" for probe in stray_nan)
+            rest = Unexplained(self.result.error, places, ruled_out)
+        elif not causes and self.result.error > self.result.tolerance:
+            rest = Unexplained(self.result.error, ("random weights",), ruled_out)
+        longest = max(probe.length for probe in (*matched, *failed, comparison.probes.ordinary))
+        result = replace(
+            self.result,
+            causes=tuple(causes),
+            guesses=tuple(guesses),
+            unexplained=rest,
+            longest=longest,
+            notes=tuple(self._notes(variant, longest, complete)),
+        )
+        return Findings(result, variant, left, wrong_from)
+
+    def _sized(self, cause: Cause, usual: UsualBatch, left: float | None) -> Cause:
+        """A cause that was found from behaviour, with its size."""
+        softmax = self.comparison.softmax
+        if cause.id == "softmax-output" and softmax:
+            log = usual.output - np.logaddexp.reduce(usual.output, softmax.axis, keepdims=True)
+            return replace(cause, size=usual.error_of(log if softmax.log else np.exp(log)))
+        return replace(cause, size=left) if cause.id == "low-precision" else cause
+
+    def _notes(self, variant: Variant, longest: int, complete: bool) -> Iterator[str]:
+        comparison, config = self.comparison, self.comparison.config
+        if config != self.raw.config:
+            yield "Its output is all NaN, so the causes were found with one decoder layer."
+        if not complete:
+            return
+        if comparison.noise:
+            yield f"Its rounding would hide any fault smaller than {figure(comparison.noise)}."
+        elif not comparison.softmax and not variant:
+            yield from _harmless_differences(comparison)
+        limits = ""
+        if self.row.refused:
+            limits += f" It does not run on a row of {self.row.refused:,}."
+        if config.window and config.window >= longest:
+            limits += f" That is too short to show the window of {config.window:,}."
+        if limits:
+            yield f"The longest row that was compared has {longest:,} tokens.{limits}"
 
 
-def _size(cause: Cause, lab: Lab, left: float, complete: bool) -> float | None:
-    """The size of a cause that was found from behaviour."""
-    if cause.id == "low-precision" and complete:
-        return left
-    if cause.id != "softmax-output" or lab.softmax is None:
-        return cause.size
-    probe = right_padded(lab.config, lab.ladder.weights)
-    logits = Run(lab.config, {}, probe, np.float64).output()
-    log = logits - np.logaddexp.reduce(logits, axis=lab.softmax.axis, keepdims=True)
-    return relative_error((log if lab.softmax.log else np.exp(log))[probe.real], logits[probe.real])
-
-
-def _suspects(lab: Lab, failed: list[Probe]) -> list[str]:
+def _suspects(comparison: Comparison, failed: list[Probe]) -> list[str]:
     """The tensors that the failing probes test, outer layers first."""
     focus = tuple(place for probe in failed if not probe.whole for place in probe.focus)
-    names = [name for name in lab.ladder.weights if name.startswith(focus or "")]
+    names = [name for name in comparison.probes.weights if name.startswith(focus or "")]
     return sorted(names, key=lambda name: ".layers." in name and ".0." not in name)[:MOST_SCANNED]
 
 
@@ -162,27 +211,19 @@ def _summary(failed: list[Probe]) -> tuple[str, ...]:
     return (*labels[:3], *([f"{len(labels) - 3} more probes"] if len(labels) > 3 else []))
 
 
-def _ruled_out(matched: list[Probe], failed: list[Probe]) -> list[str]:
-    ruled_out = []
+def _ruled_out(matched: list[Probe], failed: list[Probe]) -> Iterator[str]:
+    good, bad = ({probe.focus[0] for probe in probes} for probes in (matched, failed))
     for kind in ("feed_forward", "self_attention", "cross_attention"):
-        good, bad = (
-            {p.focus[0] for p in ps if p.focus[0].endswith(kind)} for ps in (matched, failed)
-        )
-        if good - bad:
-            which = first_few(sorted(good - bad)) if bad else f"every {kind} sublayer"
-            ruled_out.append(f"{which}: each matches when switched on alone")
+        if right := sorted(part for part in good - bad if part.endswith(kind)):
+            is_all = not any(part.endswith(kind) for part in bad)
+            which = f"every {kind} sublayer" if is_all else first_few(right)
+            yield f"{which}: each matches when switched on alone"
     if any(probe.label.startswith("the embedding") for probe in matched):
-        ruled_out.append("the last stack's embedding and the output layer: they match alone")
-    return ruled_out
+        yield "the last stack's embedding and the output layer: they match alone"
 
 
-def _notes(lab: Lab, variant: Variant) -> Iterator[str]:
-    """Differences that are no fault."""
-    config, ordinary, leading = lab.config, lab.ladder.ordinary, lab.ladder.leading
-    if lab.noise:
-        yield f"Its rounding would hide any fault smaller than {figure(lab.noise)}."
-    if lab.softmax or lab.noise or variant:
-        return
+def _harmless_differences(comparison: Comparison) -> Iterator[str]:
+    ordinary, leading = comparison.probes.ordinary, comparison.probes.leading
     places = {
         "Its values at padded positions differ from ours. Nothing should read them.": (
             ordinary,
@@ -194,9 +235,9 @@ def _notes(lab: Lab, variant: Variant) -> Iterator[str]:
         ),
     }
     for note, (probe, where) in places.items():
-        output = lab.output(probe) if where.any() else None
+        output = comparison.output(probe) if where.any() else None
         if output is not None:
-            expected = Run(config, variant, probe).output()
+            expected = repeated(Run({}, probe).output(), output.shape)
             finite = probe is ordinary or np.isfinite(output[where]).all()
             if finite and relative_error(output[where], expected[where]) > 100 * TOLERANCE:
                 yield note

@@ -5,45 +5,54 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from triptych.checking.knobs import Variant, changed, defaults, scopes
-from triptych.checking.lab import Lab
-from triptych.checking.moves import sites_of
+from triptych.checking.comparison import Comparison
+from triptych.checking.forward import Run
+from triptych.checking.knobs import KNOBS, changed, defaults
+from triptych.checking.knobs.knob import Knob, Variant, at
 from triptych.checking.probes import Probe
-from triptych.checking.variant import Run
+from triptych.checking.sites import Site, scopes
 
-NUMBERS = ("token_scale", "divisor", "base", "eps", "logit_scale")  # these may take any value
 MOST_DIGITS = 7  # all that float32 holds
 NEWTON_STEPS, SLOPE_STEP, CONVERGED = 8, 1e-4, 1e-7
 LONGEST_STEP = 1.5  # in the logarithm: far from the answer, the slope is a poor guide
+FIRST_GUESS = 10.0  # for a number that is switched off, such as a cap
 
 
-def tuned(lab: Lab, start: Variant, probe: Probe, focus: tuple[str, ...]) -> Iterator[Variant]:
+def fitted(
+    comparison: Comparison, start: Variant, probe: Probe, focus: tuple[str, ...]
+) -> Iterator[Variant]:
     """Variants that match once a number is fitted."""
-    read = lab.fit(start, probe).read
-    for knob in NUMBERS:
-        every = sites_of(lab.config, knob)
+    config, read = comparison.config, comparison.fit(start, probe).read
+    for knob in (knob for knob in KNOBS if knob.fitted and (knob.shows_late or not probe.long)):
+        every = knob.sites(config)
         sites = [site for site in every if (knob, site) in read and site.startswith(focus)]
-        if not sites:
-            continue
-        value = _fitted(lab, start, probe, knob, sites)
-        for digits in range(1, MOST_DIGITS + 1):
-            setting = {(knob, site): float(f"{value:.{digits}g}") for site in sites}
-            if lab.matches(changed(lab.config, start, setting), probe):
-                for scope in (*scopes(every), sites):
-                    move = {(knob, site): setting[knob, sites[0]] for site in scope}
-                    if lab.matches(found := changed(lab.config, start, move), probe):
+        for value in _roundings(_fit(comparison, start, probe, knob, sites)) if sites else ():
+            if comparison.matches(changed(config, start, at(sites, {knob: value})), probe):
+                for scope in (*scopes(every), *knob.more_scopes(config), sites):
+                    found = changed(config, start, at(scope, {knob: value}))
+                    if comparison.matches(found, probe):
                         yield found
                 break
 
 
-def _fitted(lab: Lab, start: Variant, probe: Probe, knob: str, sites: list[str]) -> float:
+def _roundings(value: float) -> list[float]:
+    """The roundest first. Scales are often the roots of whole numbers."""
+    rounded = [float(f"{value:.{digits}g}") for digits in range(1, MOST_DIGITS + 1)]
+    roots = [math.sqrt(round(value**2)), round(value**-2) ** -0.5 if 0.01 < value < 1 else 0]
+    return [*rounded[:3], *filter(None, roots), *rounded[3:]]
+
+
+def _fit(
+    comparison: Comparison, start: Variant, probe: Probe, knob: Knob, sites: list[Site]
+) -> float:
     """Gauss-Newton on the logarithm of one number."""
 
     def residual(log: float) -> np.ndarray:
-        variant = {**start, **{(knob, site): math.exp(log) for site in sites}}
-        return lab.residual(Run(lab.config, variant, probe, np.float64)).ravel()
+        variant = {**start, **at(sites, {knob: math.exp(log)})}
+        return comparison.residual(Run(variant, probe, np.float64)).ravel()
 
-    log = math.log(start.get((knob, sites[0]), defaults(lab.config)[knob, sites[0]]))
+    key = (knob, sites[0])
+    log = math.log(start.get(key, defaults(comparison.config)[key]) or FIRST_GUESS)
     for _ in range(NEWTON_STEPS):
         here = residual(log)
         with np.errstate(all="ignore"):

@@ -1,22 +1,17 @@
 """Somebody else's code, called so that nothing it does can corrupt the check."""
 
 import contextlib
-import os
-import random
-import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
-from typing import Any, TextIO
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from triptych.checking.probes import Probe
-from triptych.output.terminal import printable
-from triptych.running.backends import get_backend
+from triptych.capturing.arrays import is_float, to_numpy
+from triptych.capturing.crashes import Crash, their_code
+from triptych.capturing.state import same_randomness
+from triptych.checking.probes import VOCABULARY_ROWS, Probe, Sizes, full_size
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
 from triptych_specs.shapes import weight_shapes
@@ -24,72 +19,25 @@ from triptych_specs.weights import Weights
 
 Forward = Callable[[TransformerConfig, Weights, Any, Any], Any]
 Trace = dict[str, Float[np.ndarray, "..."]]
+Mode = Callable[[], contextlib.AbstractContextManager[Any]]
+
+# All different, so that mixed-up axes show. A port that has mixed them up may need them equal.
+SIZES = (Sizes(5, 8, 7), Sizes(5, 7, 7), Sizes(7, 7, 7))
 
 
-class PortCrash(InputError):
-    """The port raised or exited. Its exception is this one's `__cause__`."""
-
-    def their_traceback(self) -> str:
-        error = self.__cause__
-        assert error is not None
-        report = traceback.TracebackException.from_exception(error)
-        ours = (str(Path(__file__).parent), contextlib.__file__, "<frozen importlib")
-        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
-        return "\n".join(map(printable, "".join(report.format()).split("\n")))
-
-
-@cache
-def _null_descriptor() -> int:
-    return os.open(os.devnull, os.O_WRONLY)
-
-
-def _sink() -> TextIO:
-    """A real file that leads nowhere. A port may keep it, reconfigure it or close it."""
-    return open(_null_descriptor(), "w", encoding="utf-8", closefd=False)
-
-
-@contextlib.contextmanager
-def their_code(what: str, echo: bool = False) -> Iterator[None]:
-    """Turn any failure into `PortCrash`. What is printed is dropped, or sent to standard error."""
-    try:
-        with contextlib.redirect_stdout(sys.stderr if echo else _sink()), np.errstate():
-            yield
-    except PortCrash:
-        raise
-    except SystemExit as error:
-        raise PortCrash(f"{what} called exit({error.code!r})") from error
-    except Exception as error:
-        message = str(error).partition("\n")[0]
-        raise PortCrash(f"{what} raised {type(error).__name__}: {message}") from error
-
-
-@contextlib.contextmanager
-def same_randomness() -> Iterator[None]:
-    """Put the global random generators back on exit, so that the next call draws the same."""
-    python, numpy = random.getstate(), np.random.get_state()
-    torch = sys.modules.get("torch")
-    try:
-        with torch.random.fork_rng(devices=[]) if torch else contextlib.nullcontext():
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-def as_numpy(value: Any, name: str) -> Float[np.ndarray, "..."]:
-    """A copy of any framework's array."""
+def as_numpy(value: Any, what: str) -> Float[np.ndarray, "..."]:
+    """Any framework's array, in at least single precision."""
     if not hasattr(value, "shape"):
-        raise InputError(f"the port's {name} must be an array, not {type(value).__name__}")
-    is_torch = hasattr(value, "requires_grad")
-    array = np.array(get_backend("torch" if is_torch else "numpy").numpy(value))
-    if "float" not in str(array.dtype):
-        raise InputError(f"the port's {name} must hold floating-point values, not {array.dtype}")
+        raise InputError(f"{what} must be an array, not {type(value).__name__}")
+    array = to_numpy(value)
+    if not is_float(array):
+        raise InputError(f"{what} must hold floating-point values, not {array.dtype}")
     return array if array.dtype == np.float64 else array.astype(np.float32, copy=False)
 
 
-def check_shape(name: str, actual: tuple[int, ...], expected: tuple[int, ...]) -> None:
+def check_shape(what: str, actual: tuple[int, ...], expected: tuple[int, ...]) -> None:
     if actual != expected:
-        raise InputError(f"the port's {name} has shape {actual}, expected {expected}")
+        raise InputError(f"{what} has shape {actual}, expected {expected}")
 
 
 @dataclass(frozen=True)
@@ -97,39 +45,51 @@ class Port:
     """A forward function, and the measures that keep one of its faults from hiding the rest."""
 
     forward: Forward
-    follows_config: bool = True  # False for a model that is already built
+    # A built model reads no config, and may have designs of its own in all but the `meant` fields.
+    is_model: bool = False
+    meant: frozenset[str] = frozenset()
     constrain: Callable[[Weights], Weights] = dict  # to the weights that the port can hold
+    sizes: tuple[Sizes, ...] = SIZES
+    ways_to_stop_dropout: Mapping[str, Mode] = field(default_factory=dict)
+
     no_dropout: bool = False
     row_by_row: bool = False
     repeatable: bool = False
-    torch_mode: Callable[[], Any] = contextlib.nullcontext
+    mode: Mode = contextlib.nullcontext
+
+    @property
+    def name(self) -> str:
+        return "your model" if self.is_model else "the port"
+
+    def output(self, probe: Probe) -> Float[np.ndarray, "batch len width"]:
+        return self(probe)["output"]
 
     def __call__(self, probe: Probe, echo: bool = False) -> Trace:
         if self.row_by_row:
             whole, rows = replace(self, row_by_row=False), range(len(probe.real))
             ids = [{stack: ids[[row]] for stack, ids in probe.ids.items()} for row in rows]
-            outputs = [whole(replace(probe, ids=one))["output"] for one in ids]
-            return {"output": np.concatenate(outputs)}
+            return {"output": np.concatenate([whole.output(replace(probe, ids=x)) for x in ids])}
         config = probe.config.replace(dropout=0.0) if self.no_dropout else probe.config.replace()
-        weights = probe.weights
-        if self.follows_config:  # it may write to its arguments
-            weights = {name: np.array(weight, order="C") for name, weight in weights.items()}
+        # A function gets copies, since it may write to its arguments.
+        weights = probe.weights if self.is_model else full_size(config, probe.weights)
         src, tgt = (probe.ids[s].copy() if s in probe.ids else None for s in ("encoder", "decoder"))
         randomness = same_randomness() if self.repeatable else contextlib.nullcontext()
         try:
-            with randomness, their_code("the port", echo), self.torch_mode():
+            with randomness, their_code(self.name, echo), self.mode():
                 result = self.forward(config, weights, src, tgt)
-        except PortCrash as crash:
+        except Crash as crash:
             crash.args = (crash.args[0] + _weight_hint(crash.__cause__, config),)
             raise
         steps = result if isinstance(result, Mapping) else {"output": result}
         if "output" not in steps:
             near = did_you_mean("output", map(str, steps)).replace("did you mean", "is it")
             raise InputError(f"the port returned a dict without 'output'{near}")
-        trace = {str(name): as_numpy(value, str(name)) for name, value in steps.items()}
+        trace = {str(name): as_numpy(x, f"{self.name}'s {name}") for name, x in steps.items()}
         width = config.vocab_size("decoder") if config.has_decoder else config.d_model
-        check_shape("output", trace["output"].shape, (*probe.real.shape, width))
-        return trace
+        check_shape(f"{self.name}'s output", trace["output"].shape, (*probe.real.shape, width))
+        if config.has_decoder and (probe.long or not probe.whole):  # to spare memory
+            trace["output"] = trace["output"][..., :VOCABULARY_ROWS]
+        return {name: np.array(value) for name, value in trace.items()}
 
 
 _MORE_WEIGHTS: dict[str, Any] = {
@@ -140,6 +100,8 @@ _MORE_WEIGHTS: dict[str, Any] = {
     "feed_forward_bias": True,
     "output_bias": True,
     "tie_embeddings": "none",
+    "gated_feed_forward": True,
+    "qk_norm": True,
 }
 
 

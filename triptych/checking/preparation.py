@@ -6,31 +6,30 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from triptych.capturing.crashes import Crash
 from triptych.checking import behaviour
-from triptych.checking.lab import Lab
-from triptych.checking.ladder import Ladder
-from triptych.checking.port import Port, PortCrash, Trace
-from triptych.checking.probes import TOLERANCE, Sizes
-from triptych.checking.result import Cause, figure
+from triptych.checking.comparison import Comparison
+from triptych.checking.isolation import ProbeSet
+from triptych.checking.port import Port, Trace
+from triptych.checking.probes import TOLERANCE
+from triptych.checking.result import Cause
+from triptych.checking.spelling import figure
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
-
-# All different, so that mixed-up axes show. A port that has mixed them up may need them equal.
-SIZES = (Sizes(5, 8, 7), Sizes(5, 7, 7), Sizes(7, 7, 7))
 
 
 def first_call(
     port: Port, config: TransformerConfig, seed: int, echo: bool = True
-) -> tuple[Ladder, Trace, InputError | None]:
-    """A ladder of sizes that the port accepts, its first answer, and any failure on the way."""
+) -> tuple[ProbeSet, Trace, InputError | None]:
+    """Probes of sizes that the port accepts, its first answer, and any failure on the way."""
     failure = None
-    for sizes in SIZES:
-        ladder = Ladder(config, sizes, port.constrain, seed=seed)
+    for sizes in port.sizes:
+        probes = ProbeSet(config, sizes, port.constrain, seed=seed)
         try:
-            return ladder, port(ladder.ordinary, echo=echo and failure is None), failure
+            return probes, port(probes.ordinary, echo=echo and failure is None), failure
         except InputError as error:
             failure = failure or error
-            if isinstance(error, PortCrash) and isinstance(error.__cause__, SystemExit | KeyError):
+            if isinstance(error, Crash) and isinstance(error.__cause__, SystemExit | KeyError):
                 break
     assert failure is not None
     raise failure
@@ -38,32 +37,35 @@ def first_call(
 
 @dataclass
 class Preparation:
-    """A lab whose port is steady, takes its rows apart and is not all NaN, as far as can be."""
+    """A comparison whose port is steady, takes its rows apart and is not all NaN, as far as can be."""
 
-    lab: Lab
+    comparison: Comparison
     causes: list[Cause] = field(default_factory=list)
     ruled_out: list[str] = field(default_factory=list)
     comparable: bool = True
 
 
-def prepare(port: Port, ladder: Ladder) -> Preparation:
-    port, unsteady = behaviour.steadied(port, ladder.ordinary)
-    prepared = Preparation(Lab(port, ladder), [unsteady] if unsteady else [])
+def prepare(port: Port, probes: ProbeSet) -> Preparation:
+    port, unsteady = behaviour.steadied(port, probes.ordinary)
+    prepared = Preparation(Comparison(port, probes), [unsteady] if unsteady else [])
     if not unsteady:
         prepared.ruled_out.append("randomness: two calls agree")
-    finite = next(_finite_setups(port, ladder), None)
-    if finite is None or (unsteady and behaviour.unsteadiness(port, ladder.ordinary) > TOLERANCE):
+    finite = next(_finite_setups(port, probes), None)
+    if finite is None or (unsteady and behaviour.unsteadiness(port, probes.ordinary) > TOLERANCE):
         return replace(prepared, comparable=False)
-    port, ladder = finite
-    probe = ladder.ordinary
-    output = port(probe)["output"]
+    port, probes = finite
+    probe = probes.ordinary
+    output = port.output(probe)
 
     softmax, evidence = behaviour.find_softmax(output, probe) or (None, "")
     if softmax:
         does = f"returns {'log-' * softmax.log}probabilities, not logits"
         does += "" if softmax.axis == 2 else f", and normalises them along axis {softmax.axis}"
         fix = "return the logits: cross_entropy takes its own softmax (NLLLoss needs log_softmax)"
-        prepared.causes.append(Cause("softmax-output", does, evidence, fix))
+        for_nll_loss = port.is_model and softmax == (True, 2)
+        prepared.causes.append(
+            Cause("softmax-output", does, evidence, fix, deliberate=for_nll_loss)
+        )
 
     noise, evidence = behaviour.rounding(port, probe, output, softmax)
     if noise:
@@ -85,29 +87,29 @@ def prepare(port: Port, ladder: Ladder) -> Preparation:
             port = replace(port, row_by_row=False)
     else:
         prepared.ruled_out.append("batch mixing: a row does not depend on the others")
-    return replace(prepared, lab=Lab(port, ladder, softmax, noise))
+    return replace(prepared, comparison=Comparison(port, probes, softmax, noise))
 
 
-def _finite_setups(port: Port, ladder: Ladder) -> Iterator[tuple[Port, Ladder]]:
+def _finite_setups(port: Port, probes: ProbeSet) -> Iterator[tuple[Port, ProbeSet]]:
     """A wrong mask can leave a query without a key in every row, and its NaN then spreads."""
 
-    def setups() -> Iterator[tuple[Port, Ladder]]:
-        yield port, ladder
+    def setups() -> Iterator[tuple[Port, ProbeSet]]:
+        yield port, probes
         if "torch" in sys.modules:
             from triptych.checking.torch_modes import WithoutNaN
 
-            yield replace(port, torch_mode=WithoutNaN), ladder
-        configs = [ladder.config]
-        if port.follows_config and ladder.config.num_decoder_layers > 1:
-            configs.append(ladder.config.replace(num_decoder_layers=1))
+            yield replace(port, mode=WithoutNaN), probes
+        configs = [probes.config]
+        if not port.is_model and probes.config.num_decoder_layers > 1:
+            configs.append(probes.config.replace(num_decoder_layers=1))
         for config in configs:
             for layout in ("mixed", "leading"):
-                yield port, Ladder(config, ladder.sizes, port.constrain, layout, ladder.seed)
+                yield port, ProbeSet(config, probes.sizes, port.constrain, layout, probes.seed)
 
-    for other_port, other_ladder in setups():
+    for other_port, other_probes in setups():
         try:
-            output = other_port(other_ladder.ordinary)["output"]
+            output = other_port.output(other_probes.ordinary)
         except InputError:
             continue
-        if np.isfinite(output[other_ladder.ordinary.defined]).all(axis=1).sum() > 3:
-            yield other_port, other_ladder
+        if np.isfinite(output[other_probes.ordinary.defined]).all(axis=1).sum() > 3:
+            yield other_port, other_probes

@@ -6,13 +6,16 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from triptych.checking.knobs import is_gain
+from triptych.checking.sites import is_gain, token_table
 from triptych.running.agreement import TOLERANCES
 from triptych.running.batches import Ids, Padding
 from triptych_specs.config import Stack, TransformerConfig
-from triptych_specs.weights import Weights
+from triptych_specs.shapes import weight_shapes
+from triptych_specs.weights import Weight, Weights, init_weights
 
 TOLERANCE = TOLERANCES["float32"].output
+# A probe holds so many rows of a vocabulary. They repeat for a larger one, and so do the logits.
+VOCABULARY_ROWS = 131
 
 Tokens = dict[Stack, Ids]
 
@@ -33,6 +36,11 @@ class Probe:
     tolerance: float = TOLERANCE
     optional: bool = False  # a port may refuse it
     whole: bool = True  # every sublayer is at work
+    long: bool = False
+
+    @property
+    def length(self) -> int:
+        return max(ids.shape[1] for ids in self.ids.values())
 
     def padding(self, stack: Stack) -> Padding:
         return self.ids[stack] == self.config.pad_id(stack)
@@ -48,6 +56,44 @@ class Probe:
         if not self.config.has_encoder:
             return self.real
         return self.real & ~self.padding("encoder").all(axis=1, keepdims=True)
+
+
+def random_weights(config: TransformerConfig, seed: int) -> Weights:
+    sizes = {
+        f"{side}_vocab_size": min(size, VOCABULARY_ROWS)
+        for side, size in (("src", config.src_vocab_size), ("tgt", config.tgt_vocab_size))
+        if size
+    }
+    weights = init_weights(config.replace(**sizes, src_pad_id=None, tgt_pad_id=None), seed)
+    # Unscaled scores of wide heads would be so large that rounding decided the softmax.
+    scale = config.attention_scale or (config.positions == "relative")
+    if scale * config.d_head**0.5 > 1:
+        for name in (name for name in weights if name.endswith("query.weight")):
+            weights[name] /= scale * config.d_head**0.5
+    return weights
+
+
+def full_size(config: TransformerConfig, weights: Weights) -> Weights:
+    """A copy of a probe's weights, with the whole vocabulary."""
+    return {name: repeated(weights[name], shape) for name, shape in weight_shapes(config).items()}
+
+
+def repeated(array: Weight, shape: tuple[int, ...]) -> Weight:
+    """A copy that repeats the array along any axis on which it is too short."""
+    more = [(0, full - size) for size, full in zip(array.shape, shape, strict=True)]
+    return np.pad(array, more, "wrap") if array.shape != shape else np.array(array, order="C")
+
+
+def with_tokens(probe: Probe, stack: Stack, ids: Ids, rows: Float[np.ndarray, "..."]) -> Weights:
+    """The probe's weights, with other embeddings for these ids."""
+    name = token_table(probe.config, stack)
+    table = probe.weights[name].copy()
+    table[ids % len(table)] = rows
+    return probe.weights | {name: table}
+
+
+def token_rows(probe: Probe, stack: Stack, ids: Ids) -> Float[np.ndarray, "*ids d_model"]:
+    return probe.weights[token_table(probe.config, stack)].take(ids, axis=0, mode="wrap")
 
 
 def neutral(name: str, like: Float[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:

@@ -1,6 +1,6 @@
 """What a check found."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from triptych.checking.spelling import figure, keywords, set_options
 from triptych.output.display import Displayable
 from triptych.output.terminal import printable, table
 from triptych_specs.config import TransformerConfig
@@ -21,64 +22,73 @@ CauseId = Literal[
     "cross-attention-source",
     "embedding-scale",
     "final-norm",
+    "fixed-length",
     "future-mask",
+    "gate",
+    "grouped-queries",
     "head-split",
     "layer-norm-eps",
     "layer-norm-variance",
+    "logit-scale",
     "low-precision",
     "masked-row-nan",
     "missing-bias",
     "nondeterministic",
+    "norm-kind",
     "norm-order",
     "padding-mask",
     "positions",
+    "qk-norm",
+    "relative-bias",
     "residual",
+    "rotary",
+    "routing",
+    "segments",
     "shared-layers",
+    "soft-cap",
     "softmax-axis",
     "softmax-output",
     "swapped-weights",
     "transposed-weight",
     "unused-weight",
+    "window",
 ]
 
-
-def figure(value: float, digits: int = 2) -> str:
-    """3e-7, not 3e-07."""
-    if value == float("inf"):
-        return "NaN or infinity"
-    return f"{value:.{digits}g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
-
-
-def set_options(settings: Mapping[str, Any]) -> str:
-    written = {k: figure(v, 7) if isinstance(v, float) else str(v) for k, v in settings.items()}
-    return " ".join(f"--set {key}={value.lower()}" for key, value in written.items())
-
-
-def keywords(settings: Mapping[str, Any]) -> str:
-    written = {k: figure(v, 7) if isinstance(v, float) else repr(v) for k, v in settings.items()}
-    return ", ".join(f"{key}={value}" for key, value in written.items())
+NO_FIX = "none needed"
+_FEW_SETTINGS = 3  # more would bury a model's verdict
 
 
 @dataclass(frozen=True)
 class Cause:
-    """One difference between the port and the config. It is a choice if `settings` express it."""
+    """One difference from the config: a choice or a mistake."""
 
     id: CauseId
     summary: str  # completes "the port ..."
     evidence: str
     fix: str
-    size: float | None = None  # the error that it alone causes on a usual batch
+    size: float | None = None  # the error that it alone causes on right-padded rows
     where: tuple[str, ...] = ()  # trace or weight names
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # the config fields that say the same
+    deliberate: bool = False  # a model's own design, which no config field expresses
 
     @property
     def kind(self) -> str:
-        return "choice" if self.settings else "mistake"
+        return "choice" if self.settings or self.deliberate else "mistake"
+
+
+@dataclass(frozen=True)
+class Guess:
+    """A difference that fits a part of the evidence, and could not be confirmed."""
+
+    id: CauseId
+    summary: str
+    evidence: str
+    where: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Unexplained:
-    error: float  # on ordinary weights, with every cause that was found allowed for
+    error: float  # with every cause that was found allowed for
     where: tuple[str, ...]  # the probes that still differ
     ruled_out: tuple[str, ...]
 
@@ -98,35 +108,49 @@ class Diagnosis(Displayable):
     notes: tuple[str, ...] = ()
     pairing: dict[str, str] | None = None  # our weight's name: their tensor
     parameters: ParameterCount | None = None  # theirs
+    guesses: tuple[Guess, ...] = ()
+    longest: int = 0  # the tokens in the longest row that was compared
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The config fields that express the port's choices."""
+        """The config fields that express the choices."""
         return {key: value for cause in self.causes for key, value in cause.settings.items()}
 
     @property
     def verdict(self) -> str:
+        who = self._who.capitalize()
         mistakes = sum(cause.kind == "mistake" for cause in self.causes)
-        if self.causes and not mistakes and not self.unexplained:
-            lead = "The port is" if self.ok else "The port differs from the config, but it is"
-            spell = set_options if self.pairing is None else keywords
-            return f"{lead} a correct Transformer, with {spell(self.settings)}"
+        choices = len(self.causes) - mistakes
+        if choices and not mistakes and not self.unexplained:
+            if self.ok:
+                few = 0 < len(self.settings) <= _FEW_SETTINGS
+                what = self._spelled(self.settings) if few else _counted(choices, "choice")
+                return f"{who} is a correct Transformer, with {what}"
+            unmeant = {k: v for c in self.causes if c.fix != NO_FIX for k, v in c.settings.items()}
+            meant = "the config" if self.pairing is None else "what it is meant to be"
+            what = self._spelled(unmeant) or _counted(choices, "choice")
+            return f"{who} differs from {meant}, but it is a correct Transformer, with {what}"
         if self.ok:
-            return f"The port agrees with the reference, to {figure(self.error)}."
+            return f"{who} agrees with the reference, to {figure(self.error)}."
         if not self.causes and not self.unexplained:
-            return "The port's output agrees with the reference, but one of its steps does not."
-        counts = {"mistake": mistakes, "choice": len(self.causes) - mistakes}
-        found = [f"{n} {kind}{'s' * (n > 1)}" for kind, n in counts.items() if n]
+            return f"{who}'s output agrees with the reference, but one of its steps does not."
+        found = [_counted(n, kind) for kind, n in (("mistake", mistakes), ("choice", choices)) if n]
         found += ["an unexplained difference"] if self.unexplained else []
         listed = " and ".join(filter(None, [", ".join(found[:-1]), found[-1]]))
-        return f"The port differs from the reference: {listed}."
+        return f"{who} differs from the reference: {listed}."
+
+    @property
+    def details(self) -> "Details":
+        """For printing: the config and, for a model, the pairing and the parameter counts."""
+        return Details(self.config, self.pairing, self.parameters)
 
     def to_dict(self) -> dict[str, Any]:
-        result = {
+        return {
             "ok": self.ok,
             "verdict": self.verdict,
             "error": self.error,
             "tolerance": self.tolerance,
+            "longest": self.longest,
             "first_divergence": self.first_divergence,
             "divergence_error": self.divergence_error,
             "causes": [
@@ -135,61 +159,110 @@ class Diagnosis(Displayable):
             ],
             "settings": self.settings,
             "unexplained": self.unexplained and asdict(self.unexplained),
+            "guesses": [asdict(guess) | {"where": list(guess.where)} for guess in self.guesses],
             "notes": list(self.notes),
-            "config": dict(self.config),
+            **self.details.to_dict(),
         }
-        if self.parameters is not None:
-            result |= {"pairing": self.pairing, "parameters": self._counts()}
-        return result
 
     def __rich__(self) -> RenderableType:
-        blocks = [*self._module_tables(), Group(*self._headline()), *self._findings()]
+        blocks = [Group(*self._headline()), *self._mistakes(), *self._doubts(), *self._choices()]
         if self.notes:
             blocks.append(_fields([("note", note) for note in self.notes]))
-        return Group(*(Padding(b, (i > 0, 0, 0, 0), expand=False) for i, b in enumerate(blocks)))
+        return _spaced(blocks)
 
-    def _counts(self) -> dict[str, dict[str, int]]:
-        assert self.parameters is not None
-        counts = {"theirs": self.parameters, "ours": count_parameters(self.config)}
-        return {who: asdict(count) | {"total": count.total} for who, count in counts.items()}
+    @property
+    def _who(self) -> str:
+        return "the port" if self.pairing is None else "your model"
 
-    def _module_tables(self) -> Iterator[RenderableType]:
-        if self.pairing is None:
-            return
-        yield _pairing_table(self.pairing)
-        counts, parts = self._counts(), table("parameters", "yours", "ours")
-        for part, theirs in counts["theirs"].items():
-            parts.add_row(part, f"{theirs:,}", f"{counts['ours'][part]:,}")
-        yield parts
-        usual = TransformerConfig.model_fields
-        sizes = ("d_model", "num_heads", "d_ff", "num_encoder_layers", "num_decoder_layers")
-        shown = {k: v for k, v in self.config if k in sizes or v != usual[k].default}
-        yield Text("Config: " + keywords(shown))
+    def _spelled(self, settings: dict[str, Any]) -> str:
+        return set_options(settings) if self.pairing is None else keywords(settings)
 
     def _headline(self) -> Iterator[Text]:
         yield Text(self.verdict, "bold green" if self.ok else "bold red")
-        if not self.ok:
-            error, tolerance = figure(self.error), figure(self.tolerance)
-            yield Text(f"Error on ordinary weights: {error} (tolerance {tolerance}).")
+        error, tolerance = figure(self.error), figure(self.tolerance)
+        yield Text(f"On random weights, the error is {error} (tolerance {tolerance}).")
+        if self.longest:
+            yield Text(f"Inputs had a length of up to {self.longest:,} tokens.")
         if self.first_divergence not in (None, "output") and self.divergence_error is not None:
             error = figure(self.divergence_error)
             yield Text(f"First step that differs: {self.first_divergence} (error {error}).")
 
-    def _findings(self) -> Iterator[RenderableType]:
-        for cause in self.causes:
-            style = "bold yellow" if cause.settings else "bold red"
-            title = Text.assemble((cause.id, style), f" ({cause.kind}): ")
-            title.append(printable(f"the port {cause.summary}."))
-            size = "" if cause.size is None else f"{figure(cause.size)} alone, on a usual batch"
-            rows = [("evidence", cause.evidence), ("size", size), ("fix", cause.fix)]
-            yield Group(title, Padding(_fields(rows), (0, 0, 0, 2), expand=False))
-        if self.unexplained:
-            rest = self.unexplained
-            title = Text.assemble(("unexplained", "bold red"), ": no known cause reproduces it.")
-            rows = [("size", f"{figure(rest.error)} on ordinary weights")]
+    def _mistakes(self) -> Iterator[RenderableType]:
+        for cause in (cause for cause in self.causes if cause.kind == "mistake"):
+            rows = [("evidence", cause.evidence), ("size", _size(cause)), ("fix", cause.fix)]
+            yield _entry(cause.id, f" (mistake): {self._who} {cause.summary}.", rows)
+
+    def _doubts(self) -> Iterator[RenderableType]:
+        if rest := self.unexplained:
+            rows = [("size", f"an error of {figure(rest.error)} remains")]
             rows += [("differs on", where) for where in rest.where]
             rows += [("ruled out", what) for what in rest.ruled_out]
+            yield _entry("unexplained", ": no known cause reproduces it.", rows)
+        for guess in self.guesses:
+            title = f" (unconfirmed): perhaps {self._who} {guess.summary}."
+            yield _entry("guess", title, [("evidence", guess.evidence)], "bold")
+
+    def _choices(self) -> Iterator[RenderableType]:
+        rows = []
+        for cause in (cause for cause in self.causes if cause.kind == "choice"):
+            if cause.fix != NO_FIX:
+                rows.append((cause.id, f"{cause.summary}: {cause.fix}"))
+            else:
+                spelled = self._spelled(cause.settings)
+                rows.append((cause.id, cause.summary + f" ({spelled})" * bool(spelled)))
+        if rows:
+            title = Text.assemble(("choices", "bold yellow"), f": {self._who}")
             yield Group(title, Padding(_fields(rows), (0, 0, 0, 2), expand=False))
+
+
+@dataclass(frozen=True, repr=False)
+class Details(Displayable):
+    config: TransformerConfig
+    pairing: dict[str, str] | None
+    parameters: ParameterCount | None
+
+    def to_dict(self) -> dict[str, Any]:
+        result: dict[str, Any] = {"config": dict(self.config)}
+        if self.parameters is None:
+            return result
+        counts = {"theirs": self.parameters, "ours": count_parameters(self.config)}
+        parts = {who: asdict(count) | {"total": count.total} for who, count in counts.items()}
+        return result | {"pairing": self.pairing, "parameters": parts}
+
+    def __rich__(self) -> RenderableType:
+        usual = TransformerConfig.model_fields
+        sizes = ("d_model", "num_heads", "d_ff", "num_encoder_layers", "num_decoder_layers")
+        shown = {k: v for k, v in self.config if k in sizes or v != usual[k].default}
+        blocks: list[RenderableType] = [Text("Config: " + keywords(shown))]
+        if self.pairing is not None:
+            counts, parts = self.to_dict()["parameters"], table("parameters", "yours", "ours")
+            for part, theirs in counts["theirs"].items():
+                parts.add_row(part, f"{theirs:,}", f"{counts['ours'][part]:,}")
+            blocks += [parts, _pairing_table(self.pairing)]
+        return _spaced(blocks)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count > 1)}"
+
+
+def _size(cause: Cause) -> str:
+    if cause.size is None:
+        return ""
+    if cause.size == 0:
+        return "it does not show on ordinary, right-padded rows"
+    if cause.size == float("inf"):
+        return "it makes the output NaN on ordinary, right-padded rows"
+    return f"on its own, it causes an error of {figure(cause.size)}"
+
+
+def _spaced(blocks: list[RenderableType]) -> Group:
+    return Group(*(Padding(b, (i > 0, 0, 0, 0), expand=False) for i, b in enumerate(blocks)))
+
+
+def _entry(name: str, title: str, rows: list[tuple[str, str]], style: str = "bold red") -> Group:
+    heading = Text.assemble((name, style), printable(title))
+    return Group(heading, Padding(_fields(rows), (0, 0, 0, 2), expand=False))
 
 
 def _fields(rows: list[tuple[str, str]]) -> Table:

@@ -5,42 +5,39 @@ from dataclasses import replace
 
 import numpy as np
 
-from triptych.checking.knobs import Variant
+from triptych.checking.forward import Impossible, Run
+from triptych.checking.knobs.knob import Variant
 from triptych.checking.probes import Probe
-from triptych.checking.variant import Impossible, Run
 from triptych.running.agreement import relative_error
 from triptych.running.batches import random_batch
 from triptych_specs.config import Stack, TransformerConfig
-from triptych_specs.weights import Weights, init_weights
+from triptych_specs.weights import Weights
 
 ROWS, LENGTH = 4, 8
 
 
-def right_padded(config: TransformerConfig, weights: Weights) -> Probe:
-    length = min(LENGTH, config.max_len)
-    arguments = random_batch(config, ROWS, length, length).arguments
-    sides: dict[Stack, str] = {"encoder": "src", "decoder": "tgt"}
-    ids = {stack: arguments[sides[stack]] for stack in config.stacks}
-    return Probe("right-padded rows", config, weights, ids)
+class UsualBatch:
+    """Four short, right-padded rows."""
 
+    def __init__(self, config: TransformerConfig, weights: Weights) -> None:
+        length = min(LENGTH, config.max_len)
+        arguments = random_batch(config, ROWS, length, length).arguments
+        sides: dict[Stack, str] = {"encoder": "src", "decoder": "tgt"}
+        ids = {stack: arguments[sides[stack]] for stack in config.stacks}
+        self.probe = Probe("right-padded rows", config, weights, ids)
+        self.output = Run({}, self.probe, np.float64).output()
 
-def size_of(config: TransformerConfig, weights: Weights, difference: Variant) -> float | None:
-    probe = right_padded(config, weights)
-    try:
-        return _distance(Run(config, difference, probe, np.float64), probe)
-    except Impossible:
-        return None
+    def error_of(self, output: np.ndarray) -> float:
+        return relative_error(output[self.probe.real], self.output[self.probe.real])
 
+    def size(self, difference: Variant) -> float | None:
+        try:
+            return self.error_of(Run(difference, self.probe, np.float64).output())
+        except Impossible:
+            return None
 
-def size_of_stale(
-    config: TransformerConfig, weights: Weights, names: Iterable[str], seed: int
-) -> float:
-    """Tensors that were never loaded hold some other random start."""
-    probe, other = right_padded(config, weights), init_weights(config, seed + 1)
-    stale = replace(probe, weights=weights | {name: other[name] for name in names})
-    return _distance(Run(config, {}, stale, np.float64), probe)
-
-
-def _distance(run: Run, probe: Probe) -> float:
-    reference = Run(probe.config, {}, probe, np.float64).output()
-    return relative_error(run.output()[probe.real], reference[probe.real])
+    def size_of_stale(self, names: Iterable[str]) -> float:
+        """Tensors that were never loaded hold some other random start."""
+        random, weights = np.random.default_rng(0), self.probe.weights
+        stale = {n: random.permutation(weights[n].ravel()).reshape(weights[n].shape) for n in names}
+        return self.error_of(Run({}, replace(self.probe, weights=weights | stale)).output())

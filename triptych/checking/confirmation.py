@@ -1,0 +1,65 @@
+"""Telling a cause from a guess, while some other difference is still unexplained.
+
+An unknown fault can mimic a known one on a probe that is too simple to tell them apart: with
+neutral norms, a gain of 1 + w looks like doubled logits.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from triptych.checking.comparison import Comparison
+from triptych.checking.isolation import ProbeSet
+from triptych.checking.knobs import without
+from triptych.checking.knobs.knob import Variant
+from triptych.checking.probes import Probe
+from triptych.checking.search import Search
+
+
+class Confirmation:
+    def __init__(
+        self, search: Search, variant: Variant, matched: Sequence[Probe], failed: Sequence[Probe]
+    ) -> None:
+        self.search, self.comparison = search, search.comparison
+        self.variant, self.matched = variant, matched
+        self.open_parts = {probe.focus[0] for probe in failed if not probe.whole}
+
+    def doubt(self, difference: Variant) -> str | None:
+        """Why the difference is only a guess, or None if it is confirmed."""
+        rest = without(self.variant, difference)
+        witnesses = [
+            probe
+            for probe in self.matched
+            if probe.focus[0] not in self.open_parts and not self.comparison.matches(rest, probe)
+        ]
+        if not witnesses:
+            return "it shows only in a part that still differs in some other way"
+        twin = self._twins.get(witnesses[-1].label)
+        if (
+            not twin
+            or not self._redrawn.usable(twin)
+            or not self._redrawn.confirms(self.variant, twin)
+        ):
+            return "it does not hold with other random weights"
+        causes = {knob.cause for knob, _ in difference}
+        for rival in self.search.alternatives(rest, witnesses[-1]):
+            others = {key[0].cause for key, value in rival.items() if rest.get(key, rival) != value}
+            if causes.isdisjoint(others) and _is_as_good(self.comparison, rival, self.matched):
+                return "another cause fits the same probes"
+        return None
+
+    @cached_property
+    def _redrawn(self) -> Comparison:
+        old, probes = self.comparison, self.comparison.probes
+        fresh = ProbeSet(old.config, probes.sizes, probes.constrain, probes.layout, probes.seed + 1)
+        return Comparison(old.port, fresh, old.softmax, old.noise)
+
+    @cached_property
+    def _twins(self) -> dict[str, Probe]:
+        """The same probes, on other weights and tokens."""
+        probes = self._redrawn.probes
+        every = [*probes.isolating(self.variant), *probes.whole(self.variant, other_pad_ids=True)]
+        return {probe.label: probe for probe in (*every, probes.faint_gains())}
+
+
+def _is_as_good(comparison: Comparison, rival: Variant, matched: Sequence[Probe]) -> bool:
+    return all(comparison.matches(rival, probe) for probe in matched)
