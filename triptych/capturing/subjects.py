@@ -126,12 +126,17 @@ class TorchModule(Subject):
     def eval(self) -> None:
         self.model.eval()
 
-    def _copied(self) -> Any:
+    def copy_with(self, copies: dict[int, Any]) -> Self:
+        """`copies` is deepcopy's memo: it may name replacements, and receives every copy."""
+        return type(self)(self._copied(copies), self.framework)
+
+    def _copied(self, copies: dict[int, Any] | None = None) -> Any:
         import torch
 
         # Tutorials keep their last attention weights, whose graph deepcopy refuses.
         kept = [item.value for item in self.contents() if isinstance(item.value, torch.Tensor)]
-        memo = {id(tensor): tensor.detach() for tensor in kept if not tensor.is_leaf}
+        memo = {} if copies is None else copies
+        memo |= {id(tensor): tensor.detach() for tensor in kept if not tensor.is_leaf}
         try:
             with torch.inference_mode(False):
                 return copy.deepcopy(self.model, memo)

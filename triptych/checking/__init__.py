@@ -6,5 +6,6 @@ needs no reference, `diagnosis` runs it all, and `modules` makes a port of a mod
 """
 
 from triptych.checking.functions import assert_matches, check
+from triptych.checking.modules import check_module
 
 __all__ = ["assert_matches", "check", "check_module"]

@@ -18,6 +18,25 @@ ROUNDING = 1e-12  # of float64, in which sizes are measured
 _ALWAYS_PLACED = (masks.PADDING, masks.FUTURE, masks.PAD_ID)
 
 
+def witness(comparison: Comparison, matched: Sequence[Probe], rest: Variant) -> Probe:
+    """The probe that shows best that `rest` is not enough."""
+
+    def clarity(probe: Probe) -> float:
+        return min(comparison.fit(rest, probe).error, 1e3) / comparison.tolerance(probe)
+
+    ordinary = comparison.probes.ordinary
+    return ordinary if ordinary in matched and clarity(ordinary) > 10 else max(matched, key=clarity)
+
+
+def evidence(comparison: Comparison, variant: Variant, rest: Variant, probe: Probe) -> str:
+    with_it, without_it = (figure(comparison.error(x, probe)) for x in (variant, rest))
+    others = " and the other causes" if probe.whole and variant.items() & rest.items() else ""
+    return (
+        f"with this{others}, the reference matches {comparison.port.name} to {with_it} on "
+        f"{probe.label}; without it, the error is {without_it}"
+    )
+
+
 class Explanation:
     """One cause for each difference, with the probe that shows it best."""
 
@@ -34,9 +53,11 @@ class Explanation:
         causes, guesses = [], []
         for difference in self.differences:
             cause = self._cause(difference)
-            if doubt := confirmation and confirmation.doubt(difference.values):
-                evidence = f"{cause.evidence}. But {doubt}"
-                guesses.append(Guess(cause.id, cause.summary, evidence, cause.where))
+            if doubt := confirmation and confirmation.doubt(
+                without(self.variant, difference.values)
+            ):
+                seen = f"{cause.evidence}. But {doubt}"
+                guesses.append(Guess(cause.id, cause.summary, seen, cause.where))
             else:
                 causes.append(cause)
         return causes, guesses
@@ -52,46 +73,23 @@ class Explanation:
         does = " and ".join(words.does for words in said)
         if not difference.settings or difference.knob in (*tensors.ON_TENSORS, masks.WINDOW):
             does += self._place(difference.knob, first, where)
-        witness, size = self._witness(difference), self.usual.size(difference.values)
+        rest, size = without(self.variant, difference.values), self.usual.size(difference.values)
+        probe = witness(self.comparison, self.matched, rest)
         is_harmless = said[0].cause == "padding-mask" and self._needs_early_padding(
             difference, size
         )
         if is_harmless:
             does, size = f"{does}, which matters only if padding comes before a real token", 0.0
-        elif witness.length > self.usual.probe.length and size is not None and size < TOLERANCE:
-            size = self.comparison.error(without(self.variant, difference.values), witness)
+        elif probe.length > self.usual.probe.length and size is not None and size < TOLERANCE:
+            size = self.comparison.error(rest, probe)
         by_design = all(
             knob.deliberate(value) and knob.field not in self.port.meant
             for knob, value in difference.named
         )
         deliberate = self.port.is_model and not difference.settings and (by_design or is_harmless)
-        evidence = self._evidence(difference, witness)
+        seen = evidence(self.comparison, self.variant, rest, probe)
         places = tuple(map(str, where))
-        return Cause(
-            said[0].cause, does, evidence, fix, size, places, difference.settings, deliberate
-        )
-
-    def _witness(self, difference: Difference) -> Probe:
-        comparison, rest = self.comparison, without(self.variant, difference.values)
-
-        def clarity(probe: Probe) -> float:
-            return min(comparison.fit(rest, probe).error, 1e3) / comparison.tolerance(probe)
-
-        ordinary = comparison.probes.ordinary
-        if ordinary in self.matched and clarity(ordinary) > 10:
-            return ordinary
-        return max(self.matched, key=clarity)
-
-    def _evidence(self, difference: Difference, witness: Probe) -> str:
-        with_it, without_it = (
-            figure(self.comparison.error(variant, witness))
-            for variant in (self.variant, without(self.variant, difference.values))
-        )
-        others = " and the other causes" if witness.whole and len(self.differences) > 1 else ""
-        return (
-            f"with this{others}, the reference matches {self.port.name} to {with_it} on "
-            f"{witness.label}; without it, the error is {without_it}"
-        )
+        return Cause(said[0].cause, does, seen, fix, size, places, difference.settings, deliberate)
 
     def _needs_early_padding(self, difference: Difference, size: float | None) -> bool:
         """Whether a difference in a padding mask leaves right-padded rows as they are."""

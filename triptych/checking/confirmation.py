@@ -9,7 +9,6 @@ from functools import cached_property
 
 from triptych.checking.comparison import Comparison
 from triptych.checking.isolation import ProbeSet
-from triptych.checking.knobs import without
 from triptych.checking.knobs.knob import Variant
 from triptych.checking.probes import Probe
 from triptych.checking.search import Search
@@ -23,9 +22,8 @@ class Confirmation:
         self.variant, self.matched = variant, matched
         self.open_parts = {probe.focus[0] for probe in failed if not probe.whole}
 
-    def doubt(self, difference: Variant) -> str | None:
-        """Why the difference is only a guess, or None if it is confirmed."""
-        rest = without(self.variant, difference)
+    def doubt(self, rest: Variant) -> str | None:
+        """Why what the variant has beyond `rest` is only a guess, or None if it is confirmed."""
         witnesses = [
             probe
             for probe in self.matched
@@ -40,10 +38,10 @@ class Confirmation:
             or not self._redrawn.confirms(self.variant, twin)
         ):
             return "it does not hold with other random weights"
-        causes = {knob.cause for knob, _ in difference}
+        causes = _causes_between(self.variant, rest)
         for rival in self.search.alternatives(rest, witnesses[-1]):
-            others = {key[0].cause for key, value in rival.items() if rest.get(key, rival) != value}
-            if causes.isdisjoint(others) and _is_as_good(self.comparison, rival, self.matched):
+            is_other = causes.isdisjoint(_causes_between(rival, rest))
+            if is_other and all(self.comparison.matches(rival, probe) for probe in self.matched):
                 return "another cause fits the same probes"
         return None
 
@@ -61,5 +59,5 @@ class Confirmation:
         return {probe.label: probe for probe in (*every, probes.faint_gains())}
 
 
-def _is_as_good(comparison: Comparison, rival: Variant, matched: Sequence[Probe]) -> bool:
-    return all(comparison.matches(rival, probe) for probe in matched)
+def _causes_between(one: Variant, other: Variant) -> set[str]:
+    return {knob.cause for (knob, _), _ in one.items() ^ other.items()}

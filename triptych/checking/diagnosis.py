@@ -1,7 +1,8 @@
 """A check from start to finish: does the port agree, where does it first differ, and why."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from triptych.checking.confirmation import Confirmation
 from triptych.checking.divergence import first_divergence, magnified_divergence
 from triptych.checking.forward import Run
 from triptych.checking.knobs import changed
-from triptych.checking.knobs.knob import Variant
+from triptych.checking.knobs.knob import Key, Variant
 from triptych.checking.length import LongRow, LongSearch, first_wrong_position, long_row
 from triptych.checking.nans import nan_cause, nan_probes
 from triptych.checking.port import Port
@@ -33,10 +34,34 @@ MOST_SCANNED = 130  # tensors, each of which costs a call of the port
 
 @dataclass(frozen=True)
 class Findings:
+    """A diagnosis, and what it rests on."""
+
     result: Diagnosis
+    comparison: Comparison
     variant: Variant = field(default_factory=dict)  # that reproduces the port, as far as any does
-    left: float = 0.0  # the error on the ordinary probe, with the variant allowed for
+    matched: Sequence[Probe] = ()
+    confirmation: Confirmation | None = None  # while something is unexplained
     wrong_from: int | None = None  # the position from which only the long row is unexplained
+
+    @cached_property
+    def usual(self) -> UsualBatch:
+        return UsualBatch(self.comparison.config, self.comparison.probes.weights)
+
+    @property
+    def read(self) -> frozenset[Key]:
+        return self.comparison.fit(self.variant, self.comparison.probes.ordinary).read
+
+    @property
+    def left(self) -> float:
+        """The error on the ordinary probe, with the variant allowed for."""
+        return self.comparison.error(self.variant, self.comparison.probes.ordinary)
+
+    def is_needed(self, undone: Variant) -> bool:
+        """Whether the probes show beyond doubt that the port does not have these other values."""
+        rest = {**self.variant, **undone}
+        if self.confirmation:
+            return self.confirmation.doubt(rest) is None
+        return not all(self.comparison.matches(rest, probe) for probe in self.matched)
 
 
 def diagnose(
@@ -86,7 +111,8 @@ class _Investigation:
             rest = Unexplained(self.result.error, ("random weights",), (*self.prepared.ruled_out,))
             note = "Its output is NaN or random on every input, so nothing more could be compared."
             causes = tuple(self.causes)
-            return Findings(replace(self.result, causes=causes, unexplained=rest, notes=(note,)))
+            result = replace(self.result, causes=causes, unexplained=rest, notes=(note,))
+            return Findings(result, self.comparison)
         variant = self._on_short_rows(start)
         comparison, complete = self.comparison, self.comparison.explains(variant)
         probes = comparison.whole(variant) if complete else comparison.every_probe(variant)
@@ -99,8 +125,8 @@ class _Investigation:
 
     def _on_short_rows(self, start: Variant) -> Variant:
         comparison = self.comparison
-        if not start and comparison.explains({}):
-            return {}
+        if comparison.explains(start):
+            return start
         self.progress(f"Running {comparison.port.name} with one part switched on at a time")
         measured = {**measuring.logit_cap(comparison), **measuring.gain_offset(comparison)}
         windows = [*measuring.windows(comparison, comparison.probes.medium())]
@@ -130,11 +156,12 @@ class _Investigation:
         comparison, causes, guesses = self.comparison, self.causes, []
         left = comparison.error(variant, comparison.probes.ordinary)
         nan, stray_nan = nan_cause(self.raw, comparison, variant)
+        confirmation = None
+        if not complete:
+            confirmation = Confirmation(Search(comparison, self.progress), variant, matched, failed)
         if variant or causes or not complete:
             self.progress("Measuring each cause")
             usual = UsualBatch(comparison.config, comparison.probes.weights)
-            search = None if complete else Search(comparison, self.progress)
-            confirmation = search and Confirmation(search, variant, matched, failed)
             explained, guesses = Explanation(comparison, variant, matched, usual).causes(
                 confirmation
             )
@@ -170,7 +197,7 @@ class _Investigation:
             longest=longest,
             notes=tuple(self._notes(variant, longest, complete)),
         )
-        return Findings(result, variant, left, wrong_from)
+        return Findings(result, comparison, variant, matched, confirmation, wrong_from)
 
     def _sized(self, cause: Cause, usual: UsualBatch, left: float | None) -> Cause:
         """A cause that was found from behaviour, with its size."""

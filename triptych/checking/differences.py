@@ -30,7 +30,7 @@ class Difference:
 
 
 def differences(comparison: Comparison, variant: Variant) -> list[Difference]:
-    config, own = comparison.config, _own_values(comparison, variant)
+    own = _own_values(comparison, variant)
     implied = {key: value for key, value in own.items() if key[0].implied(own, key[1], value)}
     named = groups({key: value for key, value in own.items() if key not in implied})
     left = dict(sorted(named.items(), key=lambda item: KNOBS.index(item[0][0])))

@@ -110,7 +110,7 @@ def _weight_hint(error: BaseException | None, config: TransformerConfig) -> str:
     name = error.args[0] if isinstance(error, KeyError) and error.args else None
     if not isinstance(name, str) or name in weight_shapes(config):
         return ""
-    for field, value in _MORE_WEIGHTS.items():
-        if name in weight_shapes(config.replace(**{field: value})):
-            return f" (that weight exists with --set {field}={str(value).lower()})"
+    for option, value in _MORE_WEIGHTS.items():
+        if name in weight_shapes(config.replace(**{option: value})):
+            return f" (that weight exists with --set {option}={str(value).lower()})"
     return did_you_mean(name, weight_shapes(config))

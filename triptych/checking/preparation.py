@@ -37,7 +37,7 @@ def first_call(
 
 @dataclass
 class Preparation:
-    """A comparison whose port is steady, takes its rows apart and is not all NaN, as far as can be."""
+    """A port that is steady, takes its rows apart and is not all NaN, as far as can be."""
 
     comparison: Comparison
     causes: list[Cause] = field(default_factory=list)

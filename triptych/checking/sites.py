@@ -105,7 +105,7 @@ def token_table(config: TransformerConfig, stack: Stack) -> Site:
 
 
 def relative_table(stack: Stack) -> Site:
-    return STACKS[stack] + ".layers.0.self_attention.relative_bias.weight"
+    return STACKS[stack] + ".layers.0.self_attention.kernel.relative_bias.weight"
 
 
 def is_gain(name: str) -> bool:

@@ -235,7 +235,7 @@ class _TensorChanges:
 
     def between_tables(self) -> Iterator[Change]:
         encoder, decoder = sites.STACKS.values()
-        bias = ".layers.0.self_attention.relative_bias"
+        bias = ".layers.0.self_attention.kernel.relative_bias"
         for part in (".embedding.tokens", ".embedding.positions", ".embedding.norm", ".norm", bias):
             yield from self.exchanges([(encoder + part, decoder + part)])
         if "output.weight" in self.shapes:

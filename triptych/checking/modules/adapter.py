@@ -1,118 +1,189 @@
 """A built model as a port: our weights go into its tensors, and then it is called."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from triptych.checking.knobs import Variant, layer_sites
-from triptych.checking.modules.inventory import Call, Subject
-from triptych.checking.modules.slots import Slot, fill
-from triptych.checking.port import Port, as_numpy
-from triptych.checking.probes import is_blank, neutral
+from triptych.checking import sites
+from triptych.checking.knobs import attention, tensors, wiring
+from triptych.checking.knobs.knob import Key, Variant
+from triptych.checking.modules.calling import BOTH, Caller
+from triptych.checking.modules.placement import Piece, Placement, size
+from triptych.checking.port import SIZES, Port, as_numpy
+from triptych.checking.probes import is_blank, neutral, repeated
+from triptych.checking.sites import Site
 from triptych.running.batches import Ids
-from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount, part_of
-from triptych_specs.errors import InputError
 from triptych_specs.shapes import weight_shapes
-from triptych_specs.weights import Weights
-
-
-def output_of(result: Any) -> Any:
-    """The logits or states, out of a tuple such as (logits, loss) or a Hugging Face output."""
-    if isinstance(result, Mapping):
-        for key in ("output", "logits", "last_hidden_state"):
-            if key in result:
-                return result[key]
-        raise InputError("`call` must return the logits or states, not a dict")
-    if isinstance(result, tuple | list):
-        return next((item for item in result if len(getattr(item, "shape", ())) == 3), result)
-    return result
+from triptych_specs.weights import Weight, Weights
 
 
 @dataclass(frozen=True)
 class Adapter:
-    subject: Subject
-    call: Call
-    sides: tuple[Stack, ...]  # the arguments through which a single stack takes its ids
+    caller: Caller
     config: TransformerConfig
-    slots: dict[str, Slot] = field(default_factory=dict)
-    for_inference: bool = False
+    placements: dict[str, Placement]
+    meant: frozenset[str] = frozenset()
+    shared_by_heads: tuple[Site, ...] = ()
+    # What each tensor of theirs holds now. All the adapters of a model share this.
+    written: dict[str, dict[Piece, Weight]] = field(default_factory=dict, compare=False)
 
     @property
     def port(self) -> Port:
-        return Port(self.forward, follows_config=False, constrain=self.constrain)
+        caller = self.caller
+        return Port(
+            self.forward,
+            is_model=True,
+            meant=self.meant,
+            constrain=self.constrain,
+            sizes=(caller.sizes,) if caller.fixed_length else SIZES,
+            ways_to_stop_dropout=caller.model.ways_to_stop_dropout,
+        )
 
-    @property
+    @cached_property
+    def paired(self) -> dict[str, Placement]:
+        """The placements of the weights that the config has, in its order."""
+        return {n: self.placements[n] for n in weight_shapes(self.config) if n in self.placements}
+
+    @cached_property
     def aliases(self) -> dict[str, str]:
         """Our weights that share a tensor of theirs with an earlier one, and that one's name."""
-        first: dict[Slot, str] = {}
-        names = [name for name in weight_shapes(self.config) if name in self.slots]
-        owners = {name: first.setdefault(self.slots[name], name) for name in names}
+        first: dict[Placement, str] = {}
+        owners = {name: first.setdefault(place, name) for name, place in self.paired.items()}
         return {name: owner for name, owner in owners.items() if name != owner}
+
+    @cached_property
+    def tied(self) -> dict[str, str]:
+        """The aliases that are no fault: tables, and one norm that feeds parallel sublayers."""
+
+        def is_parallel_norm(name: Site, owner: Site) -> bool:
+            is_near = (name.stack, name.layer) == (owner.stack, owner.layer)
+            return self.config.parallel_sublayers and is_near and "norm." in name
+
+        return {
+            name: owner
+            for name, owner in self.aliases.items()
+            if name.endswith(("positions.weight", "embedding.norm.weight", "embedding.norm.bias"))
+            or "relative_bias" in name
+            or is_parallel_norm(Site(name), Site(owner))
+        }
 
     @property
     def headless(self) -> bool:
         """Whether the model returns the decoder's states, so that we add the output layer."""
-        return "output.weight" in weight_shapes(self.config) and "output.weight" not in self.slots
+        return self.config.has_decoder and "output.weight" not in self.placements
 
-    @property
+    @cached_property
     def scalars(self) -> list[str]:
         """The gains and biases of norms that have one number for all the features."""
-        return [name for name, slot in self.slots.items() if "norm." in name and slot[0].size == 1]
+        return [name for name, place in self.paired.items() if "norm." in name and size(place) == 1]
 
     def constrain(self, weights: Weights) -> Weights:
-        """A tensor that the model lacks is neutral. It is no fault to share a table."""
-        held = {*self.slots, "output.weight"}
+        """The nearest weights that the model can hold. A tensor that it lacks is neutral."""
+        held = {*self.placements, "output.weight"}
         weights = {n: w if n in held else neutral(n, w) for n, w in weights.items()}
-        for name in self.scalars:
-            if not is_blank(weights[name]):
-                weights[name] = np.full_like(weights[name], weights[name][0])
-        tables = {name: owner for name, owner in self.aliases.items() if ".embedding." in name}
-        return weights | {name: weights[owner] for name, owner in tables.items()}
+        shared = tuple(
+            f"{site}.{role}." for site in self.shared_by_heads for role in tensors.PROJECTIONS[:3]
+        )
+        heads, d_head = self.config.num_heads, self.config.d_head
+        for name, weight in weights.items():
+            if is_blank(weight):
+                continue
+            if name in self.scalars:
+                weights[name] = np.full_like(weight, weight[0])
+            elif name.startswith(shared) and weight.ndim == 1:
+                weights[name] = np.tile(weight[:d_head], heads)
+            elif name.startswith(shared):
+                weights[name] = np.kron(np.eye(heads, dtype=np.float32), weight[:d_head, :d_head])
+        return weights | {name: weights[owner] for name, owner in self.tied.items()}
 
     def forward(
         self, config: TransformerConfig, weights: Weights, src: Ids | None, tgt: Ids | None
     ) -> Any:
-        aliases = self.aliases
-        self.subject.load(fill({n: s for n, s in self.slots.items() if n not in aliases}, weights))
+        self._load(weights)
         if len(config.stacks) == 1:
             ids = tgt if src is None else src
-            src, tgt = (ids if side in self.sides else None for side in ("encoder", "decoder"))
-        run = self.subject.run_for_inference if self.for_inference else self.subject.run
-        output = output_of(run(self.call, src, tgt))
-        if self.headless:
-            return as_numpy(output, "output") @ weights["output.weight"]
-        return output
+            src, tgt = (ids if side in self.caller.sides else None for side in BOTH)
+        output = self.caller(src, tgt)
+        if not self.headless:
+            return output
+        logits = as_numpy(output, "your model's output") @ weights["output.weight"]
+        return repeated(logits, (*logits.shape[:2], config.vocab_size("decoder")))
+
+    def _load(self, weights: Weights) -> None:
+        wanted: dict[str, dict[Piece, Weight]] = {}
+        spare = {
+            n: np.zeros(1, np.float32)
+            for n in self.placements
+            if n.endswith("bias") and n not in weights
+        }
+        for name, weight in (weights | spare).items():
+            for piece in self.placements.get(name, ()) if name not in self.aliases else ():
+                wanted.setdefault(piece.tensor.path, {})[piece] = weight
+        shares = {
+            piece: (i, len(place))
+            for place in self.placements.values()
+            for i, piece in enumerate(place)
+        }
+        for path, pieces in wanted.items():
+            old = self.written.get(path, {})
+            if old.keys() != pieces.keys() or any(old[x] is not pieces[x] for x in pieces):
+                self.caller.model.rewrite(path, partial(_write, pieces, shares))
+                self.written[path] = pieces
 
     def visible_differences(self) -> Variant:
         """What the pairing shows with no experiment: repeated modules, and norms that one lacks."""
-        aliases = {name: owner for name, owner in self.aliases.items() if ".embedding." not in name}
-        variant: dict[tuple[str, str], Any] = {}
-        for stack in self.config.stacks:
-            for first, layer in itertools.combinations(layer_sites(self.config, stack), 2):
-                own = [name for name in self.slots if name.startswith(f"{layer}.")]
+        config, paired = self.config, self.paired
+        aliases = {name: owner for name, owner in self.aliases.items() if name not in self.tied}
+        variant: dict[Key, Any] = {}
+        for stack in config.stacks:
+            for first, layer in itertools.combinations(sites.layers_of(config, stack), 2):
+                own = [name for name in paired if name.startswith(f"{layer}.")]
                 if all(aliases.get(name) == name.replace(layer, first, 1) for name in own):
-                    variant["layer", layer] = first
+                    variant[tensors.LAYER, layer] = first
                     aliases = {name: owner for name, owner in aliases.items() if name not in own}
-            for knob, site in (("final_norm", "norm"), ("embedding_norm", "embedding.norm")):
-                if getattr(self.config, knob) and f"{stack}.{site}.weight" not in self.slots:
-                    variant[knob, f"{stack}.{site}"] = False
-        return variant | {("source", name): owner for name, owner in aliases.items()}
+        for knob in (wiring.FINAL_NORM, wiring.EMBEDDING_NORM):
+            lacking = [site for site in knob.sites(config) if f"{site}.weight" not in paired]
+            if len(lacking) < len(config.stacks):
+                variant |= {(knob, site): False for site in lacking}
+        for site in sites.attentions(config):
+            if size(paired.get(f"{site}.query_norm.weight", ())) > config.d_head:
+                variant[attention.QK_NORM, site] = "whole"
+        return variant | {(tensors.SOURCE, Site(n)): Site(owner) for n, owner in aliases.items()}
 
-    def with_slots(self, changes: Mapping[str, Slot]) -> "Adapter":
-        return replace(self, slots=self.slots | dict(changes))
+    def with_placements(self, changes: Mapping[str, Placement]) -> "Adapter":
+        return replace(
+            self, placements={n: x for n, x in (self.placements | {**changes}).items() if x}
+        )
+
+    def with_settings(self, **settings: Any) -> "Adapter":
+        return replace(self, config=self.config.replace(**settings))
 
     def count(self) -> ParameterCount:
         """Their parameters that the call uses, by part. A shared tensor counts once."""
-        parts: Counter[str] = Counter()
         first_names: dict[Any, str] = {}
-        for name in weight_shapes(self.config):
-            for piece in self.slots.get(name, ()):
+        for name, placement in (self.paired | self.placements).items():
+            for piece in placement:
                 first_names.setdefault(piece.tensor, name)
+        parts: Counter[str] = Counter()
         for tensor, name in first_names.items():
-            parts[part_of(name.rpartition(".")[0])] += int(np.prod(tensor.shape))
+            parts[part_of(name.rpartition(".")[0])] += math.prod(tensor.shape)
         return ParameterCount(**parts)
+
+
+def _write(
+    pieces: Mapping[Piece, Weight], shares: Mapping[Piece, tuple[int, int]], array: Weight
+) -> None:
+    for piece, weight in pieces.items():
+        index, count = shares[piece]
+        piece.write(
+            array,
+            np.array_split(weight, min(count, weight.shape[-1]), axis=-1)[index % weight.shape[-1]],
+        )

@@ -1,257 +1,346 @@
-"""From a model's units, in order of use, to a config and a place for each of our weights."""
+"""From a model's structure to the config that its tensors show, and a place for each weight."""
 
+import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import permutations
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from triptych.checking.modules.slots import Slot, matrix, part, transposed
-from triptych.checking.modules.units import Unit
-from triptych.running.batches import Ids
+from triptych.checking.knobs.knob import Settings
+from triptych.checking.modules.flow import Tensor, Use
+from triptych.checking.modules.placement import Piece, Placement, matrix
+from triptych.checking.modules.structure import ADVICE, Part, StackParts, Structure, Sublayer
+from triptych.checking.sites import STACKS, Site, relative_table
 from triptych_specs.config import Stack
 from triptych_specs.errors import InputError
 
-ROLES = ("query", "key", "value")
 _ROLE_WORDS = {
     "query": {"q", "wq", "query", "queries", "qs", "toqueries"},
     "key": {"k", "wk", "key", "keys", "ks", "tokeys"},
     "value": {"v", "wv", "value", "values", "vs", "tovalues"},
+    "gate": {"gate", "w1"},
+    "hidden": {"up", "w3"},
 }
-_ADVICE = "If it is a standard Transformer, wrap it in a function for triptych.check"
+
+Maps = list[list[Part]]  # each is one map, or one for each head
+Placements = dict[str, Placement]
 
 
-@dataclass
-class Block:
-    """A sublayer: its maps by our names, and the norms that were used just before it."""
+class Layout(NamedTuple):
+    """What a sublayer's input maps make, in the order of their use and of their columns."""
 
-    maps: dict[str, Unit]
-    norms_before: list[Unit]
-
-    @property
-    def is_attention(self) -> bool:
-        return "query" in self.maps
+    order: tuple[str, ...]
+    groups: int = 1
 
 
-@dataclass
 class Pairing:
-    slots: dict[str, Slot] = field(default_factory=dict)
-    fields: dict[str, Any] = field(default_factory=dict)  # of the config
-    norm_first: bool = False
+    """`layouts` has the options for each sublayer or expert, likeliest first."""
 
-    def add(self, module: str, unit: Unit) -> None:
-        ends = {"weight": unit.weight, "bias": unit.bias}
-        self.slots |= {f"{module}.{end}": slot for end, slot in ends.items() if slot}
+    def __init__(self, structure: Structure, single: Stack, num_heads: int | None) -> None:
+        self.structure, self.width, self.num_heads = structure, structure.width, num_heads
+        self.placements: Placements = {}
+        self.layouts: dict[Site, dict[Layout, Placements]] = {}
+        self.named_gates: set[Site] = set()  # whose names say which map is the gate
+        self.shared_by_heads: list[Site] = []  # whose heads all go through one small matrix
+        self.fields: Settings = {
+            "d_model": self.width,
+            "num_encoder_layers": 0,
+            "num_decoder_layers": 0,
+        }
+        stacks = structure.stacks
+        self.stacks = stacks if len(stacks) == 2 else {single: stacks["encoder"]}
+        for stack, parts in self.stacks.items():
+            self._stack(stack, parts)
+        self._tables()
+        self._output()
+        self._biases()
 
-
-def pair(units: list[Unit], width: int, ids: dict[Stack, Ids], single: Stack) -> Pairing:
-    """`ids` are those of the recorded call. A model with one stack is taken for `single`."""
-    last_map = max((i for i, unit in enumerate(units) if unit.kind == "linear"), default=0)
-    tied = [unit for unit in units[last_map:] if unit.kind == "table" and unit.ids is None]
-    tables = [unit for unit in units[:last_map] if unit.kind == "table"]
-    blocks, trailing = _blocks([unit for unit in units if unit.kind != "table"], width)
-    heads = [unit for unit in trailing if unit.kind == "linear"] + tied
-    if len(heads) > 1 or not blocks or not tables:
-        what = f"what {heads[0].name} is for" if len(heads) > 1 else "its tables and layers"
-        raise InputError(f"cannot tell {what}: `call` must go from token ids to logits or states")
-    stacks = _stacks(blocks, "decoder" if heads else single)
-
-    result = Pairing(fields={"d_model": width, "num_encoder_layers": 0, "num_decoder_layers": 0})
-    sites: dict[Stack, list[str]] = {}
-    for stack, layers in stacks.items():
-        result.fields[f"num_{stack}_layers"] = len(layers)
-        for index, layer in enumerate(layers):
-            kinds = [*("self_attention", "cross_attention")[: len(layer) - 1], "feed_forward"]
-            for kind, block in zip(kinds, layer, strict=True):
-                sites.setdefault(stack, []).append(site := f"{stack}.layers.{index}.{kind}")
-                for name, unit in block.maps.items():
-                    result.add(f"{site}.{name}", unit)
-    widths = {block.maps["hidden"].size // width for block in blocks if not block.is_attention}
-    if len(widths) > 1:
-        raise InputError(f"its feed-forward layers differ in width: {sorted(widths)}")
-    result.fields["d_ff"] = widths.pop()
-    gaps = [block.norms_before for block in blocks] + [[u for u in trailing if u.kind == "norm"]]
-    _pair_norms(result, sites, gaps, units)
-    _pair_tables(result, tables, {stack: ids[stack] for stack in stacks}, width)
-    if heads:
-        _pair_output(result, heads[0], width)
-    return result
-
-
-def _blocks(units: list[Unit], width: int) -> tuple[list[Block], list[Unit]]:
-    """Cut the linear maps into sublayers. What follows the last is returned apart."""
-    maps = [index for index, unit in enumerate(units) if unit.kind == "linear"]
-    runs = np.split(maps, np.flatnonzero(np.diff(maps) > 1) + 1)  # no norm interrupts a run
-    blocks: list[Block] = []
-    done = 0
-    for run in ([int(index) for index in run] for run in runs):
-        while run:
-            after_attention = bool(blocks) and blocks[-1].is_attention
-            found, count = _sublayer([units[index] for index in run], width, after_attention)
-            if not found:
-                if run[-1] == maps[-1] and len(run) == 1:
-                    break
-                shapes = ", ".join(str(units[i].weight[0].tensor.shape) for i in run[:4])
-                raise InputError(
-                    f"the matrices used from {units[run[0]].name} on, of shapes {shapes}, form "
-                    f"neither multi-head attention nor a two-matrix feed-forward layer. {_ADVICE}"
-                )
-            blocks.append(Block(found, units[done : run[0]]))
-            done, run = run[count - 1] + 1, run[count:]
-    return blocks, units[done:]
-
-
-def _sublayer(units: list[Unit], width: int, after_attention: bool) -> tuple[dict[str, Unit], int]:
-    """The sublayer with which the units begin, and how many of them it takes."""
-    packed = [unit.size / width**2 for unit in units]
-    for counts in ([1, 1, 1], [3], [1, 2], [2, 1]):
-        # With d_ff = 3 d_model the sizes would be [3, 3], so this is no feed-forward layer.
-        if packed[: len(counts) + 1] == [*counts, 1]:
-            projections = [
-                replace(unit, weight=part(unit.weight, i, n), bias=part(unit.bias, i, n))
-                for unit, n in zip(map(_reading(width), units), counts, strict=False)
-                for i in range(n)
-            ]
-            roles = _roles(units[: len(counts)], counts)
-            found = dict(
-                sorted(zip(roles, projections, strict=True), key=lambda x: ROLES.index(x[0]))
+    def _set(self, field: str, value: Any, where: Tensor) -> None:
+        if self.fields.setdefault(field, value) != value:
+            raise InputError(
+                f"its layers differ in {field}: {where} shows {value}, and an earlier one "
+                f"{self.fields[field]}. {ADVICE}"
             )
-            return found | {"output": units[len(counts)]}, len(counts) + 1
-    if after_attention and len(units) > 1 and packed[0] == packed[1]:
-        hidden = _reading(width)(units[0])
-        return {"hidden": hidden, "output": _reading(hidden.size // width)(units[1])}, 2
-    return {}, 0
 
+    def _stack(self, stack: Stack, parts: StackParts) -> None:
+        self.fields[f"num_{stack}_layers"] = len(parts.layers)
+        for index, layer in enumerate(parts.layers):
+            roles = [*("self_attention", "cross_attention")[: len(layer) - 1], "feed_forward"]
+            for role, sublayer in zip(roles, layer, strict=True):
+                site = STACKS[stack] + f".layers.{index}.{role}"
+                (self._attention if sublayer.d_head else self._feed_forward)(site, sublayer)
+                self._norm(site + "_norm", sublayer.norm)
+                self._norm(site + "_output_norm", sublayer.output_norm)
+        self._norm(STACKS[stack] + ".embedding.norm", parts.embedding_norm)
+        self._norm(STACKS[stack] + ".norm", parts.final_norm)
+        has = {
+            "embedding_norm": parts.embedding_norm,
+            "final_norm": parts.final_norm,
+            "sandwich_norm": parts.sublayers[0].output_norm,
+            "parallel_sublayers": parts.is_parallel,
+        }
+        self.fields |= {field: True for field, found in has.items() if found}
+        routed = "".join("e" if layer[-1].router else "d" for layer in parts.layers)
+        if len(set(routed)) > 1 and len(routed) >= len(self.fields.get("expert_pattern", "")):
+            periods = (routed[:n] for n in range(1, len(routed) + 1))
+            self.fields["expert_pattern"] = next(
+                p for p in periods if (p * len(routed)).startswith(routed)
+            )
 
-def _reading(d_in: int) -> Any:
-    """Turns a bare matrix, whose module does not say which way round it is, to take `d_in`."""
+    def _norm(self, site: Site, use: Use | None, widths: Sequence[int] = ()) -> None:
+        if use is None:
+            return
+        part = self.structure.part(use)
+        # One number may serve all features, but without a bias it is likelier to be something else.
+        if part.size not in (widths or (self.width,)) and not (part.size == 1 and part.bias):
+            raise InputError(
+                f"{self.structure.describe([use])} multiplies the states, but is no norm's gain. {ADVICE}"
+            )
+        self.placements[site + ".weight"] = (Piece(part.weight),)
+        self.placements |= {site + ".bias": (Piece(part.bias),)} if part.bias else {}
 
-    def turn(unit: Unit) -> Unit:
-        piece = unit.weight[0]
-        fits = piece.matrix[piece.axes[0]] == d_in
-        return unit if fits else replace(unit, weight=transposed(unit.weight))
-
-    return turn
-
-
-def _roles(units: Sequence[Unit], counts: list[int]) -> Sequence[str]:
-    """Query, key and value are used in any order. Names give a guess, which experiments check."""
-    if counts == [2, 1]:
-        return ("key", "value", "query")
-    words = [set(re.split(r"[^a-z]+", unit.name.lower())) for unit in units]
-    shared = set.intersection(*words)
-    named = [role for own in words for role in ROLES if (own - shared) & _ROLE_WORDS[role]]
-    return named if len(units) == 3 and sorted(named) == sorted(ROLES) else ROLES
-
-
-def _stacks(blocks: list[Block], single: Stack) -> dict[Stack, list[list[Block]]]:
-    pattern = "".join("A" if block.is_attention else "F" for block in blocks)
-    found = re.fullmatch("((?:AF)+)((?:AAF)*)", pattern)
-    if not found:
-        order = " ".join("attention" if letter == "A" else "feed-forward" for letter in pattern)
-        raise InputError(f"its sublayers do not form Transformer layers: {order}. {_ADVICE}")
-    split = len(found[1])
-    first = [blocks[start : start + 2] for start in range(0, split, 2)]
-    second = [blocks[start : start + 3] for start in range(split, len(blocks), 3)]
-    return {"encoder": first, "decoder": second} if second else {single: first}
-
-
-def _pair_norms(
-    result: Pairing, sites: dict[Stack, list[str]], gaps: list[list[Unit]], units: list[Unit]
-) -> None:
-    """`gaps` holds the norms before each sublayer, and then those after the last."""
-    every = [site for stack in sites.values() for site in stack]
-    first = every[0]
-    # A norm before the first sublayer is that sublayer's if it is kept in the same layer.
-    anchors = [result.slots[f"{first}.output.weight"], result.slots[f"{every[1]}.output.weight"]]
-    layer = _common_path(*(slot[0].tensor.name for slot in anchors))
-    result.norm_first = bool(gaps[0]) and (
-        not gaps[-1] or len(gaps[0]) > 1 or gaps[0][-1].name.startswith(layer)
-    )
-    gaps = [list(gap) for gap in gaps]
-    for index, site in enumerate(every):
-        gap = gaps[index] if result.norm_first else gaps[index + 1]
-        if gap:
-            result.add(f"{site}_norm", gap.pop(-1 if result.norm_first else 0))
-    stacks = list(sites)
-    spare = {0: [f"{stack}.embedding.norm" for stack in stacks], len(every): [f"{stacks[-1]}.norm"]}
-    if len(stacks) == 2 and len(gaps[0]) < 2:
-        between = ["encoder.norm", "decoder.embedding.norm"]
-        middle = gaps[len(sites["encoder"])]
-        spare[len(sites["encoder"])] = between[1:] if gaps[0] and len(middle) == 1 else between
-    elif len(stacks) == 2:
-        spare[len(sites["encoder"])] = ["encoder.norm"]
-    for index, gap in enumerate(gaps):
-        if len(gap) > len(spare.get(index, [])):
-            raise InputError(f"{gap[-1].name} is a norm that has no place in our model. {_ADVICE}")
-        for module, unit in zip(spare.get(index, []), gap, strict=False):
-            result.add(module, unit)
-            result.fields["embedding_norm" if "embedding" in module else "final_norm"] = True
-
-
-def _common_path(one: str, other: str) -> str:
-    parts = zip(one.split("."), other.split("."), strict=False)
-    same = next((index for index, (a, b) in enumerate(parts) if a != b), 0)
-    return "".join(f"{step}." for step in one.split(".")[:same])
-
-
-def _pair_tables(result: Pairing, tables: list[Unit], ids: dict[Stack, Ids], width: int) -> None:
-    """A table is known by the ids that it was given or, failing that, by its name and its turn."""
-    for table in tables:
-        role, stacks = _table_role(table, ids)
-        free = [s for s in stacks if f"{s}.embedding.{role}.weight" not in result.slots]
-        if not free and role == "tokens" and table.ids is None:
-            role = "positions"
-            free = [s for s in stacks if f"{s}.embedding.{role}.weight" not in result.slots]
-        if free and (role != "types" or free[0] == "encoder"):
-            result.add(f"{free[0]}.embedding.{role}", table)
-        elif not any(table.weight == slot for slot in result.slots.values()):
-            raise InputError(f"{table.name} is a table that has no place in our model. {_ADVICE}")
-
-    def rows(name: str) -> int:
-        return result.slots[name][0].size // width if name in result.slots else 0
-
-    for stack in ids:
-        # One table for both stacks may have been used twice in a row, which counts as once.
-        for role in ("tokens", "positions"):
-            name, other = f"{stack}.embedding.{role}.weight", f"encoder.embedding.{role}.weight"
-            if not rows(name) and rows(other):
-                result.slots[name] = result.slots[other]
-        if not rows(tokens := f"{stack}.embedding.tokens.weight"):
-            raise InputError(f"cannot find the {stack}'s token table. {_ADVICE}")
-        result.fields["src_vocab_size" if stack == "encoder" else "tgt_vocab_size"] = rows(tokens)
-    if lengths := [n for stack in ids if (n := rows(f"{stack}.embedding.positions.weight"))]:
-        result.fields |= {"positions": "learned", "max_len": min(lengths)}
-    result.fields["type_vocab_size"] = rows("encoder.embedding.types.weight")
-
-
-def _table_role(table: Unit, ids: dict[Stack, Ids]) -> tuple[str, list[Stack]]:
-    if table.ids is None:
-        name = table.name.lower()
-        if re.search("type|segment", name):
-            return "types", [*ids]
-        positional = re.search(r"pos|wpe|\bpe\b", name) or len(table.weight[0].tensor.shape) > 2
-        return "positions" if positional else "tokens", [*ids]
-    given = sorted(table.ids.flat)
-    if stacks := [stack for stack in ids if given == sorted(ids[stack].flat)]:
-        return "tokens", stacks
-    if len(set(given)) == 1:
-        return "types", [*ids]
-    return "positions", [s for s in ids if len(set(given)) == ids[s].shape[1]] or [*ids]
-
-
-def _pair_output(result: Pairing, head: Unit, width: int) -> None:
-    tensor, tokens = head.weight[0].tensor, result.slots["decoder.embedding.tokens.weight"]
-    if tensor == tokens[0].tensor:
-        shared = result.slots.get("encoder.embedding.tokens.weight") == tokens
-        result.fields["tie_embeddings"] = "all" if shared else "decoder"
-        head = replace(head, weight=())
-    elif head.size != tokens[0].size:
-        raise InputError(
-            f"{tensor.name} has {head.size // width} outputs, but the vocabulary has "
-            f"{tokens[0].size // width} tokens: have `call` return the states before that layer"
+    def _attention(self, site: Site, sublayer: Sublayer) -> None:
+        assert sublayer.d_head is not None
+        output, where = self.structure.part(sublayer.output), sublayer.output.tensor
+        maps, inner = (
+            _by_family([self.structure.part(use) for use in sublayer.inputs]),
+            output.size // self.width,
         )
-    elif head.kind == "table":
-        head = replace(head, weight=(matrix(tensor, width, out_first=True),))
-    result.add("output", _reading(width)(head) if head.weight else head)
+        heads = self.num_heads or max(inner // sublayer.d_head, 1)
+        self._set("num_heads", heads, where)
+        self._set("head_size", None if inner == self.width else inner // heads, where)
+        width, d_head = self.width, inner // heads
+        if sum(part.size for parts in maps for part in parts) == 3 * d_head**2 < 3 * width**2:
+            self.shared_by_heads.append(site)
+            width = inner = d_head
+        shared = (sum(part.size for parts in maps for part in parts) // width - inner) // 2
+        self._set(
+            "num_kv_heads", None if shared == inner else max(shared // max(d_head, 1), 1), where
+        )
+        sizes = {"query": inner, "key": shared, "value": shared}
+        repeats = (1, shared // max(d_head, 1), inner) if width == self.width else (1,)
+        self._linear_maps(site, maps, output, sizes, repeats, width)
+        norms = sublayer.inner_norms
+        if norms and (len(norms) != 2 or site in self.shared_by_heads):
+            raise InputError(
+                f"{self.structure.describe(norms)} inside attention is no QK-norm. {ADVICE}"
+            )
+        if norms:
+            self.fields["qk_norm"] = True
+            is_turned = _named_roles([str(norm.tensor) for norm in norms]) == ["key", "query"]
+            for role, norm in zip(("query", "key"), norms[:: -1 if is_turned else 1], strict=True):
+                self._norm(site + f".{role}_norm", norm, (d_head, sizes[role]))
+
+    def _feed_forward(self, site: Site, sublayer: Sublayer) -> None:
+        if sublayer.inner_norms:
+            norms = self.structure.describe(sublayer.inner_norms)
+            raise InputError(
+                f"{norms} is a norm between two linear maps, which our model lacks. {ADVICE}"
+            )
+        if sublayer.router is None:
+            self._dense(
+                site,
+                [self.structure.part(use) for use in (*sublayer.inputs, sublayer.output)],
+                "d_ff",
+            )
+            return
+        experts, router = self.structure.experts(sublayer), self.structure.part(sublayer.router)
+        self._set("num_experts", len(experts), router.weight)
+        self.placements |= self._linear(site + ".router", [router], self.width)
+        for index, parts in enumerate(experts):
+            self._dense(site + f".experts.{index}", parts, "d_expert")
+
+    def _dense(self, site: Site, parts: list[Part], field: str) -> None:
+        *inputs, output = parts
+        inner, is_gated = (
+            output.size // self.width,
+            sum(part.size for part in inputs) == 2 * output.size,
+        )
+        self._set(field, inner, output.weight)
+        self._set("gated_feed_forward", is_gated, output.weight)
+        sizes = dict.fromkeys(("gate", "hidden")[not is_gated :], inner)
+        self._linear_maps(site, [[part] for part in inputs], output, sizes, (1, inner), self.width)
+        if (
+            sum("gate" in part.weight.path.rpartition(".")[0].split(".")[-1] for part in inputs)
+            == 1
+            < len(inputs)
+        ):
+            self.named_gates.add(site)
+
+    def _linear_maps(
+        self,
+        site: Site,
+        maps: Maps,
+        output: Part,
+        sizes: Mapping[str, int],
+        repeats: Sequence[int],
+        width: int,
+    ) -> None:
+        named = _named_roles([str(parts[0].weight) for parts in maps])
+        orders = sorted(permutations(sizes), key=lambda order: list(order) != named)
+        if [len(parts) for parts in maps] == [1, 1] and maps[0][0].size > maps[1][0].size:
+            orders.sort(key=lambda order: order != ("key", "value", "query"))
+        layouts = (
+            Layout(order, n)
+            for n in dict.fromkeys(repeats if len(maps) < len(sizes) else (1,))
+            for order in orders
+        )
+        options = {
+            x: found for x in layouts if (found := self._laid_out(site, maps, sizes, x, width))
+        }
+        last = self._linear(site + ".output", [output], self.width, is_output=True)
+        if not options or not last:
+            shapes = ", ".join(
+                f"{p.weight} {p.weight.shape}" for p in (*(m[0] for m in maps), output)
+            )
+            kind = "attention" if site.is_attention else "a feed-forward layer"
+            raise InputError(
+                f"{shapes} run as {kind} of width {self.width}, but their shapes do not fit one. {ADVICE}"
+            )
+        self.layouts[site] = options
+        self.placements |= next(iter(options.values())) | last
+
+    def _laid_out(
+        self, site: Site, maps: Maps, sizes: Mapping[str, int], layout: Layout, width: int
+    ) -> Placements | None:
+        """The placements, if each map holds a whole number of the roles."""
+        roles, placements = list(layout.order), {}
+        for parts in maps:
+            held, columns = [], sum(part.size for part in parts) / width
+            while roles and sum(sizes[role] for role in held) < columns:
+                held.append(roles.pop(0))
+            shares = tuple(sizes[role] for role in held)
+            if (
+                sum(shares) != columns
+                or min(shares, default=0) < 1
+                or any(x % layout.groups for x in shares)
+            ):
+                return None
+            for index, role in enumerate(held):
+                whole = self._linear(site + f".{role}", parts, width)
+                if not whole:
+                    return None
+                packing: dict[str, Any] = {"shares": shares, "part": index, "groups": layout.groups}
+                for name, pieces in whole.items():
+                    placements[name] = (
+                        tuple(replace(x, **packing) for x in pieces) if len(held) > 1 else pieces
+                    )
+        return None if roles else placements
+
+    def _linear(
+        self, site: Site, parts: list[Part], width: int, is_output: bool = False
+    ) -> Placements:
+        """Nothing if a matrix has no axis of that width."""
+        matrices = tuple(
+            filter(None, (matrix(x.weight, width, x.out_first, is_output) for x in parts))
+        )
+        if len(matrices) < len(parts):
+            return {}
+        biases = tuple(Piece(part.bias) for part in parts if part.bias)
+        return {site + ".weight": matrices} | ({site + ".bias": biases} if biases else {})
+
+    def _tables(self) -> None:
+        lengths = []
+        for stack, parts in self.stacks.items():
+            for role, tensor in parts.tables.items():
+                name = (
+                    relative_table(stack)
+                    if role == "relative"
+                    else STACKS[stack] + f".embedding.{role}.weight"
+                )
+                self.placements[name] = (Piece(tensor, len(tensor.shape) - 1, is_transposed=True),)
+                rows = math.prod(tensor.shape[:-1])
+                if role == "tokens":
+                    self.fields["src_vocab_size" if stack == "encoder" else "tgt_vocab_size"] = rows
+                elif role == "positions":
+                    lengths.append(rows)
+                elif (
+                    role == "relative"
+                    and tensor.shape[1] == self.fields["num_heads"]
+                    and not lengths
+                ):
+                    self.fields |= {"positions": "relative", "relative_buckets": rows}
+                    self.fields["relative_max_distance"] = max(128, rows)
+                elif role == "types" and stack == "encoder":
+                    self.fields["type_vocab_size"] = rows
+                else:
+                    raise InputError(
+                        f"{tensor} {tensor.shape} is a table that our {stack} has no place for. {ADVICE}"
+                    )
+        if lengths:
+            self.fields |= {"positions": "learned", "max_len": min(lengths)}
+        if (
+            len(self.stacks) == 2
+            and len({parts.tables["tokens"] for parts in self.stacks.values()}) == 1
+        ):
+            self.fields["tie_embeddings"] = "inputs"
+
+    def _output(self) -> None:
+        if self.structure.head is None:
+            return
+        head, tokens = (
+            self.structure.part(self.structure.head),
+            self.stacks["decoder"].tables["tokens"],
+        )
+        self.placements |= (found := self._linear(Site("output"), [head], self.width))
+        if head.weight == tokens:
+            self.fields["tie_embeddings"] = "all" if "tie_embeddings" in self.fields else "decoder"
+        elif not found or head.size != math.prod(tokens.shape):
+            raise InputError(
+                f"{head.weight} has {head.size // self.width} outputs, but the vocabulary has "
+                f"{tokens.shape[0]} tokens: have `call` return the states before that layer"
+            )
+
+    def _biases(self) -> None:
+        def has(pattern: str) -> bool:
+            return any(re.search(pattern, name) for name in self.placements)
+
+        fields = self.fields
+        fields["attention_bias"] = has(r"(query|key|value)\.bias")
+        if has(r"attention\.output\.bias") != fields["attention_bias"]:
+            fields["attention_output_bias"] = not fields["attention_bias"]
+        fields["feed_forward_bias"] = has(r"(gate|hidden|feed_forward.*\.output)\.bias")
+        fields["output_bias"] = "output.bias" in self.placements or "decoder" not in self.stacks
+        fields["norm_bias"] = has(r"norm\.bias") or not has(r"norm\.weight")
+        if (
+            "d_expert" in fields
+            and fields.setdefault("d_ff", fields["d_expert"]) == fields["d_expert"]
+        ):
+            del fields["d_expert"]
+
+
+def _by_family(parts: list[Part]) -> Maps:
+    """Models that keep a list of heads have many narrow maps, whose names differ in one number."""
+    parts = list({part.weight: part for part in parts}.values())
+    numbers = [re.findall(r"\d+", str(part.weight)) for part in parts]
+    if len(parts) <= 3:
+        return [[part] for part in parts]
+    counts = [len(set(column)) for column in zip(*numbers, strict=False)]
+    varying = counts.index(max(counts)) if counts else 0
+    families: dict[tuple[str, ...], list[Part]] = {}
+    for part, own in zip(parts, numbers, strict=True):
+        family = (re.sub(r"\d+", "", str(part.weight)), *own[:varying], *own[varying + 1 :])
+        families.setdefault(family, []).append(part)
+    return list(families.values())
+
+
+def _named_roles(names: Sequence[str]) -> list[str]:
+    """The roles that the names suggest, which experiments then check."""
+    words = [set(re.split(r"[^a-z0-9]+", name.lower())) for name in names]
+    shared = set.intersection(*words)
+    return [role for own in words for role, known in _ROLE_WORDS.items() if (own - shared) & known]
+
+
+def gainless_norms(structure: Structure) -> Iterator[str]:
+    """The fields to switch on for norms that learn nothing, and so show only as roots."""
+    if structure.of("gain"):
+        return
+    roots, parts = structure.of("root"), structure.stacks["encoder"]
+    first, last = parts.sublayers[0], parts.sublayers[-1]
+    before = sum(root.reaches(first.inputs[0].operand) for root in roots)
+    yield from ("norm_first", "embedding_norm")[:before]
+    if before and any(last.output.reaches(root.operand) for root in roots):
+        yield "final_norm"
+    if any(root.operand.nearest <= {*first.inputs} for root in roots):
+        yield "qk_norm"
