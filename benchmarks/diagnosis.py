@@ -12,6 +12,7 @@ import statistics
 import time
 
 import triptych
+from benchmarks import faulty_llamas
 from benchmarks.faulty_ports import CHOICES, FAULTS, port
 
 # In each pair, the first leaves the second with no effect on the output.
@@ -35,22 +36,41 @@ def draw(generator: random.Random) -> list[str]:
             return faults
 
 
+def draw_llama(generator: random.Random) -> list[str]:
+    known = faulty_llamas.FAULTS
+    while True:
+        faults = generator.sample(list(known), generator.randint(1, 4))
+        causes = {known[fault][0] for fault in faults}
+        # A model with a relative bias has no rotation to get wrong.
+        if len(causes) == len(faults) and (
+            "relative-bias" not in causes or causes.isdisjoint(("rotary", "qk-norm"))
+        ):
+            return faults
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--singles", action="store_true", help="try each fault alone instead")
+    parser.add_argument("--llamas", action="store_true", help="use the faults of today's parts")
     options = parser.parse_args()
     generator = random.Random(options.seed)
     exact = wrong = named = planted = 0
     seconds = []
-    trials = [draw(generator) for _ in range(options.trials)]
-    trials = [[fault] for fault in FAULTS] if options.singles else trials
+    causes = (
+        {x: cause for x, (cause, _) in faulty_llamas.FAULTS.items()} if options.llamas else FAULTS
+    )
+    trials = [(draw_llama if options.llamas else draw)(generator) for _ in range(options.trials)]
+    trials = [[fault] for fault in causes] if options.singles else trials
     for trial, faults in enumerate(trials, 1):
         start = time.process_time()
-        result = triptych.check(port(*faults))
+        if options.llamas:
+            result = triptych.check(faulty_llamas.port(*faults), faulty_llamas.config_for(*faults))
+        else:
+            result = triptych.check(port(*faults))
         seconds.append(time.process_time() - start)
-        expected, found = {FAULTS[fault] for fault in faults}, {cause.id for cause in result.causes}
+        expected, found = {causes[fault] for fault in faults}, {cause.id for cause in result.causes}
         named, planted = named + len(found & expected), planted + len(expected)
         wrong += bool(found - expected)
         if found == expected and not result.unexplained:

@@ -1,11 +1,18 @@
 """A port with faults to order. It shares no code with the variants that the search tries."""
 
 import math
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatch
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy import ndarray
 from scipy.special import erf, log_softmax, softmax
+
+from triptych.checking.port import Forward
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.weights import Weights
 
 # Each fault, and the cause that it should be reported as.
 FAULTS = {
@@ -77,28 +84,35 @@ UNSCORED = (
 )
 
 
-def port(*faults):
+def port(*faults: str) -> Forward:
     assert set(faults) <= {*FAULTS, *UNSCORED}
     return lambda config, weights, src, tgt: Faulty(config, weights, faults).run(src, tgt)["output"]
 
 
-def tracing_port(*faults):
+def tracing_port(*faults: str) -> Forward:
     return lambda config, weights, src, tgt: Faulty(config, weights, faults).run(src, tgt)
 
 
 class Faulty:
-    def __init__(self, config, weights, faults, seed=None):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        weights: Weights,
+        faults: Sequence[str],
+        seed: int | None = None,
+    ) -> None:
         self.random = np.random.default_rng(seed)
-        self.config, self.weights, self.faults, self.steps = config, weights, faults, {}
+        self.config, self.weights, self.faults = config, weights, faults
+        self.steps: dict[str, ndarray] = {}
 
-    def pick(self, usual, options):
+    def pick(self, usual: Any, options: dict[str, Any]) -> Any:
         return next((value for fault, value in options.items() if fault in self.faults), usual)
 
-    def rounded(self, x):
+    def rounded(self, x: ndarray) -> ndarray:
         half = self.pick(np.float32, {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16})
         return x.astype(half).astype(np.float32)
 
-    def get(self, name, absent=0.0):
+    def get(self, name: str, absent: float = 0.0) -> Any:
         has = self.faults.__contains__
         parts = name.split(".")
         if has("first layer repeated") and parts[1] == "layers":
@@ -124,17 +138,17 @@ class Faulty:
         )
         return self.weights[name].T if turned else self.weights[name]
 
-    def dense(self, name, x):
+    def dense(self, name: str, x: ndarray) -> ndarray:
         return self.rounded(x @ self.get(name + ".weight")) + self.get(name + ".bias")
 
-    def norm(self, name, x):
+    def norm(self, name: str, x: ndarray) -> ndarray:
         eps = self.pick(self.config.layer_norm_eps, {"eps 1e-6": 1e-6, "eps 3e-4": 3e-4})
         std = x.std(-1, keepdims=True, ddof=int("unbiased variance" in self.faults))
         spread = std + eps if "eps outside" in self.faults else np.sqrt(std**2 + eps)
         x = (x - x.mean(-1, keepdims=True)) / spread
         return x * self.get(name + ".weight", 1.0) + self.get(name + ".bias")
 
-    def embed(self, stack, ids):
+    def embed(self, stack: Stack, ids: ndarray) -> ndarray:
         d = self.config.d_model
         scale = self.pick(math.sqrt(d), {"unscaled tokens": 1})
         if stack == "encoder":
@@ -149,14 +163,16 @@ class Faulty:
         else:
             table[:, 0::2], table[:, 1::2] = np.sin(angle), np.cos(angle)
         name = f"{stack}.embedding.tokens.weight"
-        tokens = self.weights.get(name, self.weights.get("encoder.embedding.tokens.weight"))
+        tokens = self.weights[name if name in self.weights else "encoder.embedding.tokens.weight"]
         return tokens[ids] * scale + table * ("no positions" not in self.faults)
 
-    def attention(self, name, x, keys, values, hidden, on_source):
+    def attention(
+        self, name: str, x: ndarray, keys: Any, values: Any, hidden: Any, on_source: bool
+    ) -> ndarray:
         batch, length, d = x.shape
         heads = self.config.num_heads
 
-        def split(y):
+        def split(y: ndarray) -> ndarray:
             if "heads by reshape" in self.faults:
                 return y.reshape(batch, heads, -1, d // heads)
             if "interleaved heads" in self.faults:
@@ -183,7 +199,7 @@ class Faulty:
             return self.dense(f"{name}.output", y.reshape(batch, length, d))
         return self.dense(f"{name}.output", np.concatenate(list(y.swapaxes(0, 1)), -1))
 
-    def feed_forward(self, name, x):
+    def feed_forward(self, name: str, x: ndarray) -> ndarray:
         h = self.dense(f"{name}.hidden", x)
         kind = self.pick(self.config.activation, {kind: kind for kind in ("gelu", "silu", "cubic")})
         if "tanh GELU for erf" in self.faults:
@@ -197,7 +213,7 @@ class Faulty:
         y = self.dense(f"{name}.output", h)
         return y * (y > 0) if "relu at the end" in self.faults else y
 
-    def wrap(self, name, x, sublayer):
+    def wrap(self, name: str, x: Any, sublayer: Callable[[str, ndarray], ndarray]) -> ndarray:
         if (
             "one cross-attention skipped" in self.faults
             and name == "decoder.layers.1.cross_attention"
@@ -221,7 +237,9 @@ class Faulty:
             return x + self.norm(name + "_norm", y)
         return x + y if pre else self.norm(name + "_norm", x + y)
 
-    def stack(self, stack, ids, memory=None, source_pad=None):
+    def stack(
+        self, stack: Stack, ids: ndarray, memory: Any = None, source_pad: Any = None
+    ) -> tuple[Any, Any]:
         pad_id = self.pick(self.config.pad_id(stack), {"pad id 1": 1, "pad id 0 always": 0})
         pad = (ids == pad_id)[:, None, None, :]
         hidden, ones = pad, np.ones((ids.shape[1],) * 2, bool)
@@ -234,10 +252,10 @@ class Faulty:
         if "padded queries hidden" in self.faults:
             hidden = hidden | pad.mT
 
-        def own(name, h):
+        def own(name: str, h: ndarray) -> ndarray:
             return self.attention(name, h, h, h, hidden, stack == "encoder")
 
-        def cross(name, h):
+        def cross(name: str, h: ndarray) -> ndarray:
             if "cross-attention to itself" in self.faults:
                 return self.attention(name, h, h, h, hidden, False)
             values = h if "values from the decoder" in self.faults else memory
@@ -256,7 +274,7 @@ class Faulty:
             x = self.norm(f"{stack}.norm", x)
         return x, pad
 
-    def run(self, src, tgt):
+    def run(self, src: ndarray | None, tgt: ndarray | None) -> dict[str, Any]:
         x, pad = (None, None) if src is None else self.stack("encoder", src)
         if tgt is not None:
             x = self.stack("decoder", tgt, x, pad)[0]

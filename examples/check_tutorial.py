@@ -1,7 +1,7 @@
 """Check a model written the way that tutorials write it.
 
-It differs from the paper in five ways. Three are choices: pre-norm, final norms and an epsilon of
-1e-6. Two are not: a LayerNorm built on `std`, and log-probabilities in place of logits.
+It differs from the paper in five ways. Four are choices: pre-norm, final norms, an epsilon of 1e-6
+and log-probabilities in place of logits. One is not: a LayerNorm built on `std`.
 """
 
 import math
@@ -90,4 +90,4 @@ def call(model, src, tgt):
 
 
 if __name__ == "__main__":
-    print(triptych.check_module(Tutorial(), call=call, num_heads=HEADS))
+    print(triptych.check_module(Tutorial(), call=call))

@@ -8,11 +8,11 @@ import triptych
 from benchmarks.faulty_ports import FAULTS, port, tracing_port
 from tests.support import TINY
 from triptych.checking import behaviour
-from triptych.checking.lab import Lab
-from triptych.checking.ladder import Ladder
+from triptych.checking.comparison import Comparison
+from triptych.checking.isolation import ProbeSet
 from triptych.checking.port import Port
 from triptych.checking.probes import Sizes
-from triptych.checking.variant import Run
+from triptych.checking.sizes import UsualBatch
 from triptych.output.terminal import quiet
 from triptych.running.backends import get_backend
 
@@ -49,14 +49,6 @@ SPECIAL = ["tanh GELU for erf", "cross-attention to itself", "source mask invert
 def test_each_fault_is_named_and_nothing_else_is(fault):
     result = triptych.check(port(fault), SMALL)
     assert (result.ok, ids(result), result.unexplained) == (False, {FAULTS[fault]}, None)
-
-
-@pytest.mark.parametrize("config", DESIGNS)
-def test_with_no_knob_turned_the_variant_is_the_reference(config):
-    probe = Ladder(config, Sizes(5, 8, 7), dict).leading
-    weights = {name: weight.astype(np.float64) for name, weight in probe.weights.items()}
-    expected = ours(config, weights, probe.ids.get("encoder"), probe.ids.get("decoder"))
-    np.testing.assert_allclose(Run(config, {}, probe, np.float64).output(), expected, atol=1e-12)
 
 
 @pytest.mark.parametrize("impl", ["numpy", "torch"])
@@ -184,9 +176,11 @@ def test_a_port_that_reads_rows_as_positions_still_uses_its_queries():
     def forward(config, weights, src, tgt):
         return ours(config, weights, None, tgt.T).swapaxes(0, 1)
 
-    lab = Lab(Port(forward, row_by_row=True), Ladder(ONE_DECODER_LAYER, Sizes(5, 7, 7), dict))
+    probes = ProbeSet(ONE_DECODER_LAYER, Sizes(5, 7, 7), dict)
+    comparison = Comparison(Port(forward, row_by_row=True), probes)
     names = ["decoder.layers.0.self_attention.query.weight"]
-    assert not list(behaviour.unused(lab, {}, names, quiet))
+    usual = UsualBatch(ONE_DECODER_LAYER, probes.weights)
+    assert not list(behaviour.unused(comparison, {}, names, usual, quiet))
 
 
 @pytest.mark.parametrize(

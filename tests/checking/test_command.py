@@ -8,9 +8,10 @@ import pytest
 
 import impl_numpy
 import triptych
-from tests.support import run_cli
+from tests.support import ROOT, run_cli
 
 RIGHT = "impl_numpy.Transformer.from_weights(config, weights)(src, tgt)"
+SAVED = ROOT / "tests" / "checkpoints" / "format_1"
 
 
 @pytest.fixture
@@ -103,7 +104,29 @@ def test_a_port_that_cannot_be_checked_is_refused(write, body, top, words):
 def test_a_bad_target_is_refused(write, tmp_path):
     port = write("pass")
     run_cli("check", port.replace(":forward", ":foward")).assert_refused("did you mean 'forward'")
-    run_cli("check", port.removesuffix(":forward")).assert_refused("FILE.py:FUNCTION")
+    run_cli("check", port.removesuffix(":forward")).assert_refused("FILE.py:NAME")
     run_cli("check", f"{tmp_path}/absent.py:forward").assert_refused("no such file")
     with pytest.raises(triptych.InputError, match="must be a function"):
         triptych.check("my_port.py")
+
+
+def test_a_checkpoints_weights_are_said_to_go_unused(write):
+    run = run_cli("check", write(f"return {RIGHT}"), "--model", str(SAVED), "--json")
+    assert run.status == 0
+    assert "the port ran on random weights" in run.json["notes"][-1]
+
+
+def test_a_model_is_checked_from_the_command_line(tmp_path):
+    path = tmp_path / "my_model.py"
+    path.write_text(
+        "from tests.checking.zoo import Reader\n"
+        "model = Reader()\n"
+        "def run(model, src, tgt): return model(src)\n"
+    )
+    run = run_cli("check", f"{path}:Reader", "--details")
+    assert run.status == 0
+    assert run.out.startswith("Your model agrees")
+    assert "words.weight" in run.out
+    run = run_cli("check", f"{path}:model", "--call", "run", "--set", "activation=gelu", "--json")
+    assert (run.status, run.json["settings"]) == (1, {"activation": "relu"})
+    run_cli("check", f"{path}:run", "--call", "run").assert_refused("--call is for a model")

@@ -33,7 +33,7 @@ def test_stock_pytorch_is_correct_and_is_left_as_it_was():
     before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     result = check_module(model)
     assert (result.ok, result.settings) == (True, {"final_norm": True})
-    assert result.verdict == "The port is a correct Transformer, with final_norm=True"
+    assert result.verdict == "Your model is a correct Transformer, with final_norm=True"
     assert result.causes[0].size > 0.01
     assert result.pairing["decoder.layers.1.cross_attention.key.weight"] == (
         "core.decoder.layers.1.multihead_attn.in_proj_weight (part 2 of 3)"
@@ -51,7 +51,7 @@ def test_the_tutorial_has_five_differences():
     check_tutorial.call(model, ids, ids)  # leaves tensors with a graph on its modules
     result = check_module(model, check_tutorial.call, num_heads=4)
     assert result.settings == {"norm_first": True, "final_norm": True, "layer_norm_eps": 1e-6}
-    assert mistakes(result) == {"layer-norm-variance", "softmax-output"}
+    assert mistakes(result) == {"layer-norm-variance"}
     assert "by n-1 and adds epsilon outside the root" in " ".join(str(result).split())
 
 
@@ -76,8 +76,8 @@ def test_flax_defaults_fail_a_model_that_was_meant_to_have_others():
     ],
 )
 def test_any_way_to_store_the_projections_is_correct(options):
-    result = check_module(Gpt(**options), num_heads=HEADS)
-    assert (result.ok, result.settings) == (True, GPT)
+    result = check_module(Gpt(**options))
+    assert (result.ok, result.settings, result.config.num_heads) == (True, GPT, HEADS)
     assert result.config.num_decoder_layers == 2
     assert result.config.tie_embeddings == ("decoder" if options.get("tied", True) else "none")
 
@@ -115,7 +115,7 @@ def test_a_masked_language_model_is_told_to_return_its_states():
 
 
 def test_a_model_that_mixes_rows_is_offered_a_transposing_call():
-    result = check_module(Reader(batch_first=False), src_pad_id=None)
+    result = check_module(Reader(batch_first=False), lambda m, src, _: m(src), src_pad_id=None)
     assert mistakes(result) == {"batch-mixing"}
     assert "model(src.T).swapaxes(0, 1)" in result.causes[0].fix
 
@@ -156,8 +156,7 @@ def with_lock(model):
     [
         (object(), {}, "torch.nn.Module"),
         (torch.nn.Embedding(9, 4), {}, "its tables and layers"),
-        (Gpt(ValuesFirst), {}, "pass num_heads"),
-        (Reader(container=list), {}, r"plain Python container \(layers\).*nn.ModuleList"),
+        (Reader(container=list), {}, r"plain Python container \(layers.*nn.ModuleList"),
         (Reader(head=True), {"num_decoder_layers": 0}, "return the states before that layer"),
         (Gpt().to("meta"), {}, "meta device"),
         (with_lock(Gpt()), {}, "copy.deepcopy failed"),

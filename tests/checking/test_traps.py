@@ -10,6 +10,7 @@ import torch
 from flax import nnx
 
 import impl_numpy
+from benchmarks import faulty_llamas
 from benchmarks.faulty_ports import FAULTS, Faulty, port
 from tests.support import ROOT, TINY
 from triptych import check, init_weights
@@ -18,10 +19,17 @@ from triptych.running.agreement import relative_error
 from triptych.running.batches import random_batch
 
 GUIDE = (ROOT / "docs" / "traps.md").read_text(encoding="utf-8")
-TRAPS = re.findall(r"^\| ([^|]+) \| `([a-z-]+)` \| ([\d.e-]+) \|", GUIDE, re.MULTILINE)
+TRAPS = re.findall(r"^\| ([^|]+) \| `([a-z-]+)` \| ([\d.e-]+|none) \|", GUIDE, re.MULTILINE)
+CAUSES = FAULTS | {fault: cause for fault, (cause, _) in faulty_llamas.FAULTS.items()}
 
 
 def size(fault):
+    if fault in faulty_llamas.FAULTS:
+        config = faulty_llamas.config_for(fault)
+        ids = random_batch(config, 4, 8, 8, padded=False).arguments["tgt"]
+        weights = init_weights(config, dtype="float64")
+        reference = impl_numpy.Transformer.from_weights(config, weights)(tgt=ids)
+        return relative_error(faulty_llamas.port(fault)(config, weights, None, ids), reference)
     config = TINY.replace(activation="gelu") if fault == "tanh GELU for erf" else TINY
     batch, weights = random_batch(config, 4, 8, 8), init_weights(config, dtype="float64")
     reference = impl_numpy.Transformer.from_weights(config, weights)
@@ -35,9 +43,9 @@ def test_every_cause_has_a_trap():
     assert {cause for _, cause, _ in TRAPS} == set(get_args(CauseId))
 
 
-@pytest.mark.parametrize(("fault", "cause", "stated"), TRAPS)
+@pytest.mark.parametrize(("fault", "cause", "stated"), [x for x in TRAPS if x[2] != "none"])
 def test_each_trap_has_the_stated_size(fault, cause, stated):
-    assert FAULTS[fault] == cause
+    assert CAUSES[fault] == cause
     assert size(fault) == pytest.approx(float(stated), rel=0.1, abs=5e-7)
 
 

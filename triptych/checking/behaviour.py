@@ -163,10 +163,8 @@ def leaks(comparison: Comparison, variant: Variant) -> Iterator[Cause]:
             and comparison.usable(padded)
             and not comparison.confirms(variant, padded)
         ):
-            evidence = (
-                f"it matches the reference to {figure(comparison.error(variant, unpadded))} without "
-                f"padding, and is off by {figure(comparison.error(variant, padded))} with it"
-            )
+            near, far = (figure(comparison.error(variant, x)) for x in (unpadded, padded))
+            evidence = f"it matches the reference to {near} without padding, and to {far} with it"
             does = f"treats the {stack}'s padding in some other way"
             fix = "hide exactly the keys whose id is the pad id"
             yield Cause(

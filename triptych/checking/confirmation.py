@@ -24,13 +24,16 @@ class Confirmation:
 
     def doubt(self, rest: Variant) -> str | None:
         """Why what the variant has beyond `rest` is only a guess, or None if it is confirmed."""
+        places = {site for (_, site), _ in self.variant.items() ^ rest.items()}
         witnesses = [
             probe
             for probe in self.matched
-            if probe.focus[0] not in self.open_parts and not self.comparison.matches(rest, probe)
+            if probe.focus[0] not in self.open_parts
+            and any(site.startswith(probe.focus) for site in places)
+            and not self.comparison.matches(rest, probe)
         ]
         if not witnesses:
-            return "it shows only in a part that still differs in some other way"
+            return "it lies in a part that still differs in some other way"
         twin = self._twins.get(witnesses[-1].label)
         if (
             not twin

@@ -126,7 +126,7 @@ class _Investigation:
     def _on_short_rows(self, start: Variant) -> Variant:
         comparison = self.comparison
         if comparison.explains(start):
-            return start
+            return Search(comparison, self.progress).simplified(start) if start else start
         self.progress(f"Running {comparison.port.name} with one part switched on at a time")
         measured = {**measuring.logit_cap(comparison), **measuring.gain_offset(comparison)}
         windows = [*measuring.windows(comparison, comparison.probes.medium())]

@@ -133,6 +133,7 @@ class Run:
                 added += table[index - span[0]]
             elif (learned := self.tensor(site + ".positions.weight")) is not None:
                 added += learned.take(index, axis=0, mode="clip")
+                added *= self.get(embeddings.POSITION_SCALE, site)
             if self.get(embeddings.SCALED_POSITIONS, site):
                 added *= self.get(embeddings.TOKEN_SCALE, site)
         types = self.tensor(site + ".types.weight")
@@ -308,10 +309,12 @@ class Run:
         return rotary.rotate(x, cos * magnitude, sin * magnitude, pairing)
 
     def adjusted(self, site: Site, scores: Scores, divisor: float, ahead: ndarray) -> Scores:
-        """The scores with their scale, their bias and their cap."""
+        """The scores with their scale, their cap and their bias."""
         cap = self.get(attention.CAP, site)
         place = self.get(attention.CAP_PLACE, site) if cap else None
         scores = (attention.capped(scores, cap) if place == "unscaled" else scores) / divisor
+        if place in ("plain", "hard"):
+            scores = attention.capped(scores, cap, place == "hard")
         how = self.get(relative.BIAS, site, "none")
         if how != "none" and not is_blank(table := self.table(sites.relative_table(site.stack))):
             shifted = {"mirrored": -ahead, "one more": ahead + 1, "one less": ahead - 1}
@@ -321,9 +324,7 @@ class Run:
             scores += table[rows].transpose(0, 3, 1, 2) / (divisor if how == "unscaled" else 1)
         if self.get(relative.ALIBI, site):
             scores -= relative.alibi_slopes(scores.shape[1])[:, None, None] * np.abs(ahead)
-        return (
-            attention.capped(scores, cap, place == "hard") if place in ("plain", "hard") else scores
-        )
+        return scores
 
     def attend(self, site: Site, scores: Scores, origin: Stack, ahead: ndarray) -> Scores:
         padding = self.padding_mask(site, origin, scores.shape)

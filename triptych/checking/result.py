@@ -20,6 +20,7 @@ CauseId = Literal[
     "attention-scale",
     "batch-mixing",
     "cross-attention-source",
+    "embedding-norm",
     "embedding-scale",
     "final-norm",
     "fixed-length",

@@ -73,8 +73,19 @@ TOKEN_SCALE = Knob(
     field="scale_embeddings",
     deliberate=one_of(1.0),
 )
+POSITION_SCALE = Knob(
+    sites=lambda config: sites.embeddings(config) if config.positions == "learned" else [],
+    default=1.0,
+    cause="embedding-scale",
+    does=lambda config, factor: _scaling("learned positions", config, factor),
+    fix="add them as they are, after any scaling of the tokens",
+    candidates=_scales,
+    fitted=True,
+    field="scale_embeddings",
+    deliberate=always,
+)
 SCALED_POSITIONS = Knob(
-    sites=sites.embeddings,
+    sites=lambda config: sites.embeddings(config) if config.positions != "learned" else [],
     default=False,
     cause="embedding-scale",
     does={True: "scales the positions along with the tokens"},
@@ -158,6 +169,8 @@ ROUNDING = Knob(
     fix="compute positions and angles in float32, and keep their table so",
     candidates=lambda _: product(("positions", "angles", "cosines and sines"), HALF_PRECISIONS),
     shows_late=True,
+    field="positions",
+    deliberate=lambda how: how[0] == "cosines and sines",  # its error does not grow
 )
 SEGMENT = Knob(
     sites=lambda config: sites.embeddings(config)[

@@ -240,6 +240,8 @@ ROUNDING = Knob(
         HALF_PRECISIONS,
     ),
     shows_late=True,
+    field="positions",
+    deliberate=lambda how: how[0] == "cosines and sines",  # its error does not grow
 )
 
 

@@ -74,14 +74,13 @@ def check_module(
                 sum(np.prod(x.shape) for x in caller.model.parameters().values()) > SLOW_PARAMETERS
             )
             progress = stack.enter_context(on_standard_error()) if is_slow else quiet
-        result = _checked(caller, hints, intent, seed, progress)
-        if call is None and any(cause.id == "batch-mixing" for cause in result.causes):
+        if call is None and caller.mixes_rows():
             with contextlib.suppress(InputError):
                 turned = _checked(with_length_first(caller), hints, intent, seed, progress)
                 if turned.ok:
                     note = "It takes its ids as (len, batch), and was checked so."
                     return replace(turned, notes=(note, *turned.notes))
-        return result
+        return _checked(caller, hints, intent, seed, progress)
 
 
 def _spelled_out(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,7 +98,8 @@ def _copy_of(model: Any) -> Model:
     if not is_module(model):
         what = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise InputError(
-            f"model must be a torch.nn.Module, or a module of Flax NNX, Flax Linen or Equinox, not {what}"
+            "model must be a torch.nn.Module, or a module of Flax NNX, Flax Linen or Equinox, "
+            f"not {what}"
         )
     if is_a(model, "torch.nn", "Module"):
         from triptych.checking.modules.torch_model import TorchModel

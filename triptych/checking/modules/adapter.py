@@ -43,7 +43,7 @@ class Adapter:
             is_model=True,
             meant=self.meant,
             constrain=self.constrain,
-            sizes=(caller.sizes,) if caller.fixed_length else SIZES,
+            sizes=(caller.sizes,) if caller.max_len else SIZES,
             ways_to_stop_dropout=caller.model.ways_to_stop_dropout,
         )
 

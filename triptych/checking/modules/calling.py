@@ -5,12 +5,14 @@ import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from triptych.capturing.arrays import is_a
 from triptych.capturing.crashes import their_code
+from triptych.capturing.state import same_randomness
 from triptych.checking.modules.flow import Flow
 from triptych.checking.modules.hints import Hints
 from triptych.checking.modules.models import Call, Model
@@ -41,6 +43,7 @@ class Caller:
     sides: tuple[Stack, ...]  # the arguments that it needs
     sizes: Sizes
     fixed_rows: bool = False
+    max_len: int | None = None  # if it does not run at our usual lengths
     fixed_length: str | None = None  # how it fails at another length
     unfilled_masks: tuple[str, ...] = ()  # arguments of the model's that our own call leaves out
 
@@ -62,6 +65,17 @@ class Caller:
         random, (rows, *lengths) = np.random.default_rng(0), self.sizes
         src, tgt = (random.integers(1, 3, (rows, n)) for n in lengths)
         return src if "encoder" in self.sides else None, tgt if "decoder" in self.sides else None
+
+    def mixes_rows(self) -> bool:
+        """Whether the second row's output moves when the first row's ids change."""
+        outputs = []
+        for shift in (0, 1):
+            sides = self.example()
+            for ids in (ids for ids in sides if ids is not None):
+                ids[0] = 1 + shift
+            with same_randomness(), their_code("your model"):
+                outputs.append(as_numpy(self(*sides), "your model's output")[1:2].copy())
+        return not np.allclose(*outputs, rtol=1e-3, atol=1e-5, equal_nan=True)
 
     def trace(self) -> Flow:
         with their_code("your model"):
@@ -90,13 +104,14 @@ def find_caller(model: Model, call: Call | None, hints: Hints) -> Caller:
     if stored := model.in_stored_precision():
         with contextlib.suppress(InputError):
             return find_caller(stored, call, hints)
-    how = f"rows of {SIZES[0].src_len} and of {SIZES[0].tgt_len} tokens were tried, and {failures[0]}"
-    for length in (
-        n for n in dict.fromkeys([*hints.sizes, *range(2, 13)]) if 1 < n <= LONGEST_FIXED
-    ):
-        for way in ways:
-            if works(caller := replace(way, sizes=Sizes(5, length, length), fixed_length=how)):
-                return caller
+    how = (
+        f"rows of {SIZES[0].src_len} and of {SIZES[0].tgt_len} tokens were tried, and {failures[0]}"
+    )
+    lengths = dict.fromkeys([*range(SIZES[0].tgt_len - 1, 1, -1), *hints.sizes, *range(8, 17)])
+    for length, way in product((n for n in lengths if 1 < n <= LONGEST_FIXED), ways):
+        if works(caller := replace(way, sizes=Sizes(5, length, length))):
+            is_limit = length > 2 and works(replace(way, sizes=Sizes(5, length - 1, length - 1)))
+            return replace(caller, max_len=length, fixed_length=None if is_limit else how)
     for rows in dict.fromkeys([1, *hints.numbers("(max_)?batch_size")]):
         for way in ways:
             if rows > 0 and works(
@@ -128,12 +143,11 @@ def _default_ways(model: Model, hints: Hints) -> Iterator[Caller]:
     module = model.module
     forward = module.forward if is_a(module, "torch.nn", "Module") else module.__call__
     parameters = inspect.signature(forward).parameters
-    masks = [name for name in parameters if "mask" in name]
-    if needed := [name for name in masks if parameters[name].default is inspect.Parameter.empty]:
-        if needed != ["attention_mask"]:
-            raise InputError(
-                f"your model needs {needed[0]}, which only you can build: {CALL_ADVICE}"
-            )
+    # A flag such as has_mask=True is no mask.
+    masks = [n for n, x in parameters.items() if "mask" in n and x.default in (None, x.empty)]
+    needed = [n for n in masks if parameters[n].default is not None and n != "attention_mask"]
+    if needed:
+        raise InputError(f"your model needs {needed[0]}, which only you can build: {CALL_ADVICE}")
     extras: dict[str, Any] = {name: x for name, x in _SWITCHES.items() if name in parameters}
     if "key" in parameters and is_a(module, "equinox", "Module"):
         extras["key"] = sys.modules["jax"].random.PRNGKey(0)

@@ -14,6 +14,7 @@ from triptych.checking.modules.placement import describe
 from triptych.checking.result import NO_FIX, Cause, CauseId
 from triptych.checking.spelling import keywords
 from triptych_specs.config import TransformerConfig
+from triptych_specs.errors import first_few
 
 # Fields in which a model may differ from the one that it is meant to be like.
 SIZES = frozenset(
@@ -184,12 +185,15 @@ class Choices:
         knob, site = min(
             undone, key=lambda key: (key[0].field not in settings, KNOBS.index(key[0]))
         )
-        words = knob.words(usual, defaults(config)[knob, site])
+        own = defaults(config)
+        words = knob.words(usual, value := own[knob, site])
         rest = {**findings.variant, **undone}
         probe = witness(findings.comparison, findings.matched, rest)
         seen = evidence(findings.comparison, findings.variant, rest, probe)
-        where = tuple(str(place) for its_knob, place in undone if its_knob is knob)
+        where = tuple(str(place) for k, place in undone if k is knob and own[k, place] == value)
         size = findings.usual.size(undone)
+        if len(where) < sum(its_knob is knob for its_knob, _ in findings.read) and knob.shows_late:
+            words = words._replace(does=f"{words.does}, in {first_few(where)}")
         return self._cause(
             Cause(words.cause, words.does, seen, "", size, where, settings), words.fix
         )

@@ -19,7 +19,7 @@ from triptych.checking.modules.structure import Structure
 from triptych.sizing.needs import bytes_to_hold
 from triptych.system.config_files import make_config
 from triptych.system.memory import require_memory
-from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.config import FAST_TURNS, Stack, TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
 from triptych_specs.shapes import weight_shapes
 
@@ -39,7 +39,20 @@ class Intent:
 
     @property
     def meant(self) -> Settings:
-        return {k: v for k, v in self.like or () if k not in SIZES} | self.given
+        like = {k: v for k, v in self.like or () if k not in SIZES}
+        if self.like and self.like.rotary_scaling in FAST_TURNS:  # its default is a size
+            like["rotary_original_len"] = self.like.rotary_original_len or self.like.max_len
+        return like | self.given
+
+    def meant_at(self, config: TransformerConfig) -> Settings:
+        """A scale that follows from a size in `like` may follow from that size in `config`."""
+        meant = self.meant
+        for field, size in (("logit_scale", "d_model"), ("attention_scale", "d_head")):
+            if self.like and field not in self.given:
+                pairs = ((getattr(x, field), getattr(x, size) ** -0.5) for x in (self.like, config))
+                if all(math.isclose(scale or root, root) for scale, root in pairs):
+                    meant[field] = getattr(config, field)
+        return meant
 
     @property
     def single_stack(self) -> Stack | None:
@@ -100,6 +113,10 @@ def _paired(
 ) -> tuple[Pairing, Adapter]:
     pairing = Pairing(structure, single, intent.given.get("num_heads"))
     config = _config(pairing, hints, intent)
+    if caller.max_len and not caller.fixed_length:
+        config = config.replace(max_len=min(config.max_len, caller.max_len))
+    elif caller.max_len and config.positions != "learned":
+        config = config.replace(max_len=caller.max_len)
     meant, shared = frozenset(intent.meant), tuple(pairing.shared_by_heads)
     adapter = Adapter(caller, config, pairing.placements, meant, shared)
     overrides = {name: _placement(adapter, name, theirs) for name, theirs in intent.pairing.items()}
@@ -129,7 +146,11 @@ def _config(pairing: Pairing, hints: Hints, intent: Intent) -> TransformerConfig
         for field, value in declared.items():
             with contextlib.suppress(InputError):
                 other = config.replace(**{field: value})
-                if _holds_the_same(other, config, pairing) and field not in (*SHAPED, "norm_first"):
+                if _holds_the_same(other, config, pairing) and field not in (
+                    *SHAPED,
+                    *shown,
+                    "norm_first",
+                ):
                     config = other
     if offset := declared.get("position_offset") if config.positions == "learned" else 0:
         config = config.replace(position_offset=offset, max_len=max(bare.max_len - offset, 1))

@@ -10,7 +10,7 @@ from typing import Literal
 
 from triptych_specs.config import Stack
 
-Operation = Literal["lookup", "product", "multiply", "root", "other"]
+Operation = Literal["lookup", "product", "multiply", "divide", "root", "other"]
 # The last two involve no tensor: a product of two computed values, and the root in any norm.
 Job = Literal["table", "matrix", "gain", "added", "scores", "root"]
 
@@ -82,8 +82,8 @@ class Flow:
         origin = merged(computed)
         if operation == "lookup" and tensors and origin.nearest:  # a router picks some experts
             return Origin(tensors)
-        if operation == "multiply":
-            # Flax multiplies a norm's gain into the root first, and the values into that.
+        if operation in ("multiply", "divide"):
+            # A norm may apply its gain before its root, or to its root. Nothing goes round it.
             gains = [
                 x for x in computed if len(x.nearest) == 1 and min(x.nearest, key=id).job == "gain"
             ]

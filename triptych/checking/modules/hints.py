@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from triptych.capturing.arrays import framework_of
+from triptych.capturing.arrays import framework_of, is_a
 from triptych.capturing.contents import contents
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
@@ -31,7 +31,7 @@ _LONGEST = (
     "max_(seq|sequence)?_?len(gth)?|block_size|context_(length|size)|max_position_embeddings|n_ctx"
 )
 _PAD_IDS = "(src_|tgt_|trg_)?(pad_id|pad_idx|pad_token_id|padding_idx)"
-_POSITIONS = re.compile(r"rotary|rope|pos(?!t)|freqs|inv_freq|\bpe\b|\bwpe\b", re.IGNORECASE)
+_POSITIONS = re.compile(r"(?i:rotary|rope|freq)|Pos(?!t)|(?<![a-z])(pos(?!t)|w?pe\b)")
 
 
 class Hints:
@@ -66,7 +66,8 @@ class Hints:
     def sizes(self) -> list[int]:
         """Every whole number that it keeps, and the length of every axis of its arrays."""
         arrays = (item.value for item in self._items if framework_of(item.value))
-        axes = [size for array in arrays for size in array.shape]
+        lazy = ("torch.nn.parameter", "UninitializedTensorMixin")
+        axes = [size for array in arrays if not is_a(array, *lazy) for size in array.shape]
         return sorted({*axes, *(value for _, value in self._entries if type(value) is int)})
 
     def position_parts(self) -> Iterator[str]:

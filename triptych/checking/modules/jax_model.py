@@ -23,6 +23,7 @@ _OPERATIONS: dict[str, Operation] = {
     **dict.fromkeys(("dot_general", "conv_general_dilated"), "product"),
     **dict.fromkeys(("rsqrt", "sqrt"), "root"),
     "mul": "multiply",
+    "div": "divide",
 }
 
 

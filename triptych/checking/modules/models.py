@@ -63,7 +63,9 @@ def model_from(value: Any, name: str) -> Any:
     with their_code(name, echo=True):
         built = value()
     if not is_module(built):
-        raise InputError(f"{name} takes no arguments, but returned no model: {type(built).__name__}")
+        raise InputError(
+            f"{name} takes no arguments, but returned no model: {type(built).__name__}"
+        )
     return built
 
 

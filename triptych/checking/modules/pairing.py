@@ -95,7 +95,8 @@ class Pairing:
         # One number may serve all features, but without a bias it is likelier to be something else.
         if part.size not in (widths or (self.width,)) and not (part.size == 1 and part.bias):
             raise InputError(
-                f"{self.structure.describe([use])} multiplies the states, but is no norm's gain. {ADVICE}"
+                f"{self.structure.describe([use])} multiplies the states, but is no norm's "
+                f"gain. {ADVICE}"
             )
         self.placements[site + ".weight"] = (Piece(part.weight),)
         self.placements |= {site + ".bias": (Piece(part.bias),)} if part.bias else {}
@@ -196,7 +197,8 @@ class Pairing:
             )
             kind = "attention" if site.is_attention else "a feed-forward layer"
             raise InputError(
-                f"{shapes} run as {kind} of width {self.width}, but their shapes do not fit one. {ADVICE}"
+                f"{shapes} run as {kind} of width {self.width}, but their shapes do not fit "
+                f"one. {ADVICE}"
             )
         self.layouts[site] = options
         self.placements |= next(iter(options.values())) | last
@@ -266,7 +268,8 @@ class Pairing:
                     self.fields["type_vocab_size"] = rows
                 else:
                     raise InputError(
-                        f"{tensor} {tensor.shape} is a table that our {stack} has no place for. {ADVICE}"
+                        f"{tensor} {tensor.shape} is a table that our {stack} has no place "
+                        f"for. {ADVICE}"
                     )
         if lengths:
             self.fields |= {"positions": "learned", "max_len": min(lengths)}

@@ -21,8 +21,8 @@ from triptych_specs.shapes import weight_shapes
 
 def report(found: Discovery, findings: Findings, hints: Hints, intent: Intent) -> Diagnosis:
     adapter, result = found.adapter, findings.result
-    choices = Choices(adapter, findings, intent.meant)
-    causes = [_unused_positions(cause, findings, hints) for cause in choices.causes]
+    choices = Choices(adapter, findings, intent.meant_at(adapter.config))
+    causes = [_unused_positions(cause, adapter, findings, hints) for cause in choices.causes]
     causes += [_reworded(cause, adapter, intent) for cause in result.causes]
     causes += _seen_in_calling(found)
     ok = not result.unexplained and all(cause.fix == NO_FIX for cause in causes)
@@ -45,20 +45,32 @@ def report(found: Discovery, findings: Findings, hints: Hints, intent: Intent) -
     )
 
 
-def _unused_positions(choice: Cause, findings: Findings, hints: Hints) -> Cause:
-    """To have no positions is a choice, but to build them and get nothing from them is not."""
+def _unused_positions(choice: Cause, adapter: Adapter, findings: Findings, hints: Hints) -> Cause:
+    """A decoder may do without positions, but not build them and get nothing from them."""
     has_others = any(knob in (relative.ALIBI, rotary.ROTATION) for knob, _ in findings.variant)
-    if choice.settings.get("positions") != "none" or has_others or findings.result.unexplained:
+    is_declared = hints.config is not None and hints.config.positions == "none"
+    if choice.settings.get("positions") != "none" or has_others or is_declared:
         return choice
-    parts = list(hints.position_parts())
-    if not parts or (hints.config and hints.config.positions == "none"):
+    if findings.result.unexplained:  # which may be positions of another kind
         return choice
-    return replace(
-        choice,
-        summary=f"has {parts[0]}, but its output does not depend on positions",
-        fix="add them to the embeddings or, if they are rotary, turn along the axis of the tokens",
-        settings={},
+    shapes = {path: x.shape for path, x in adapter.caller.model.parameters().items()}
+    tables = [x for x in _idle(adapter) if shapes[x][1:][-1:] == (adapter.config.d_model,)]
+    if parts := [*hints.position_parts(), *tables]:
+        does = f"has {parts[0]}, but neither adds positions nor rotates by them"
+    elif adapter.config.has_encoder:
+        does = "has no positions, so its encoder cannot tell the order of its tokens"
+    else:
+        return choice
+    fix = (
+        "add positions to the embeddings, or rotate along the axis of the tokens; "
+        "pass positions='none' if it is meant to have none"
     )
+    return replace(choice, summary=does, fix=fix, settings={})
+
+
+def _idle(adapter: Adapter) -> list[str]:
+    paired = {piece.tensor.path for place in adapter.placements.values() for piece in place}
+    return [path for path in adapter.caller.model.parameters() if path not in paired]
 
 
 def _reworded(cause: Cause, adapter: Adapter, intent: Intent) -> Cause:
@@ -124,8 +136,7 @@ def _seen_in_calling(found: Discovery) -> Iterator[Cause]:
 
 def _notes(adapter: Adapter, findings: Findings, causes: list[Cause]) -> Iterator[str]:
     model, config = adapter.caller.model, adapter.config
-    paired = {piece.tensor.path for place in adapter.placements.values() for piece in place}
-    if idle := [path for path in model.parameters() if path not in paired]:
+    if idle := _idle(adapter):
         yield f"Not counted, because they do not reach the output: {first_few(idle)}."
     lacking = [name for name in weight_shapes(config) if name not in adapter.placements]
     if adapter.headless:
@@ -140,19 +151,15 @@ def _notes(adapter: Adapter, findings: Findings, causes: list[Cause]) -> Iterato
             "Its norms have one gain and one bias for all features, so ours were held uniform. "
             "The paper's LayerNorm learns one of each for every feature."
         )
-    if (
-        config.positions == "none"
-        and config.has_encoder
-        and not findings.variant
-        and not findings.result.unexplained
-    ):
-        yield "Without positions, its encoder cannot tell the order of its tokens."
     if any(_may_be_masked_model(cause, adapter) for cause in causes):
         yield f"Its layer over the vocabulary made us take it for a decoder. {ENCODER_ADVICE}."
     if unfilled := adapter.caller.unfilled_masks:
         yield f"It was given no {first_few(unfilled)}. To check those too, {CALL_ADVICE}"
     if any(cause.id == "padding-mask" and cause.kind == "mistake" for cause in causes):
-        yield "If it pads with an id that was not found, pass src_pad_id= and tgt_pad_id=."
+        yield (
+            "If it pads with an id that was not found, pass src_pad_id= and tgt_pad_id=. "
+            "If its source is never padded, pass src_pad_id=None."
+        )
     if model.half_precision and not findings.comparison.noise:
         yield f"Its weights are {model.half_precision}. The check ran a copy in float32."
     if all(cause.kind == "choice" for cause in causes) and _is_nan_when_fused(adapter, findings):

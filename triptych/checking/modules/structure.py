@@ -267,7 +267,7 @@ class Structure:
 
 
 def _live_uses(flow: Flow) -> list[Use]:
-    """Less what never reaches the output, such as a pooler. An ignored encoder stays, as a fault."""
+    """Less what never reaches the output, such as a pooler. An ignored encoder is a fault."""
     live = [use for use in flow.uses if use.reaches(flow.output)]
     if flow.output.sides == {"decoder"}:
         return [use for use in flow.uses if use in live or use.operand.sides == {"encoder"}]

@@ -30,6 +30,7 @@ _OPERATIONS: dict[str, Operation] = {
     **dict.fromkeys(("mm", "bmm", "mv", "_grouped_mm"), "product"),
     **dict.fromkeys(("rsqrt", "sqrt", "std", "linalg_vector_norm"), "root"),
     "mul": "multiply",
+    "div": "divide",
 }
 
 
