@@ -49,6 +49,11 @@ def altered(**methods):
     return type("Altered", (Plain,), methods)()
 
 
+def by_length(ids):
+    lengths = (ids != 0).sum(1, keepdim=True)
+    return (torch.arange(ids.shape[1]) >= lengths)[:, None, None]
+
+
 def with_lambda():
     model = Plain()
     model.feed = lambda x: model.mlp(x)
@@ -72,8 +77,8 @@ def findings(result):
         (altered(hidden=lambda m, ids: Plain.hidden(m, ids) & m.training), "future-mask"),
         (altered(positions=lambda m, ids: m.places.weight), "fixed-length"),
         (
-            altered(hidden=lambda m, ids: Plain.hidden(m, ids) | (ids == 0)[:, None, None]),
-            "masked-row-nan",
+            altered(hidden=lambda m, ids: Plain.hidden(m, ids) | by_length(ids)),
+            "padding-mask",
         ),
     ],
 )

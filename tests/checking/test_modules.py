@@ -55,6 +55,7 @@ def test_the_tutorial_has_five_differences():
     assert "by n-1 and adds epsilon outside the root" in " ".join(str(result).split())
 
 
+@pytest.mark.slow
 def test_flax_defaults_fail_a_model_that_was_meant_to_have_others():
     model = check_stock_flax.Encoder(nnx.Rngs(0))
     before = model.words.embedding[...]

@@ -89,6 +89,9 @@ class _Expresser:
                 config = self.config.replace(**settings)
             except InputError:
                 continue
+            # A port can apply a norm that has no gain, but not a table that it was never given.
+            if set(tensors.TRANSPOSED.sites(config)) - set(tensors.TRANSPOSED.sites(self.config)):
+                continue
             old, new = defaults(self.config), defaults(config)
             moved = {key for key in self.relevant if not _same(old.get(key), new.get(key))}
             needed = moved | (self.relevant & values.keys())

@@ -35,19 +35,15 @@ class Experiments:
         return port.output(replace(probe, weights=adapter.constrain(probe.weights)))
 
     def is_causal(self, adapter: Adapter) -> bool:
-        """Whether the last token leaves the earlier positions as they are."""
+        """Whether a token moves later positions, and leaves earlier ones as they are."""
         stack, plain = adapter.config.stacks[-1], self.plain
         ids = plain.ids[stack].copy()
-        ids[:, -1] = (ids[:, -1] + 1) % adapter.config.vocab_size(stack)
-        one, other = (
-            self.output(adapter, replace(plain, ids=plain.ids | {stack: x}))
-            for x in (plain.ids[stack], ids)
-        )
-        moved = [
-            change(one, other, plain.real & (np.arange(ids.shape[1]) < n))
-            for n in (ids.shape[1] - 1, ids.shape[1])
-        ]
-        return moved[0] < SAME < moved[1]
+        after = np.arange(ids.shape[1]) - ids.shape[1] // 2
+        ids[:, after == 0] = (ids[:, after == 0] + 1) % adapter.config.vocab_size(stack)
+        altered = replace(plain, ids=plain.ids | {stack: ids})
+        one, other = self.output(adapter, plain), self.output(adapter, altered)
+        earlier, later = (change(one, other, plain.real & side) for side in (after < 0, after > 0))
+        return earlier < SAME < later
 
     def pad_ids(self, adapter: Adapter, hinted: Iterable[int]) -> Settings:
         """For each stack, an id that does not act as another id with the same embedding does."""
