@@ -10,6 +10,7 @@ import subprocess
 import tomllib
 import venv
 
+import numpy as np
 import pytest
 
 from tests.support import ROOT, run_cli
@@ -25,6 +26,7 @@ USES = {
     'generate facebook/bart-base --text "Two dogs <mask> in the snow."': "playing in the snow",
     "show attention": "MultiHeadAttention",
     "check port.py:forward": "agrees",
+    "diff port.py:original port.py:ported --inputs inputs.npz --frameworks torch,jax": "models agree",
     "train --out run --steps 2 --set max_len=48": "BLEU",
     "bench tiny --only tuned --rounds 1 --out results": "Flax",
     "report tiny --benchmarks results --training run": "All three agree",
@@ -38,6 +40,13 @@ import shared
 
 def forward(config, weights, src, tgt):
     return shared.Transformer.from_weights(config, weights)(src, tgt)
+
+def original(x):
+    return x.exp().sum(dim=1)
+
+def ported(x):
+    import jax.numpy as jnp
+    return jnp.exp(x).sum(axis=1)
 """,
 }
 
@@ -45,6 +54,7 @@ def forward(config, weights, src, tgt):
 def write_project(folder):
     for name, code in PROJECT.items():
         (folder / name).write_text(code)
+    np.savez(folder / "inputs.npz", x=np.linspace(0, 1, 6, dtype=np.float32).reshape(2, 3))
 
 
 def run(*command, cwd=None):

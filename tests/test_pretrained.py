@@ -102,3 +102,12 @@ def test_the_readmes_comparison():
     assert run.status == 0
     for outcome in run.json["implementations"].values():
         assert "".join(outcome["predicted_tokens"][0]) == f"<s>{TEXTS[0]}</s>"
+
+
+@pytest.mark.parametrize(
+    ("name", "decided_in"),
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", "float32"), ("EleutherAI/pythia-70m", "float64")],
+)
+def test_models_with_huge_activations_are_compared_token_by_token(name, decided_in):
+    run = run_cli("compare", name, "--text", "The capital of France is", "--json")
+    assert (run.status, run.json["dtype"]) == (0, decided_in)
