@@ -75,7 +75,12 @@ _MAKERS: dict[str, Callable[[], nn.Module]] = {
         eos_token_id=0,
     ),
     "bert": _from_transformers(
-        "BertModel", "BertConfig", **_SIZES, num_hidden_layers=2, max_position_embeddings=16
+        "BertModel",
+        "BertConfig",
+        **_SIZES,
+        num_hidden_layers=2,
+        max_position_embeddings=16,
+        pad_token_id=None,
     ),
     "convnet": ConvNet,
     "lstm": Tagger,

@@ -44,7 +44,7 @@ def compare_captures(original: Capture, port: Capture, gradients: bool = False) 
     if parting and not randomness:
         suspects, notes = Suspects(mine, theirs, pairs, parting), list(result.weights)
         result = replace(result, weights=tuple(with_suspects(notes, list(suspects.among(notes)))))
-        parting = suspects.moved_to_a_swap()
+        parting = suspects.moved_back()
     if gradients and agree:
         backward, parting = compare_gradients(original, port, pairs, worst)
         result = replace(result, ok=backward.ok, gradients=backward)

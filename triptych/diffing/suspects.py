@@ -27,7 +27,9 @@ class Suspects:
         self.original, self.port, self.pairs, self.parting = original, port, pairs, parting
         self._mine = _weights_at(parting.original, parting.first_original)
         self._theirs = _weights_at(parting.port, parting.first_port)
-        self._swap = self._swapped_by_name()
+        self._before = ancestors(parting.port.values, [parting.first_port])
+        self._swap, self._neutral = self._swapped_by_name(), self._left_neutral()
+        self._theirs += [self._neutral] if self._neutral else []
 
     def among(self, notes: list[WeightNote]) -> Iterator[WeightNote]:
         if self._swap:
@@ -48,8 +50,10 @@ class Suspects:
             if pair.original in self._mine and is_intact and self.port.is_telling(pair.port):
                 yield from self._misread(pair) if pair.port in self._theirs else self._unread(pair)
 
-    def moved_to_a_swap(self) -> Parting:
-        """The products of two swapped weights are each other's twins, so the values part later."""
+    def moved_back(self) -> Parting:
+        """The values part only after a neutral weight, or two swapped ones, have been read."""
+        if self._neutral and (use := self.port.held[self._neutral].first_use) is not None:
+            return replace(self.parting, first_port=use)
         if self._swap is None:
             return self.parting
         first, second = self._swap
@@ -61,8 +65,7 @@ class Suspects:
     def _swapped_by_name(self) -> tuple[WeightPair, WeightPair] | None:
         """Two weights read just before the parting that each hold what the other's name says."""
         port = self.port
-        before = ancestors(self.parting.port.values, [self.parting.first_port])
-        recent = [name for name in port.names if port.held[name].first_use in before][-6:]
+        recent = [name for name in port.names if port.held[name].first_use in self._before][-6:]
         pairs = [pair for pair in self.pairs if port.is_telling(pair.port)]
         for one in (pair for name in recent for pair in pairs if pair.port == name):
             for other in pairs:
@@ -70,6 +73,18 @@ class Suspects:
                 is_crossed = letters and letters[::-1] == _initials(one.port, other.port)
                 if is_crossed and port.array(one.port).size == port.array(other.port).size:
                     return one, other
+        return None
+
+    def _left_neutral(self) -> str | None:
+        """A gain of ones or a bias of zeros, read last, where the original reads a trained one."""
+        port, paired = self.port, {pair.port for pair in self.pairs}
+        missing = set(self._mine) - {pair.original for pair in self.pairs}
+        sizes = {self.original.array(name).size for name in missing}
+        sizes -= {port.array(name).size for name in self._theirs if name not in paired}
+        read = [name for name in port.names if port.held[name].first_use in self._before]
+        for name in reversed([name for name in read if name not in self._theirs][-3:]):
+            if name not in paired and not port.is_telling(name) and port.array(name).size in sizes:
+                return name
         return None
 
     def _never_loaded(self, notes: list[WeightNote]) -> Iterator[WeightNote]:
