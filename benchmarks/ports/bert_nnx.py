@@ -56,7 +56,7 @@ def build(weights: dict[str, Any], dtype: str = "float32") -> nnx.Module:
             module.embedding.set_value(jnp.asarray(weight, dtype))
             module.dtype = dtype
             return
-        target = module.scale if isinstance(module, nnx.LayerNorm) else module.kernel
+        target: Any = module.scale if isinstance(module, nnx.LayerNorm) else module.kernel
         target.set_value(jnp.asarray(weight.T.reshape(target.shape), dtype))
         module.bias.set_value(
             jnp.asarray(weights[f"{name}.bias"].reshape(module.bias.shape), dtype)

@@ -79,7 +79,7 @@ class Subject:
         import jax
 
         arrays = [w.array for w in self.weights().values() if framework_of(w.array) == "jax"]
-        wide = jax.config.jax_enable_x64 or any(array.dtype == np.float64 for array in arrays)
+        wide = jax.enable_x64.value or any(array.dtype == np.float64 for array in arrays)
         with jax.default_matmul_precision("highest"), jax.enable_x64(wide):
             yield
 

@@ -158,7 +158,7 @@ def _filled(array: HostArray, axis: int) -> int:
 
 def _repeats_itself(before: HostArray, stepped: HostArray, at_once: HostArray) -> bool:
     """Whether a step wrote values that were there already, where one longer call writes new."""
-    is_written = np.count_nonzero(stepped) > np.count_nonzero(before)
+    is_written = bool(np.count_nonzero(stepped) > np.count_nonzero(before))
     expected = _new_elements(before, at_once)
     return is_written and expected >= 4 and _new_elements(before, stepped) <= expected / 10
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -94,21 +94,17 @@ def write_capture(capture: Capture, path: Path) -> None:
     def value(value: Value) -> _Value:
         sketch, data = value.sketch, value.data
         if sketch and id(sketch) not in sketches:
-            sketches[id(sketch)] = (
-                len(sketches),
-                _Sketch(**asdict(sketch) | {"ranks": stored(sketch.ranks)}),
-            )
-        return _Value(
-            **vars(value)
-            | {
-                "place": places.setdefault(value.place, len(places)),
-                "sketch": sketches[id(sketch)][0] if sketch else None,
-                "data": None if data is None or data.dtype.kind == "c" else stored(data),
-            }
+            sketches[id(sketch)] = len(sketches), _as(_Sketch, sketch, ranks=stored(sketch.ranks))
+        return _as(
+            _Value,
+            value,
+            place=places.setdefault(value.place, len(places)),
+            sketch=sketches[id(sketch)][0] if sketch else None,
+            data=None if data is None or data.dtype.kind == "c" else stored(data),
         )
 
     def entries(kind: Any, items: dict[str, Any]) -> dict[str, Any]:
-        return {key: kind(**vars(x) | {"array": stored(x.array)}) for key, x in items.items()}
+        return {key: _as(kind, x, array=stored(x.array)) for key, x in items.items()}
 
     backward = capture.backward
     index = _Index(
@@ -158,25 +154,24 @@ def read_capture(path: Path) -> Capture:
 
 
 def _capture(index: _Index, tensor: Callable[[str], HostArray]) -> Capture:
-    sketches = [Sketch(**vars(s) | {"ranks": tensor(s.ranks)}) for s in index.sketches]
+    sketches = [_as(Sketch, s, ranks=tensor(s.ranks)) for s in index.sketches]
 
     def values(stored: list[_Value]) -> list[Value]:
         if any(not 0 <= p < number for number, value in enumerate(stored) for p in value.parents):
             raise ValueError("a value comes before one that it is computed from")
         return [
-            Value(
-                **vars(value)
-                | {
-                    "place": index.places[value.place],
-                    "sketch": None if value.sketch is None else sketches[value.sketch],
-                    "data": None if value.data is None else tensor(value.data),
-                }
+            _as(
+                Value,
+                value,
+                place=index.places[value.place],
+                sketch=None if value.sketch is None else sketches[value.sketch],
+                data=None if value.data is None else tensor(value.data),
             )
             for value in stored
         ]
 
     def entries(kind: Any, items: dict[str, Any]) -> dict[str, Any]:
-        return {key: kind(**vars(x) | {"array": tensor(x.array)}) for key, x in items.items()}
+        return {key: _as(kind, x, array=tensor(x.array)) for key, x in items.items()}
 
     capture = Capture(
         index.framework,
@@ -192,6 +187,11 @@ def _capture(index: _Index, tensor: Callable[[str], HostArray]) -> Capture:
     return replace(
         capture, backward=Backward(entries(Output, index.gradients), values(index.backward_values))
     )
+
+
+def _as(kind: Any, source: Any, **changes: Any) -> Any:
+    """One dataclass from its counterpart, which has the same fields."""
+    return kind(**{field.name: getattr(source, field.name) for field in fields(kind)} | changes)
 
 
 def _is_capture(path: Path) -> bool:

@@ -93,7 +93,7 @@ def judge(original: Output, port: Output, precision: str) -> OutputPair:
     gaps = np.abs(actual - expected)
     errors = np.array([gaps.max(initial=0), rms(gaps)], float)
     sizes = np.array([np.abs(expected).max(initial=0) or 1, rms(expected) or 1], float)
-    noise = np.hypot(*([side.largest_noise, side.typical_noise] for side in (original, port)))
+    noise = np.hypot.reduce([[side.largest_noise, side.typical_noise] for side in (original, port)])
     is_whole = not any(epsilon(side.array.dtype.name) for side in (original, port))
     allowed = _ALLOWANCE * (noise + (0 if is_whole else epsilon(precision) / 2) * sizes)
     excess = max(errors / allowed) if allowed.all() else math.inf if errors.any() else 0

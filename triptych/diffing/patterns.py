@@ -98,7 +98,7 @@ def by_position(
         grid = _on_grid(wrong, shape) if shape else None
         if grid is None:
             continue
-        positions = grid.reshape(-1, shape[-1]).any(axis=0)
+        positions = np.atleast_1d(grid.reshape(-1, shape[-1]).any(axis=0))
         first, count = int(positions.argmax()), int(positions.sum())
         if first == 1 and count == len(positions) - 1:
             return Pattern("position 0", f"{what}: right at position 0 only.")
@@ -138,7 +138,8 @@ def _on_grid(wrong: Mask, shape: tuple[int, ...]) -> Mask | None:
     axes = [axis for axis in range(batch, wrong.ndim) if wrong.shape[axis] == shape[-1]]
     if not axes or wrong.shape[:batch] != shape[:batch] or shape[-1] < 2:
         return None
-    return wrong.any(axis=tuple(axis for axis in range(batch, wrong.ndim) if axis != axes[0]))
+    others = tuple(axis for axis in range(batch, wrong.ndim) if axis != axes[0])
+    return np.asarray(wrong.any(axis=others))
 
 
 def _paddings(inputs: Mapping[str, HostArray]) -> Iterator[Mask]:

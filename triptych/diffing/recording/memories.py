@@ -77,7 +77,8 @@ def _owner_and_view(array: Any) -> tuple[Any, View]:
         return array.untyped_storage(), View(address, tuple(array.shape), strides, size)
     if not isinstance(array, np.ndarray):
         return array, View()
-    owner = base = array
+    owner = array
+    base: Any = array
     while (base := getattr(base, "base", None)) is not None:
         owner = base if isinstance(base, np.ndarray) else owner
     return owner, View(array.ctypes.data, array.shape, array.strides, array.itemsize)
