@@ -1,5 +1,9 @@
 """The PyTorch and Flax models are ordinary modules, and PyTorch's own layers agree with ours."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -146,3 +150,14 @@ def test_float64_in_flax_without_x64_is_an_error_and_not_float32():
         model = impl_flax.Transformer.from_weights(SMALL, weights)
     with pytest.raises(InputError, match="enable_x64"):
         model(SRC, TGT)
+
+
+def test_flax_agrees_under_the_compiler_settings_that_users_get(tmp_path):
+    """The other tests turn XLA's optimisations off, to compile sooner."""
+    env = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    command = [sys.executable, "-m", "triptych", "compare", "modern", "--set=num_decoder_layers=1"]
+    env |= {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+    run = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "All three agree" in run.stdout
+    assert any(tmp_path.iterdir()), "the command keeps what it compiled"

@@ -16,13 +16,14 @@ from impl_torch.fast.kernel import FastKernel
 from impl_torch.layers import States
 from triptych.training.dropout import dropout_noise, dropout_offsets, mask_size
 from triptych.training.state import TrainingState
+from triptych.training.trainers import torch_loss
 from triptych_specs.config import TransformerConfig
 from triptych_specs.training import PackedBatch, StepSettings, has_no_gradient
 from triptych_specs.weights import Weights
 
 
 class TorchTrainer:
-    """With `tuned`, attention's kernel is PyTorch's fused one."""
+    """With `tuned`, attention's kernel is PyTorch's fused one, and the logits come in blocks."""
 
     compilations = 0  # PyTorch runs eagerly
 
@@ -150,6 +151,7 @@ class _Loss(nn.Module):
     def __init__(self, model: Transformer, smoothing: float, tuned: bool) -> None:
         super().__init__()
         self.model, self.smoothing, self.dropout = model, smoothing, _Dropout()
+        self.summed_loss = torch_loss.summed_loss if tuned else training.summed_loss
         for path, module in list(model.named_modules()):
             if isinstance(module, nn.Dropout):
                 model.set_submodule(path, self.dropout)
@@ -158,4 +160,4 @@ class _Loss(nn.Module):
 
     def forward(self, batch: PackedBatch, masks: _Masks | None = None) -> Float[Tensor, ""]:
         self.dropout.masks = masks
-        return training.summed_loss(self.model, batch, self.smoothing)
+        return self.summed_loss(self.model, batch, self.smoothing)
