@@ -5,8 +5,6 @@ import sys
 
 from platformdirs import user_cache_path
 
-_LARGEST_CACHE = 200_000_000  # bytes; JAX removes what was used longest ago
-
 
 def keep_compilations() -> None:
     """JAX reads these as it is imported. The user's own settings win."""
@@ -14,7 +12,6 @@ def keep_compilations() -> None:
         return
     defaults = {
         "JAX_COMPILATION_CACHE_DIR": user_cache_path("triptych", appauthor=False) / "jax",
-        "JAX_COMPILATION_CACHE_MAX_SIZE": _LARGEST_CACHE,
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
     }
     for name, value in defaults.items():

@@ -34,7 +34,10 @@ class Runner:
 
     def trace(self, model: Model, piece: Piece) -> Trace:
         """Under the piece's own names."""
-        traced = model.trace(**self.backend.arrays(piece.batch.arguments))
+        arguments = self.backend.arrays(piece.batch.arguments)
+        traced = (
+            model.trace(**arguments) if piece.steps else self.backend.trace_once(model, arguments)
+        )
         trace = {step: self.backend.numpy(value) for step, value in traced.items()}
         trace["output"] = piece.real_output(trace["output"])
         if piece.steps:

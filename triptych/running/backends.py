@@ -52,6 +52,10 @@ class Backend:
     def build(self, config: TransformerConfig, weights: Mapping[str, Weight]) -> Model:
         return self.module().Transformer.from_weights(config, weights)
 
+    def trace_once(self, model: Model, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The trace, in any order, of a model whose like will not be run again."""
+        return model.trace(**arguments)
+
     def array(self, array: HostArray) -> Any:
         """A NumPy array as the framework's own, on the device."""
         return array
@@ -153,6 +157,14 @@ class FlaxBackend(Backend):
         model = super().build(config, weights)
         nnx.update(model, jax.device_put(nnx.state(model), self._jax_device()))
         return model
+
+    def trace_once(self, model: Model, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        import jax
+
+        # One quick compilation, where an eager call has one for each operation and shape.
+        quick = {"xla_backend_optimization_level": 0}
+        trace = jax.jit(lambda model, arguments: model.trace(**arguments), compiler_options=quick)
+        return trace(model, arguments)
 
     def array(self, array: HostArray) -> Any:
         import jax

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from triptych.cli.compilations import keep_compilations
 from triptych.cli.options import Device, Json, Model, Overrides, Seed, emit
 from triptych.system.config_files import parse_overrides
 from triptych_specs.errors import InputError
@@ -37,6 +38,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Run one model in PyTorch, Flax and NumPy, and compare every step."""
+    keep_compilations()
     from triptych import comparing
     from triptych.output import terminal
 

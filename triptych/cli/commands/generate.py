@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from triptych.cli.compilations import keep_compilations
 from triptych.cli.options import Device, Json, Model, Overrides
 from triptych.system.config_files import parse_overrides
 from triptych_specs.errors import InputError, require_at_least
@@ -53,6 +54,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Generate text, with the checkpoint's own settings unless you override them."""
+    keep_compilations()
     from triptych.generation.lines import Lines
     from triptych.generation.together import stream_together
     from triptych.loading.loaded import load_source

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from triptych.cli.compilations import keep_compilations
 from triptych.cli.options import Device, Json, Model, Overrides, Seed, emit
 from triptych.system.config_files import parse_overrides
 
@@ -32,6 +33,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one page with the three sources side by side, and the proof that they agree."""
+    keep_compilations()
     from triptych import reporting
     from triptych.output import terminal
 

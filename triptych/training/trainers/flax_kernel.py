@@ -27,7 +27,9 @@ class FusedKernel(Kernel):
         self, query: PerQuery, key: PerKey, value: PerKey, mask: Mask, *positions: Any
     ) -> tuple[PerQuery, None]:
         key, value = (x.repeat(self.group, axis=2).swapaxes(1, 2) for x in (key, value))
-        return _attention((query * self.scale).swapaxes(1, 2), key, value, mask).swapaxes(1, 2), None
+        return _attention((query * self.scale).swapaxes(1, 2), key, value, mask).swapaxes(
+            1, 2
+        ), None
 
 
 @jax.custom_vjp

@@ -27,7 +27,7 @@ from triptych_specs.weights import Weights
 
 
 class FlaxTrainer:
-    """With `tuned`, attention's kernel is fused. Without, XLA compiles quickly, for a single step."""
+    """With `tuned`, attention's kernel is fused. Without it, XLA compiles quickly."""
 
     def __init__(
         self,
