@@ -88,6 +88,7 @@ def test_a_marian_folder_of_format_1_has_no_tokenizer_settings(checkpoints, tmp_
     assert load(tmp_path / "saved", "numpy").generate(TEXTS) == loaded.generate(TEXTS)
 
 
+@pytest.mark.slow
 def test_transformers_is_imported_for_published_text_only_and_its_models_never(
     checkpoints, tmp_path
 ):
