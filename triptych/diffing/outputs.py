@@ -14,7 +14,7 @@ from triptych.running.backends import HostArray
 _ALLOWANCE = 1.5
 # Up to a further factor, or up to a fixed error, it is rounding unless one step accounts for it.
 # The measurement overstates rounding in half precision, so that gets less.
-_LEEWAY, _HALF_LEEWAY = 5.0, 2.0
+_LEEWAY, _HALF_LEEWAY = 5.0, 4 / 3
 _SLIGHT = {"float32": 1e-4, "float64": 1e-11}
 _HIDDEN = -1e8  # a logit below this is masked, whatever its value
 
