@@ -55,6 +55,11 @@ def test_a_winner_that_starts_slowly_must_catch_up_with_all_the_others():
     assert verdict(run).endswith("With its first call of 8.00 s, it leads after about 7 calls.")
 
 
+def test_the_same_number_of_calls_is_not_given_twice():
+    run = race(steady("torch-written", 2), steady("torch-compiled", 1.5, first=12))
+    assert verdict(run).count("about 21 calls") == 1
+
+
 def test_a_win_in_less_precision_is_told_apart():
     text = verdict(race(steady("a", 2), steady("b", 3), steady("int8", 1, reduced_precision=True)))
     assert text.startswith("a is the fastest in float32: 1.50× as fast as b, which exceeds")

@@ -53,7 +53,8 @@ def useful_flops(config: TransformerConfig, batch: Batch) -> int:
 
 def build_forward(impl: str, kind: Kind, task: Forward, seat: Seat) -> Runner:
     backend = seat.backend(impl)
-    call = model = task.model.load(impl, kind, seat.device).model
+    model = task.model.load(impl, kind, seat.device).model
+    call: Callable[..., Any] = model
     if (impl, kind) == ("flax", "written"):
         call = _jitted(model)
     elif kind == "compiled":

@@ -13,6 +13,7 @@ from triptych.benchmarking.ratios import (
 from triptych.benchmarking.records import Entry, Race
 
 _SLOW_START = 2  # a first call that takes as long as this many others is worth a sentence
+_WITHOUT_COMPILER = {"torch-compiled": "torch-written", "nn-compiled": "nn-fused"}
 
 
 def verdict(race: Race) -> str:
@@ -47,7 +48,10 @@ def _lead(faster: Entry, slower: Entry) -> str:
 
 def _slow_start(fastest: Entry, others: list[Entry]) -> Iterator[str]:
     first = fastest.first_call_seconds or 0
-    calls = max((calls_to_catch_up(fastest, other) or 1 for other in others), default=1)
+    catching_up = ((calls_to_catch_up(fastest, other) or 1, other.name) for other in others)
+    calls, last_caught = max(catching_up, default=(1, ""))
+    if last_caught == _WITHOUT_COMPILER.get(fastest.name):
+        return  # the sentence on torch.compile says the same
     if calls > 1 and first > _SLOW_START * median(fastest):
         yield f"With its first call of {format_seconds(first)}, it leads after {_about(calls)}."
 
@@ -55,7 +59,7 @@ def _slow_start(fastest: Entry, others: list[Entry]) -> Iterator[str]:
 def _compiling(timed: list[Entry]) -> Iterator[str]:
     """Each model under `torch.compile`, against the same model without it."""
     by_name = {entry.name: entry for entry in timed}
-    for compiled, eager in (("torch-compiled", "torch-written"), ("nn-compiled", "nn-fused")):
+    for compiled, eager in _WITHOUT_COMPILER.items():
         if compiled in by_name and eager in by_name:
             pair = by_name[compiled], by_name[eager]
             calls = calls_to_catch_up(*pair)
