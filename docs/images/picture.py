@@ -1,25 +1,26 @@
-"""Make report.png: the top of bart-base's report, then its attention code and maps.
+"""Make report.png: the top of t5-small's report, then its attention code and maps.
 
 Run `python -m docs.images.picture` from the repository's root.
 """
 
 import io
+import shutil
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from playwright.sync_api import sync_playwright
 from scipy.spatial import KDTree
 
 import triptych
-from tests.reporting.chromium import chromium
 
 TEXT = "The cat sat on the mat because it was tired."
 
 # Whole parts of the page are left out, and nothing in the others is changed.
 EXCERPT = """
-nav, footer, #the-model, #agreement, #code > :not(#attention), #maps > :not(#explorer),
-#attention .definition:nth-child(2) { display: none; }
+nav, footer, #modern, #the-model, #agreement, #code > :not(#attention), #maps > :not(#explorer),
+.aliases, #attention .notes ~ :is(.definition, .notes) { display: none; }
 section { margin: 0; padding: 0; border: 0; }
 header, article { margin-top: 0; padding-block: 30px 0; }
 body { padding-bottom: 30px; }
@@ -27,7 +28,8 @@ body { padding-bottom: 30px; }
 
 
 def photograph(page: Path, picture: Path) -> None:
-    with chromium() as browser:
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         tab = browser.new_page(viewport={"width": 1440, "height": 900}, device_scale_factor=1.5)
         tab.goto(page.as_uri())
         tab.add_style_tag(content=EXCERPT)
@@ -51,5 +53,5 @@ def in_256_colours(image: Image.Image) -> Image.Image:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        result = triptych.report("facebook/bart-base", Path(folder, "page.html"), text=TEXT)
+        result = triptych.report("google-t5/t5-small", Path(folder, "page.html"), text=TEXT)
         photograph(result.path, Path(__file__).with_name("report.png"))

@@ -1,4 +1,4 @@
-"""Headless Chromium, for the browser tests and for the README's picture."""
+"""Headless Chromium, for the browser tests."""
 
 import os
 import shutil

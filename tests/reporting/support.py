@@ -1,7 +1,10 @@
 """What the report's tests share: awkward input, and a way to read a page without a browser."""
 
+import base64
 import json
 from html.parser import HTMLParser
+
+import numpy as np
 
 MARKUP = "<script>alert(1)</script>"
 TEXT = f'猫 {MARKUP} [b]$x$ "&amp;'
@@ -68,6 +71,11 @@ def parse(html):
 
 def read_page(path):
     return parse(path.read_text(encoding="utf-8"))
+
+
+def decode_weights(encoded):
+    levels = np.frombuffer(base64.b64decode(encoded), "<u2").astype(float)
+    return np.where(levels == 0, 0, np.exp((1 - levels) / 1000))
 
 
 def write_run(folder, lines):

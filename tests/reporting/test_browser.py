@@ -1,13 +1,13 @@
 """The page in headless Chromium, with the network off."""
 
-import base64
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 from tests.reporting.chromium import chromium
-from tests.reporting.support import TEXT
+from tests.reporting.support import TEXT, decode_weights
+from triptych.reporting.excerpts import find_excerpt
 
 pytestmark = pytest.mark.browser
 
@@ -59,6 +59,10 @@ def test_the_page_fits_the_screen_and_its_text_stands_out(visit, width, scheme):
     with visit(width, color_scheme=scheme) as tab:
         tab.evaluate("document.querySelectorAll('details').forEach((x) => (x.open = true))")
         assert tab.evaluate("document.documentElement.scrollWidth") == width
+        nav = tab.locator("nav").bounding_box()
+        for link in (x.bounding_box() for x in tab.locator("nav a:visible").all()):
+            assert 0 <= link["x"] <= width - link["width"]
+            assert 0 <= link["y"] <= nav["height"] - link["height"]
         assert tab.evaluate(LOWEST_CONTRAST) >= 4.5
         paper = tab.evaluate("getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]")
         assert (int(paper) < 128) == (scheme == "dark")
@@ -98,14 +102,66 @@ def test_choosing_a_head_draws_its_weights(visit):
         maps = tab.locator(".maps:visible")
         maps.get_by_title("layer 1, head 2").click()
         assert maps.locator("h4").inner_text() == "Decoder to encoder: layer 1, head 2"
-        stored = np.frombuffer(base64.b64decode(maps.get_attribute("data-levels")), np.uint8)
-        expected = stored.reshape(2, 4, -1)[1, 2] / 255
+        expected = decode_weights(maps.get_attribute("data-levels")).reshape(2, 4, -1)[1, 2]
         cells = maps.locator("tbody td")
         shades = cells.evaluate_all("(cells) => cells.map((x) => +x.style.getPropertyValue('--w'))")
         assert np.square(shades) == pytest.approx(expected)
         cells.nth(1).hover()
-        reading = f"“</s>” gives “猫 1/3” a weight of {expected[1]:.2f}"
-        assert maps.locator(".reading").inner_text() == reading
+        words, _, weight = maps.locator(".reading").inner_text().rpartition(" ")
+        assert words == "In layer 1, head 2, “</s>” gives “猫 1/3” a weight of"
+        assert float(weight[:-1]) == pytest.approx(expected[1], rel=0.05)
+
+
+def test_arrow_keys_move_between_heads_and_cells_and_only_a_hidden_key_reads_zero(visit):
+    with visit(LAPTOP) as tab:
+        tab.get_by_role("button", name="Decoder", exact=True).click()
+        reading = tab.locator(".reading:visible")
+        for key in ("Tab", "Tab", "ArrowRight", "ArrowDown", "Tab", "ArrowRight"):
+            tab.keyboard.press(key)
+        assert reading.inner_text().startswith("In layer 1, head 1, “</s>” gives “<s>”")
+        assert reading.inner_text().endswith("exactly 0.")
+        for key in ("ArrowDown", "Shift+ArrowUp"):
+            tab.keyboard.press(key)
+        assert reading.inner_text().startswith("In layer 0, head 1, “<s>” gives “<s>”")
+        assert float(reading.inner_text().split()[-1][:-1]) > 0
+
+
+def test_a_tapped_cell_is_read_on_a_phones_screen(visit):
+    with visit(PHONE, has_touch=True) as tab:
+        tab.locator(".maps:visible tbody tr").last.locator("td").first.tap()
+        reading = tab.locator(".reading:visible")
+        assert "“</s>” gives “<s>”" in reading.inner_text()
+        assert 0 < reading.bounding_box()["y"] < 750
+
+
+def test_copying_gives_one_frameworks_code_with_its_blank_lines(visit):
+    with visit(LAPTOP, permissions=["clipboard-read", "clipboard-write"]) as tab:
+        names = "layers.FeedForward", "layers.ACTIVATIONS"
+        first, second = (find_excerpt("flax", name).source for name in names)
+        tab.get_by_label("Copy Flax's FeedForward").click()
+        assert tab.evaluate("navigator.clipboard.readText()") == f"{first}\n"
+
+        lines = tab.locator("#feed-forward .source.flax code")
+        lines.first.evaluate("(line) => line.scrollIntoView({ block: 'center' })")
+        lines.first.hover(position={"x": 2, "y": 5})
+        tab.mouse.down()
+        lines.nth(f"{first}\n{second}".count("\n")).hover(position={"x": 200, "y": 5})
+        tab.mouse.up()
+        tab.keyboard.press("Control+C")
+        copied = tab.evaluate("navigator.clipboard.readText()")
+        assert copied.startswith(first)
+        assert copied.removeprefix(first).strip() == second
+
+
+def test_code_is_monospaced_without_any_of_the_named_fonts(visit):
+    with visit(LAPTOP) as tab:
+        widths = tab.evaluate("""() => {
+          const fonts = getComputedStyle(document.querySelector(".source code")).fontFamily;
+          const pen = document.createElement("canvas").getContext("2d");
+          pen.font = `13px ${fonts.replace(/"Liberation Mono",|Menlo,|Consolas,/g, "")}`;
+          return ["i", "W"].map((letter) => pen.measureText(letter).width);
+        }""")
+        assert widths[0] == widths[1]
 
 
 def test_chinese_is_drawn_with_a_font_that_has_it(visit):

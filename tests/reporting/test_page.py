@@ -1,6 +1,5 @@
 """The page as a document. test_browser.py has what only a browser can tell."""
 
-import base64
 import json
 import re
 import tomllib
@@ -12,11 +11,30 @@ import torch
 import impl_torch.cache
 import impl_torch.layers
 import triptych
-from tests.reporting.support import MARKUP, NAME, TEXT, read_page
+from tests.reporting.support import MARKUP, NAME, TEXT, decode_weights, read_page
 from tests.support import ROOT, run_cli
 from tests.tiny_checkpoints import load_reference
-from triptych.reporting.concepts import CONCEPTS
 from triptych.reporting.grids import attention_maps
+from triptych.reporting.miniature import train_miniature
+from triptych_specs.options import CLASSIC
+
+PAPER = "masks positions attention feed-forward norms layers model counting cache"
+AGREEING = dict.fromkeys(PAPER.split(), "✓✓✓") | {"training-step": "✓✓"}
+
+
+@pytest.fixture(scope="module")
+def trained():
+    config = triptych.load_config("tiny").replace(num_decoder_layers=0)
+    return train_miniature(config, 0, "cpu", lambda message: None)
+
+
+@pytest.fixture
+def _trained_once(monkeypatch, trained):
+    """For tests about something else: Flax takes seconds to compile each training step."""
+    monkeypatch.setattr("triptych.reporting.writing.train_miniature", lambda *_: trained)
+
+
+trained_once = pytest.mark.usefixtures("_trained_once")
 
 
 def marks(page):
@@ -28,11 +46,11 @@ def marks(page):
 
 
 def test_every_concept_has_equations_three_sources_notes_and_a_measurement(page):
-    assert marks(page) == dict.fromkeys(CONCEPTS, "✓✓✓")
+    assert marks(page) == AGREEING
     for article in page.all("article"):
         assert article.all("math")
-        assert len(article.one(".notes").all("p")) == 3
-        for source in article.all(".source"):
+        assert article.one("h3").one("a").attributes["href"] == f"#{article.attributes['id']}"
+        for source in (x for x in article.all(".source") if x.all("code")):
             file, first = source.one(".place").text.split(":")
             shown = [line.text.strip() for line in source.all("code")]
             lines = (ROOT / file).read_text().splitlines()[int(first) - 1 :]
@@ -88,8 +106,8 @@ def test_the_attention_maps_are_those_of_transformers(page, checkpoints):
         output = model(**tokenizer(TEXT, return_tensors="pt"), output_attentions=True)
     kinds = output.encoder_attentions, output.decoder_attentions, output.cross_attentions
     for maps, layers in zip(page.all(".maps"), kinds, strict=True):
-        levels = np.frombuffer(base64.b64decode(maps.attributes["data-levels"]), np.uint8)
-        assert np.abs(levels / 255 - torch.cat(layers).numpy().ravel()).max() < 0.51 / 255
+        weights = decode_weights(maps.attributes["data-levels"])
+        assert weights == pytest.approx(torch.cat(layers).numpy().ravel(), rel=1e-3, abs=0)
 
 
 def test_the_maps_of_a_long_text_in_a_large_model_are_cut_to_fit():
@@ -109,35 +127,64 @@ def test_the_diagram_and_the_table_are_this_models(page, checkpoints):
     assert page.one(".total").words.endswith(f"{model.num_parameters():,}")
 
 
+@trained_once
 def test_a_bare_config_gets_a_page_without_speed_or_training(tmp_path):
     run = run_cli("report", "tiny", "-o", tmp_path / "[b].html")
     assert run.status == 0
     assert "[b].html" in run.out.replace("\n", "")
     page = read_page(tmp_path / "[b].html")
-    assert marks(page) == dict.fromkeys(CONCEPTS, "✓✓✓")
+    assert marks(page) == AGREEING
     assert not page.all("#speed") + page.all("#training")
     assert "the patterns mean nothing" in page.text
     assert [path.name for path in tmp_path.iterdir()] == ["[b].html"]
 
 
-@pytest.mark.parametrize(("absent", "cache"), [("encoder", "✓✓✓"), ("decoder", "")])
-def test_one_stack_has_one_kind_of_attention_and_only_a_decoder_a_cache(tmp_path, absent, cache):
-    overrides = {f"num_{absent}_layers": 0}
+@trained_once
+def test_an_encoder_has_one_kind_of_attention_no_future_mask_and_no_cache(tmp_path):
+    overrides = {"num_decoder_layers": 0}
     page = read_page(triptych.report("tiny", tmp_path / "page.html", overrides=overrides).path)
+    assert len(page.all(".maps")) == len(page.one(".masks").all("table")) == 1
+    assert "cache" not in marks(page)
+
+
+@trained_once
+def test_a_modern_decoder_gets_its_own_parts_and_their_numbers(tmp_path):
+    overrides = {"num_decoder_layers": 1, "tgt_vocab_size": 50, "window": 9}
+    page = read_page(triptych.report("modern", tmp_path / "page.html", overrides=overrides).path)
+    modern = ["rms-norm", "rotary", "grouped-queries", "window", "gated-feed-forward"]
+    assert marks(page) == AGREEING | dict.fromkeys(modern, "✓✓✓")
     assert len(page.all(".maps")) == 1
-    assert marks(page)["cache"] == cache
+    assert "[batch, queries, heads, d_head] [3, 9, 6, 32]" in page.one("#attention").words
+    assert f"3·d·dff{3 * 192 * 512:,}" in page.one("#feed-forward").words
+    assert "the window hid nothing" in page.one("#window").words
 
 
+@pytest.mark.slow
+def test_a_fault_in_one_optimiser_is_found_in_the_training_step_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.optim.AdamW, "zero_grad", lambda self: None)
+    result = triptych.report("tiny", tmp_path / "page.html")
+    assert not result.ok
+    assert marks(read_page(result.path)) == AGREEING | {"training-step": "✗✗"}
+
+
+def test_an_option_that_the_concepts_do_not_know_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delattr("triptych.reporting.writing.compare")
+    monkeypatch.setattr("triptych.reporting.writing.OPTIONS", CLASSIC)
+    run_cli("report", "modern", "-o", tmp_path / "page.html").assert_refused("report", "norm=rms")
+
+
+@trained_once
 def test_a_fault_in_one_cache_is_found_there_alone(tmp_path, monkeypatch):
     step = impl_torch.cache.Cache.step
     monkeypatch.setattr(impl_torch.cache.Cache, "step", lambda *args: step(*args) * 1.001)
     run = run_cli("report", "tiny", "-o", tmp_path / "page.html", "--json")
     assert (run.status, run.json["ok"]) == (1, False)
     page = read_page(tmp_path / "page.html")
-    assert marks(page) == dict.fromkeys(CONCEPTS, "✓✓✓") | {"cache": "✗✓✓"}
+    assert marks(page) == AGREEING | {"cache": "✗✓✓"}
     assert "They disagree" in page.one("header").text
 
 
+@trained_once
 def test_nan_is_reported_where_it_starts_and_still_drawn(tmp_path, monkeypatch):
     monkeypatch.setitem(impl_torch.layers.ACTIVATIONS, "relu", torch.sqrt)
     page = read_page(triptych.report("tiny", tmp_path / "page.html").path)

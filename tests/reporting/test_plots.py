@@ -6,6 +6,7 @@ from tests.reporting.support import MARKUP, write_run
 from tests.support import ROOT
 from triptych.reporting.charts import Axis
 from triptych.reporting.runs import read_training
+from triptych.reporting.speed import read_speed
 from triptych_specs.errors import InputError
 
 
@@ -45,6 +46,17 @@ def test_training_has_its_hardware_and_figures(page):
 def test_a_run_that_train_wrote_is_read():
     training = read_training([ROOT / "tests" / "training" / "run_v1"])
     assert [step for step, _ in training.loss.series[0].points] == [1, 2, 3, 4]
+
+
+def test_a_validation_curve_is_promised_only_where_a_run_has_one(page, tmp_path):
+    assert "and on the validation set" in page.one("#training").words
+    assert not read_training([write_run(tmp_path / "run", [{"step": 1, "loss": 2}])]).is_validated
+
+
+def test_the_projects_own_results_are_grouped_with_generating_first():
+    groups = read_speed(ROOT / "benchmarks" / "results").groups
+    assert list(groups) == ["Generating", "A forward pass", "A training step", "Memory"]
+    assert {"greedy_single", "beam_search"} < {x.race.name for x in groups["Generating"]}
 
 
 def test_a_long_run_is_drawn_as_means_of_neighbouring_steps(tmp_path):

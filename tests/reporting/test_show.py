@@ -40,6 +40,12 @@ def test_an_unknown_concept_is_refused_with_the_nearest_and_the_others():
     run_cli("show", "atention").assert_refused("did you mean 'attention'", *CONCEPTS)
 
 
+def test_the_start_of_a_name_is_enough_and_numpy_says_why_it_has_no_training_step():
+    versions = run_cli("show", "training", "--json").json["implementations"]
+    assert [bool(x["code"]) for x in versions.values()] == [True, True, False]
+    assert "no gradients" in versions["numpy"]["note"]
+
+
 def test_the_help_names_every_concept():
     text = "".join(run_cli("show", "--help").out.split())
     assert [name for name in CONCEPTS if name not in text] == []

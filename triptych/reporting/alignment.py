@@ -1,9 +1,10 @@
 """Setting the three versions of a definition level with each other, line by line."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from triptych.reporting.excerpts import Excerpt, Line, find_excerpt
+from triptych.reporting.excerpts import Excerpt, Line, find_aliases, find_excerpt
 from triptych.running.backends import IMPLEMENTATIONS
 
 # Words that differ only because each library has its own name for the same thing.
@@ -24,27 +25,38 @@ class Row:
     lines: dict[str, Line | None]  # by implementation; None where it has no such line
 
     def stands_out(self, impl: str) -> bool:
-        """Whether it has a line here that neither of the others has, names aside."""
+        """Whether it has a line here that no other version has, names aside."""
         words = {name: _words(line) if line else [] for name, line in self.lines.items()}
         own = words.pop(impl)
-        return bool(own) and own not in words.values()
+        return bool(own and words) and own not in words.values()
 
 
 @dataclass(frozen=True)
 class Aligned:
-    definition: str
-    excerpts: dict[str, Excerpt]
+    excerpts: dict[str, Excerpt]  # by implementation, of those that have the definition
     rows: list[Row]
 
 
-def align(definition: str) -> Aligned:
-    excerpts = {impl: find_excerpt(impl, definition) for impl in IMPLEMENTATIONS}
+def align(definition: str | Mapping[str, str]) -> Aligned:
+    """`definition` is the name that all three have, or one for each implementation that has it."""
+    if isinstance(definition, str):
+        definition = dict.fromkeys(IMPLEMENTATIONS, definition)
+    excerpts = {impl: find_excerpt(impl, name) for impl, name in definition.items()}
     versions = {impl: excerpt.lines() for impl, excerpt in excerpts.items()}
-    first = versions[IMPLEMENTATIONS[0]]
+    first = next(iter(versions.values()))
     placed = {impl: _place(lines, first) for impl, lines in versions.items()}
     slots = sorted({slot for lines in placed.values() for slot in lines})
     rows = [Row({impl: lines.get(slot) for impl, lines in placed.items()}) for slot in slots]
-    return Aligned(definition, excerpts, rows)
+    return Aligned(excerpts, rows)
+
+
+def aliases_in(definitions: list[Aligned]) -> dict[str, list[Line]]:
+    """For each implementation, the lines that define the short names in its code."""
+    lines = {}
+    for impl in IMPLEMENTATIONS:
+        excerpts = [x.excerpts[impl] for x in definitions if impl in x.excerpts]
+        lines[impl] = [line for alias in find_aliases(impl, excerpts) for line in alias.lines()]
+    return lines
 
 
 def _place(lines: list[Line], first: list[Line]) -> dict[Slot, Line]:

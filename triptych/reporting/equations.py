@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from markupsafe import Markup, escape
 
-_TOKEN = re.compile(r"\\[a-z]+|[^\W\d_]+|\d+|.")
+_TOKEN = re.compile(r"\\[a-z]+|[^\W\d_]+|\d+(?:\.\d+)?|.")
 _SCRIPTS = {"_": "msub", "^": "msup"}
 
 
@@ -53,12 +53,12 @@ def _atom(token: str, tokens: list[str]) -> Typeset:
         return _element("mrow", f"{token}{inside.text}{closing}", left, inside, right)
     if token == r"\frac":
         above, below = (_atom(tokens.pop(0), tokens) for _ in range(2))
-        numerator = _grouped(above) if re.search("[+−]", above.text) else above.text
-        return _element("mfrac", f"{numerator} / {below.text}", above, below)
+        terms = (f"({x.text})" if _is_sum(x.text) else x.text for x in (above, below))
+        return _element("mfrac", " / ".join(terms), above, below)
     if token == r"\sqrt":
         inside = _atom(tokens.pop(0), tokens)
         return _element("msqrt", f"√{_grouped(inside)}", inside)
-    tag = "mn" if token.isdigit() else "mi" if token.isalpha() else "mo"
+    tag = "mn" if token[0].isdigit() else "mi" if token.isalpha() else "mo"
     return _element(tag, token, Typeset(escape(token), token))
 
 
@@ -69,3 +69,9 @@ def _element(tag: str, text: str, *children: Typeset) -> Typeset:
 
 def _grouped(part: Typeset) -> str:
     return part.text if re.fullmatch(r"\w+", part.text) else f"({part.text})"
+
+
+def _is_sum(text: str) -> bool:
+    """Whether it has a plus or a minus outside all brackets."""
+    signs = (text[: sign.start()] for sign in re.finditer("[+−]", text))
+    return any(before.count("(") == before.count(")") for before in signs)

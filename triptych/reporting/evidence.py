@@ -2,11 +2,15 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from triptych.comparing import Comparison
 from triptych.comparing.forward import CACHED_STEPS
-from triptych.reporting.concepts import Concept
+from triptych.comparing.training_result import LOCKSTEP_TOLERANCE, SLOPE_TOLERANCES
+from triptych.reporting.concepts import Concept, facts_of, holds
+from triptych.reporting.measuring import input_sizes
+from triptych.reporting.miniature import Trained
+from triptych.running.agreement import TOLERANCES
 from triptych.running.batches import Batch
 
 
@@ -27,19 +31,21 @@ class Evidence:
         return all(finding.ok for finding in self.findings.values())
 
 
-def gather(concept: Concept, comparison: Comparison, batch: Batch) -> Evidence:
-    if concept.name == "masks":
-        return _masks(comparison, batch)
-    if concept.name == "counting":
-        return _counts(comparison)
-    if concept.name == "cache":
-        return _cache(comparison)
-    assert concept.steps is not None
-    evidence = _traced(comparison, concept.steps)
-    if concept.name == "positions" and comparison.config.positions == "learned":
-        caveat = "This model's positions are learned, so `sinusoids` did not run."
-        return replace(evidence, method=f"{evidence.method} {caveat}")
-    return evidence
+def gather(concept: Concept, comparison: Comparison, batch: Batch, trained: Trained) -> Evidence:
+    facts = {**facts_of(comparison.config), "length": max(input_sizes(comparison)[1:])}
+    if not holds(concept.when, facts):
+        return Evidence("Not measured: this model does not have this part.", {})
+    match concept.name:
+        case "masks":
+            return _masks(comparison, batch)
+        case "counting":
+            return _counts(comparison)
+        case "cache":
+            return _cache(comparison)
+        case "training-step":
+            return _training(trained)
+    caveat = concept.caveat[1] if concept.caveat and holds(concept.caveat[0], facts) else ""
+    return _traced(comparison, concept, caveat)
 
 
 def format_error(error: float) -> str:
@@ -73,28 +79,48 @@ def _counts(comparison: Comparison) -> Evidence:
 
 
 def _cache(comparison: Comparison) -> Evidence:
-    if not comparison.config.has_decoder:
-        return Evidence("Not measured: this model has no decoder, so it has no cache.", {})
-    outcomes = comparison.implementations.items()
-    return _errors(
-        f"Relative error of the logits of up to {CACHED_STEPS} tokens decoded one at a time, "
-        "against one uncached pass of NumPy in float64.",
-        {impl: outcome.path_errors["cached"]["output"] for impl, outcome in outcomes},
-        comparison.tolerance.output,
+    limit = comparison.tolerance.output
+    errors = {i: x.path_errors["cached"]["output"] for i, x in comparison.implementations.items()}
+    return Evidence(
+        f"The error of the logits of up to {CACHED_STEPS} tokens that the tuned model decodes one "
+        "at a time, against one uncached pass of NumPy in float64. The tolerance is "
+        f"{format_limit(limit)}.",
+        {impl: Finding(format_error(x), x <= limit, x) for impl, x in errors.items()},
     )
 
 
-def _traced(comparison: Comparison, pattern: str) -> Evidence:
-    outcomes = comparison.implementations
-    steps = [step for step in outcomes["numpy"].errors if re.fullmatch(pattern, step)]
-    worst = {impl: max(x.errors[step] for step in steps) for impl, x in outcomes.items()}
-    what = f"Relative error at `{steps[0]}`"
-    if len(steps) > 1:
-        what = f"Largest relative error of {len(steps)} traced values"
-    limit = comparison.tolerance.at(steps[0])
-    return _errors(f"{what}, against NumPy in float64.", worst, limit)
+def _traced(comparison: Comparison, concept: Concept, caveat: str) -> Evidence:
+    outcomes, tolerance = comparison.implementations, comparison.tolerance
+    steps = [step for step in outcomes["numpy"].errors if re.fullmatch(concept.steps or "", step)]
+    findings = {}
+    for impl, outcome in outcomes.items():
+        worst = max(outcome.errors[step] for step in steps)
+        ok = all(outcome.errors[step] <= tolerance.at(step) for step in steps)
+        findings[impl] = Finding(format_error(worst), ok, worst)
+    limits = " and ".join(dict.fromkeys(format_limit(tolerance.at(step)) for step in steps))
+    method = (
+        f"The largest relative error in {concept.measured}, against NumPy in float64. It includes "
+        f"any error of the steps before. The tolerance is {limits}. {caveat}"
+    )
+    return Evidence(method.strip(), findings)
 
 
-def _errors(method: str, errors: dict[str, float], limit: float) -> Evidence:
-    findings = {impl: Finding(format_error(x), x <= limit, x) for impl, x in errors.items()}
-    return Evidence(f"{method} Tolerance {format_limit(limit)}.", findings)
+def _training(trained: Trained) -> Evidence:
+    gradients, steps, limit = trained.gradients, trained.steps, SLOPE_TOLERANCES["float64"]
+    findings = {}
+    for impl, slope in gradients.slope_errors.items():
+        is_loss_right = gradients.loss_errors[impl] <= TOLERANCES["float64"].output
+        error = slope if is_loss_right else max(slope, gradients.loss_errors[impl])
+        findings[impl] = Finding(format_error(error), is_loss_right and slope <= limit, error)
+    if all(x.ok for x in findings.values()) and not (gradients.ok and steps.ok):
+        findings = dict.fromkeys(findings, Finding("the two differ", False))  # and nothing says who
+    return Evidence(
+        "Measured in float64 on a small model with this one's options and random weights: one "
+        f"layer of width {trained.config.d_model} in each stack. The error is that of the gradient "
+        "along random directions, against finite differences of NumPy's loss (tolerance "
+        f"{format_limit(limit)}). The two gradients differ by {format_error(gradients.error)} "
+        f"(tolerance {format_limit(TOLERANCES['float64'].gradient)}), and the losses of "
+        f"{len(steps.errors)} steps of Adam by {format_error(max(steps.errors))} (tolerance "
+        f"{format_limit(LOCKSTEP_TOLERANCE)}). {gradients.problem or ''}".strip(),
+        findings,
+    )

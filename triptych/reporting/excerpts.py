@@ -3,12 +3,15 @@
 import ast
 import importlib.util
 import textwrap
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token
 
+# The files whose short names for types, such as `Mask`, the excerpts use.
+_WITH_ALIASES = ("primitives", "masks", "attention", "embeddings", "layers", "training")
 _KINDS = {
     Token.Comment: "comment",
     Token.String.Doc: "comment",
@@ -79,6 +82,19 @@ def find_excerpt(impl: str, definition: str) -> Excerpt:
     first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
     lines = source.split("\n")[first - 1 : node.end_lineno]
     return Excerpt(file, first, textwrap.dedent("\n".join(lines)))
+
+
+def find_aliases(impl: str, excerpts: Iterable[Excerpt]) -> list[Excerpt]:
+    """The assignments of a module's top level that these excerpts use."""
+    nodes = (node for excerpt in excerpts for node in ast.walk(ast.parse(excerpt.source)))
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
+    aliases = []
+    for module in _WITH_ALIASES:
+        file = package_folder(impl) / f"{module}.py"
+        body = ast.parse(file.read_text(encoding="utf-8")).body if file.exists() else []
+        names = [_name(node) for node in body if isinstance(node, ast.Assign)]
+        aliases += [find_excerpt(impl, f"{module}.{name}") for name in names if name in used]
+    return aliases
 
 
 def _name(node: ast.stmt) -> str | None:

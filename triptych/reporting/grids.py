@@ -15,7 +15,9 @@ from triptych.text.tokenization import Tokenizer
 from triptych_specs.config import Stack
 
 MOST_TOKENS = 64
-_MOST_WEIGHTS = 2_400_000  # a byte each, and a third more as base64: the page stays under 5 MB
+LEVELS_PER_LOG = 1000  # so that a weight keeps three digits, however small it is
+_NOT_A_NUMBER = 2**16 - 1
+_MOST_WEIGHTS = 1_200_000  # two bytes each, and a third more as base64: the page stays under 5 MB
 _MASK_TOKENS, _MASK_PADDING = 5, 2
 _HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
@@ -39,12 +41,16 @@ class AttentionMaps:
     title: str
     queries: list[str]
     keys: list[str]
-    levels: np.ndarray  # (layers, heads, queries, keys), weights times 255
+    weights: Float[np.ndarray, "layers heads queries keys"]
     is_cut: bool
 
     @property
     def encoded(self) -> str:
-        return base64.b64encode(self.levels.tobytes()).decode()
+        """For page.js: 0 stands for exactly 0, and level n for exp((1 - n) / LEVELS_PER_LOG)."""
+        logs = np.log(np.where(self.weights > 0, self.weights, 1))
+        levels = np.rint(1 - LEVELS_PER_LOG * logs).clip(1, _NOT_A_NUMBER - 1) * (self.weights > 0)
+        levels[np.isnan(self.weights)] = _NOT_A_NUMBER
+        return base64.b64encode(levels.astype("<u2").tobytes()).decode()
 
 
 def label_tokens(batch: Batch, tokenizer: Tokenizer | None) -> dict[Stack, list[str]]:
@@ -59,13 +65,15 @@ def label_tokens(batch: Batch, tokenizer: Tokenizer | None) -> dict[Stack, list[
     return labels
 
 
-def mask_grids(tokens: Sequence[str]) -> list[MaskGrid]:
+def mask_grids(tokens: Sequence[str], has_decoder: bool) -> list[MaskGrid]:
     """The masks that NumPy's implementation makes for the first tokens, with padding after them."""
     real = list(tokens[:_MASK_TOKENS])
     ids, labels = np.array([[1] * len(real) + [0] * _MASK_PADDING]), real + ["pad"] * _MASK_PADDING
     impl, size = get_backend("numpy").module(), len(labels)
     padding, combined = impl.create_masks(ids, ids)
-    masks = {"Padding": padding, "Future": impl.create_future_mask(size), "Combined": combined}
+    masks = {"Padding": padding}
+    if has_decoder:
+        masks |= {"Future": impl.create_future_mask(size), "Combined": combined}
     return [
         MaskGrid(title, labels, np.broadcast_to(mask[0, 0], (size, size)).tolist())
         for title, mask in masks.items()
@@ -83,9 +91,8 @@ def attention_maps(
         if layers := [value for step, value in weights.items() if re.fullmatch(pattern, step)]:
             queries, keys = labels[stack][:most], labels[key_stack][:most]
             shown = np.stack([layer[:, : len(queries), : len(keys)] for layer in layers])
-            levels = np.rint(np.nan_to_num(shown) * 255).astype(np.uint8)
             is_cut = max(len(labels[stack]), len(labels[key_stack])) > most
-            maps.append(AttentionMaps(title, queries, keys, levels, is_cut))
+            maps.append(AttentionMaps(title, queries, keys, shown, is_cut))
     return maps
 
 

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from triptych.output.display import Displayable, to_html
-from triptych.reporting.alignment import Aligned, align
+from triptych.reporting.alignment import Aligned, aliases_in, align
 from triptych.reporting.concepts import Concept, find_concept
 from triptych.reporting.equations import typeset
 from triptych.reporting.excerpts import Line
@@ -41,8 +41,13 @@ class Listing(Displayable):
             "concept": self.concept.name,
             "equations": [typeset(equation.tex).text for equation in self.concept.equations],
             "implementations": {
-                impl: {"note": note, "code": [asdict(x.excerpts[impl]) for x in self.definitions]}
-                for impl, note in self.concept.notes.items()
+                impl: {
+                    "note": " ".join(filter(None, (x.notes.get(impl) for x in self.concept.code))),
+                    "code": [
+                        asdict(x.excerpts[impl]) for x in self.definitions if impl in x.excerpts
+                    ],
+                }
+                for impl in LABELS
             },
         }
 
@@ -64,33 +69,39 @@ class Listing(Displayable):
         table = Table(box=box.MINIMAL, show_edge=False, pad_edge=False, expand=True)
         for impl, label in LABELS.items():
             table.add_column(Text(label, style=_HEADERS[impl]), ratio=1, overflow="fold")
-        for aligned in self.definitions:
-            table.add_row(*(Text(x.place, style="dim") for x in aligned.excerpts.values()))
+        aliases = aliases_in(self.definitions).values()
+        if any(aliases):
+            table.add_row(*(Group(*map(_code, lines)) for lines in aliases), end_section=True)
+        for code, aligned in zip(self.concept.code, self.definitions, strict=True):
+            table.add_row(*(_place(aligned, impl) for impl in LABELS))
             for row in aligned.rows:
-                table.add_row(*(_code(line) if line else "" for line in row.lines.values()))
+                table.add_row(*(_code(row.lines.get(impl) or Line([])) for impl in LABELS))
+            if code.notes:
+                table.add_row()
+                table.add_row(*(_note(code.notes.get(impl, "")) for impl in LABELS))
             table.add_section()
-        table.add_row(*(_note(self.concept.notes[impl]) for impl in LABELS))
         return table
 
     def _stacked(self) -> Iterator[RenderableType]:
-        for impl, label in LABELS.items():
-            yield Rule(Text(label, style=_HEADERS[impl]), style="dim", align="left")
-            for aligned in self.definitions:
-                yield Text(aligned.excerpts[impl].place, style="dim")
-                yield from map(_code, aligned.excerpts[impl].lines())
-                yield Text()
-            yield _note(self.concept.notes[impl])
-            yield Text()
+        for impl, aliases in aliases_in(self.definitions).items():
+            yield Rule(Text(LABELS[impl], style=_HEADERS[impl]), style="dim", align="left")
+            if aliases:
+                yield Group(*map(_code, aliases), Text())
+            for code, aligned in zip(self.concept.code, self.definitions, strict=True):
+                if excerpt := aligned.excerpts.get(impl):
+                    yield Group(_place(aligned, impl), *map(_code, excerpt.lines()), Text())
+                if note := code.notes.get(impl):
+                    yield Group(_note(note), Text())
 
 
 def show(concept: str) -> Listing:
     """One concept's equations, its source in all three implementations, and how they differ.
 
-    The concepts are masks, positions, attention, feed-forward, layers, model, counting and cache.
-    Print the result, or let a notebook display it.
+    `concept` is a name such as "attention", "rotary" or "training-step". docs/report.md lists
+    them. Print the result, or let a notebook display it.
     """
-    found = find_concept(concept)
-    return Listing(found, [align(definition) for definition in (*found.code, *found.more)])
+    found = find_concept(concept).keeping(lambda entry: not entry.page_only)
+    return Listing(found, [align(code.name) for code in found.code])
 
 
 @dataclass(frozen=True)
@@ -120,6 +131,10 @@ def _code(line: Line) -> Text:
     for kind, text in line.runs:
         code.append(text, _STYLES.get(kind))
     return code
+
+
+def _place(aligned: Aligned, impl: str) -> Text:
+    return Text(aligned.excerpts[impl].place if impl in aligned.excerpts else "", style="dim")
 
 
 def _note(note: str) -> Text:

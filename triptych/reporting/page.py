@@ -14,14 +14,15 @@ from triptych.loading.sources import Source
 from triptych.output.display import to_html
 from triptych.output.terminal import printable
 from triptych.reporting import budget, grids
-from triptych.reporting.alignment import align
+from triptych.reporting.alignment import aliases_in, align
 from triptych.reporting.charts import depth_chart
-from triptych.reporting.concepts import CONCEPTS
+from triptych.reporting.concepts import CONCEPTS, concepts_of, facts_of, holds
 from triptych.reporting.diagram import Column
 from triptych.reporting.equations import typeset
 from triptych.reporting.evidence import Evidence, format_error, format_limit
 from triptych.reporting.measuring import Attention, input_sizes
 from triptych.reporting.runs import Training
+from triptych.reporting.sizes import parameters_of, shapes_of
 from triptych.reporting.speed import Speed
 from triptych.running.backends import LABELS
 from triptych.running.batches import Batch
@@ -55,13 +56,16 @@ def render(findings: Findings, speed: list[Speed], training: Training | None) ->
         findings=findings,
         comparison=comparison,
         config=config,
+        concepts=concepts_of(config),
+        facts=facts_of(config),
+        steps=steps,
         tolerance=comparison.tolerance,
         columns=[Column(config, stack, steps) for stack in config.stacks],
         parameter_rows=list(parameter_rows(config)),
         symbols=symbol_values(config),
         parameter_split=budget.parameter_split(config),
         flop_splits=budget.flop_splits(config),
-        masks=grids.mask_grids(labels[config.stacks[-1]]),
+        masks=grids.mask_grids(labels[config.stacks[-1]], config.has_decoder),
         attention=grids.attention_maps(findings.attention, labels),
         depth_chart=depth_chart(comparison),
         comparison_tables=Markup(to_html(replace(comparison, read_tokens=None))),
@@ -81,7 +85,16 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(LABELS=LABELS, CONCEPTS=CONCEPTS, PARTS=budget.PARTS)
+    environment.globals.update(
+        LABELS=LABELS,
+        CONCEPTS=CONCEPTS,
+        PARTS=budget.PARTS,
+        LEVELS_PER_LOG=grids.LEVELS_PER_LOG,
+        aliases_in=aliases_in,
+        shapes_of=shapes_of,
+        parameters_of=parameters_of,
+    )
+    environment.tests.update(true_of=holds)
     environment.filters.update(
         align=align,
         typeset=typeset,

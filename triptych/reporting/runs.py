@@ -59,6 +59,10 @@ class Training:
     loss: Chart
     bleu: Chart
 
+    @property
+    def is_validated(self) -> bool:
+        return any(run.points("validation_loss") for run in self.runs)
+
 
 def read_training(paths: Sequence[Path]) -> Training:
     runs = [_read_run(path) for path in paths]

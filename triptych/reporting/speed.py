@@ -1,6 +1,7 @@
 """Benchmark results as bars and charts for the page."""
 
 import itertools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from triptych.benchmarking.records import Race
 from triptych.benchmarking.tables import describe_machine, terminal_race
 from triptych.output.display import to_html
 from triptych.reporting.charts import Chart, Series, linear_chart, numbered_style
+
+_GROUPS = ("Generating", "A forward pass", "A training step", "Memory")
 
 
 @dataclass(frozen=True)
@@ -28,18 +31,28 @@ class Speed:
     date: str
     command: str
     machine: list[str]
-    panels: list[Panel]
+    groups: dict[str, list[Panel]]  # by what is measured
 
 
 def read_speed(path: Path) -> Speed:
     results = load_results(path)
-    panels = []
+    groups: dict[str, list[Panel]] = {title: [] for title in _GROUPS}
     for race in results.workloads:
         by_length = race.measure == "memory by length"
         bars, chart = ([], _memory_chart(race)) if by_length else (bars_of(race), None)
         tables = Markup(to_html(terminal_race(race, results.machine)))
-        panels.append(Panel(race, bars, 95 / longest_usual(bars), chart, tables))
-    return Speed(results.date[:10], results.command, describe_machine(results.machine), panels)
+        groups[_group_of(race)].append(Panel(race, bars, 95 / longest_usual(bars), chart, tables))
+    groups = {title: panels for title, panels in groups.items() if panels}
+    return Speed(results.date[:10], results.command, describe_machine(results.machine), groups)
+
+
+def _group_of(race: Race) -> str:
+    """Results do not record their kind of work, but the titles that `bench` gives them say it."""
+    if race.measure != "time":
+        return "Memory"
+    if re.search(r"\bnew tokens?\b", race.title):
+        return "Generating"
+    return "A training step" if re.search(r"\btraining\b", race.title) else "A forward pass"
 
 
 def _memory_chart(race: Race) -> Chart:

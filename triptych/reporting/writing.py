@@ -18,6 +18,7 @@ from triptych.output.terminal import Progress, format_bytes, printable, quiet, t
 from triptych.reporting.concepts import CONCEPTS
 from triptych.reporting.evidence import Evidence, gather
 from triptych.reporting.measuring import input_sizes, trace_attention
+from triptych.reporting.miniature import train_miniature
 from triptych.reporting.page import Findings, render
 from triptych.reporting.runs import read_training
 from triptych.reporting.speed import read_speed
@@ -25,7 +26,10 @@ from triptych.running.backends import LABELS
 from triptych.running.batches import random_batch
 from triptych.system.atomic import replace_file
 from triptych_specs.errors import InputError
+from triptych_specs.options import CLASSIC, MODERN, require_options
 from triptych_specs.scalars import with_python_numbers
+
+OPTIONS = CLASSIC | MODERN  # those that the concepts' equations and code are true of
 
 File = str | os.PathLike[str]
 
@@ -50,9 +54,8 @@ class Report(Displayable):
     def __rich__(self) -> RenderableType:
         concepts = table("", *LABELS.values())
         for name, evidence in self.evidence.items():
-            figures = (
-                Text(x.figure, "" if x.ok else "bold red") for x in evidence.findings.values()
-            )
+            findings = map(evidence.findings.get, LABELS)
+            figures = (Text(x.figure, "" if x.ok else "bold red") if x else "" for x in findings)
             if evidence.findings:
                 concepts.add_row(name, *figures)
         verdict = ("All three agree.", "bold green") if self.ok else ("They disagree.", "bold red")
@@ -85,6 +88,8 @@ def report(
     _check_output(path)
     speed = [read_speed(file) for file in _paths(benchmarks)]
     runs = read_training(_paths(training)) if training else None
+    source = resolve(model, overrides)
+    require_options(source.config, OPTIONS, "report")
 
     comparison = compare(
         model,
@@ -96,7 +101,6 @@ def report(
         overrides=overrides,
         progress=progress,
     )
-    source = resolve(model, overrides)
     if source.tokenizer is None:
         texts, batch = [], random_batch(source.config, *input_sizes(comparison), seed)
     else:
@@ -104,7 +108,8 @@ def report(
         batch = teacher_forced_batch(source, texts, _listed(target or ()))
     progress("Tracing attention")
     attention = trace_attention(source, batch, seed, comparison.by_layers)
-    evidence = {name: gather(x, comparison, batch) for name, x in CONCEPTS.items()}
+    trained = train_miniature(source.config, seed, device, progress)
+    evidence = {name: gather(x, comparison, batch, trained) for name, x in CONCEPTS.items()}
     findings = Findings(source, texts, batch, device, comparison, attention, evidence)
 
     progress("Writing the page")

@@ -6,7 +6,11 @@ import typer
 
 from triptych.cli.options import Json, emit
 
-_HELP = "masks, positions, attention, feed-forward, layers, model, counting or cache."
+_HELP = (
+    "masks, positions, attention, feed-forward, norms, layers, model, counting, cache or "
+    "training-step. Since 2017: rms-norm, rotary, relative-bias, grouped-queries, qk-norm, window, "
+    "soft-caps, gated-feed-forward, experts, sandwich-norm or parallel-sublayers."
+)
 
 
 def show(

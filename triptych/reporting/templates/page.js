@@ -2,7 +2,8 @@
 "use strict";
 
 const all = (selector, inside = document) => [...inside.querySelectorAll(selector)];
-const shade = (level) => Math.sqrt(level / 255);
+const ARROWS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
+const NOT_A_NUMBER = 2 ** 16 - 1;
 
 function add(parent, tag, text = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text }));
@@ -12,10 +13,30 @@ function press(buttons, chosen) {
   for (const button of buttons) button.setAttribute("aria-pressed", button === chosen);
 }
 
-function thumbnail(canvas, levels, keys) {
-  const image = new ImageData(keys, levels.length / keys);
+// Where an arrow key leads from `index`, in a grid of `count` things. It stops at the edges.
+function neighbour(index, key, columns, count) {
+  const [down, right] = ARROWS[key];
+  const [column, next] = [(index % columns) + right, index + down * columns + right];
+  return column >= 0 && column < columns && next >= 0 && next < count ? next : index;
+}
+
+// The reverse of AttentionMaps.encoded.
+function decode({ levels, levelsPerLog }) {
+  const bytes = Uint8Array.from(atob(levels), (byte) => byte.charCodeAt(0));
+  return Float64Array.from(new Uint16Array(bytes.buffer), (level) =>
+    level === NOT_A_NUMBER ? NaN : level && Math.exp((1 - level) / levelsPerLog));
+}
+
+function inWords(weight) {
+  if (weight === 0) return "exactly 0";
+  if (weight < 1e-28) return "less than 1e-28";
+  return weight < 0.001 ? weight.toExponential(1) : weight.toPrecision(2);
+}
+
+function thumbnail(canvas, weights, keys) {
+  const image = new ImageData(keys, weights.length / keys);
   const colour = getComputedStyle(canvas).color.match(/\d+/g).slice(0, 3);
-  levels.forEach((level, cell) => image.data.set([...colour, 255 * shade(level)], 4 * cell));
+  weights.forEach((x, cell) => image.data.set([...colour, 255 * Math.sqrt(x)], 4 * cell));
   Object.assign(canvas, { width: image.width, height: image.height });
   // Shrinking with sharp pixels would drop whole rows and columns.
   if (Math.max(image.width, image.height) <= 24) canvas.style.imageRendering = "pixelated";
@@ -23,40 +44,60 @@ function thumbnail(canvas, levels, keys) {
 }
 
 function explore(maps) {
-  const { layers, heads } = maps.dataset;
-  const levels = Uint8Array.from(atob(maps.dataset.levels), (byte) => byte.charCodeAt(0));
+  const [layers, heads] = [+maps.dataset.layers, +maps.dataset.heads];
+  const weights = decode(maps.dataset);
   const [cells, queries, keys] = ["tbody td", "tbody th", "thead th"].map((x) => all(x, maps));
-  const overview = maps.querySelector(".overview");
-  const reading = maps.querySelector(".reading");
-  let shown;
+  const [overview, table] = [".overview", "table"].map((x) => maps.querySelector(x));
+  const weightsOf = (map) => weights.subarray(map * cells.length, (map + 1) * cells.length);
+  const buttons = [];
+  let [shown, read] = [0, 0]; // a head of some layer, and a cell
+
+  function readCell(index) {
+    cells[read].classList.remove("read");
+    cells[(read = index)].classList.add("read");
+    const [query, key] = [queries[Math.floor(read / keys.length)], keys[read % keys.length]];
+    maps.querySelector(".reading").textContent = `In ${buttons[shown].title}, ` +
+      `“${query.textContent}” gives “${key.textContent}” a weight of ${inWords(weightsOf(shown)[read])}.`;
+  }
+
+  function showHead(index) {
+    buttons[shown].tabIndex = -1; // so that Tab passes all the heads in one step
+    buttons[(shown = index)].tabIndex = 0;
+    press(buttons, buttons[shown]);
+    maps.querySelector(".chosen").textContent = buttons[shown].title;
+    weightsOf(shown).forEach((weight, cell) => {
+      cells[cell].style.setProperty("--w", Math.sqrt(weight) || 0);
+      cells[cell].classList.toggle("hidden", weight === 0);
+    });
+    readCell(read);
+  }
 
   add(overview, "span", "head");
   for (let head = 0; head < heads; head++) add(overview, "span", head);
   for (let layer = 0; layer < layers; layer++) {
     add(overview, "span", `layer ${layer}`);
     for (let head = 0; head < heads; head++) {
-      const start = (layer * heads + head) * cells.length;
-      const own = levels.subarray(start, start + cells.length);
-      const button = add(overview, "button");
-      button.title = `layer ${layer}, head ${head}`;
-      thumbnail(add(button, "canvas"), own, keys.length);
-      button.onclick = () => {
-        shown = own;
-        press(all("button", overview), button);
-        maps.querySelector(".chosen").textContent = button.title;
-        reading.textContent = "\u00a0";
-        cells.forEach((cell, index) => cell.style.setProperty("--w", shade(own[index])));
-      };
+      const [button, index] = [add(overview, "button"), buttons.length];
+      const title = `layer ${layer}, head ${head}`;
+      buttons.push(Object.assign(button, { title, tabIndex: -1, onclick: () => showHead(index) }));
+      thumbnail(add(button, "canvas"), weightsOf(index), keys.length);
     }
   }
-  cells.forEach((cell, index) => {
-    const [query, key] = [queries[Math.floor(index / keys.length)], keys[index % keys.length]];
-    cell.onpointerenter = () => {
-      const weight = (shown[index] / 255).toFixed(2);
-      reading.textContent = `“${query.textContent}” gives “${key.textContent}” a weight of ${weight}`;
-    };
-  });
-  overview.querySelector("button").click();
+  // Not on entering a cell: the page may scroll under a pointer that lies still.
+  cells.forEach((cell, index) => (cell.onclick = cell.onmousemove = () => readCell(index)));
+  table.tabIndex = 0;
+  maps.onkeydown = (event) => {
+    if (!(event.key in ARROWS) || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    if (event.target === table && !event.shiftKey) {
+      readCell(neighbour(read, event.key, keys.length, cells.length));
+      cells[read].scrollIntoView({ block: "nearest", inline: "nearest" });
+    } else {
+      showHead(neighbour(shown, event.key, heads, buttons.length));
+      if (event.target !== table) buttons[shown].focus();
+    }
+  };
+  showHead(0);
 }
 
 const tabs = all("#explorer .tabs button");
@@ -75,3 +116,20 @@ for (const button of all(".names button")) {
   button.onclick = () => (document.body.dataset.shown = button.dataset.impl);
 }
 document.body.dataset.shown = "torch";
+
+// A selection that starts in one framework's code takes nothing else.
+document.onpointerdown = ({ target }) => {
+  const column = target.closest(".source, .aliases > *");
+  const impl = ["torch", "flax", "numpy"].find((name) => column?.classList.contains(name));
+  document.body.dataset.selecting = impl ?? "";
+};
+
+for (const button of all(".copy")) {
+  button.hidden = !navigator.clipboard; // which a page served over plain HTTP does not get
+  button.onclick = async () => {
+    const lines = all("code", button.closest(".source")).map((line) => `${line.textContent}\n`);
+    await navigator.clipboard.writeText(lines.join(""));
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = "Copy"), 1500);
+  };
+}
