@@ -9,7 +9,7 @@ import pytest
 
 import impl_numpy
 import triptych
-from tests.configs import GENERATED, VARIANTS
+from tests.configs import COVERING, VARIANTS
 from triptych.reporting.alignment import aliases_in, align
 from triptych.reporting.concepts import CONCEPTS, concepts_of, facts_of, holds
 from triptych.reporting.equations import typeset
@@ -20,7 +20,7 @@ from triptych.running.backends import IMPLEMENTATIONS
 from triptych.running.batches import random_batch
 from triptych_specs.shapes import walk_shapes
 
-CONFIGS = [*VARIANTS.values(), *(config for config, _ in GENERATED)]
+CONFIGS = [*VARIANTS.values(), *(config for config, _ in COVERING)]
 each_config = pytest.mark.parametrize("config", CONFIGS)
 
 

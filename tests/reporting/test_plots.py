@@ -6,7 +6,7 @@ from tests.reporting.support import MARKUP, write_run
 from tests.support import ROOT
 from triptych.reporting.charts import Axis
 from triptych.reporting.runs import read_training
-from triptych.reporting.speed import read_speed
+from triptych.reporting.speed import name_the_fastest, read_speed
 from triptych_specs.errors import InputError
 
 
@@ -34,6 +34,9 @@ def test_speed_has_its_hardware_and_bars_in_proportion_fastest_first(page):
     assert [x.text for x in bars.all("strong")] == ["500 ms", "2.00 s", "50.00 s", "wrong"]
     widths = [float(re.findall(r"[\d.]+", x.attributes["style"])[0]) for x in bars.all("i")]
     assert widths == [widths[0], 4 * widths[0], 100, 0]
+    assert speed.one(".answer").text.startswith(
+        f"{MARKUP} is the fastest: 4.00× as fast as slow one"
+    )
     assert "growing at 4,000: 16 MB" in speed.text
 
 
@@ -57,6 +60,11 @@ def test_the_projects_own_results_are_grouped_with_generating_first():
     groups = read_speed(ROOT / "benchmarks" / "results").groups
     assert list(groups) == ["Generating", "A forward pass", "A training step", "Memory"]
     assert {"greedy_single", "beam_search"} < {x.race.name for x in groups["Generating"]}
+
+
+def test_a_group_of_workloads_names_the_fastest_in_a_sentence(benchmark_file):
+    [panel] = read_speed(benchmark_file).groups["A forward pass"]
+    assert name_the_fastest([panel, panel]) == f"{MARKUP} has the lowest time in 2 of 2 workloads."
 
 
 def test_a_long_run_is_drawn_as_means_of_neighbouring_steps(tmp_path):

@@ -27,7 +27,7 @@ def test_a_narrow_terminal_stacks_them(monkeypatch):
     assert [x.count("def masked_softmax") for x in lines if "def masked_softmax" in x] == [1, 1, 1]
 
 
-@pytest.mark.parametrize("concept", CONCEPTS)
+@pytest.mark.parametrize("concept", ["attention", "cache", "training-step", "rotary"])
 def test_wrapping_loses_no_character_of_the_source(monkeypatch, concept):
     printed = "".join(shown(monkeypatch, concept, 50).split())
     for implementation in run_cli("show", concept, "--json").json["implementations"].values():

@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Callable, Mapping
+from functools import cache
 from importlib import resources
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from triptych_specs.layers import layer_groups
 
 Facts = Mapping[str, Any]
 
-_EXPRESSIONS = jinja2.Environment(undefined=jinja2.StrictUndefined)
+_compile = cache(jinja2.Environment(undefined=jinja2.StrictUndefined).compile_expression)
 
 
 class Entry(BaseModel):
@@ -94,7 +95,7 @@ def facts_of(config: TransformerConfig) -> Facts:
 
 
 def holds(condition: str, facts: Facts) -> bool:
-    return bool(_EXPRESSIONS.compile_expression(condition, undefined_to_none=False)(facts))
+    return bool(_compile(condition, undefined_to_none=False)(facts))
 
 
 def concepts_of(config: TransformerConfig) -> list[Concept]:

@@ -5,6 +5,7 @@ import importlib.util
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from pygments.lexers.python import PythonLexer
@@ -12,6 +13,7 @@ from pygments.token import Token
 
 # The files whose short names for types, such as `Mask`, the excerpts use.
 _WITH_ALIASES = ("primitives", "masks", "attention", "embeddings", "layers", "training")
+_parse = cache(ast.parse)
 _KINDS = {
     Token.Comment: "comment",
     Token.String.Doc: "comment",
@@ -71,7 +73,7 @@ def find_excerpt(impl: str, definition: str) -> Excerpt:
     module, *names = definition.split(".")
     file = f"impl_{impl}/{module}.py"
     source = (package_folder(impl) / f"{module}.py").read_text(encoding="utf-8")
-    body = ast.parse(source).body
+    body = _parse(source).body
     for name in names:
         wanted = (name, "__call__") if name == "forward" else (name,)
         node = next((node for node in body if _name(node) in wanted), None)
@@ -91,7 +93,7 @@ def find_aliases(impl: str, excerpts: Iterable[Excerpt]) -> list[Excerpt]:
     aliases = []
     for module in _WITH_ALIASES:
         file = package_folder(impl) / f"{module}.py"
-        body = ast.parse(file.read_text(encoding="utf-8")).body if file.exists() else []
+        body = _parse(file.read_text(encoding="utf-8")).body if file.exists() else []
         names = [_name(node) for node in body if isinstance(node, ast.Assign)]
         aliases += [find_excerpt(impl, f"{module}.{name}") for name in names if name in used]
     return aliases

@@ -23,7 +23,7 @@ from triptych.reporting.evidence import Evidence, format_error, format_limit
 from triptych.reporting.measuring import Attention, input_sizes
 from triptych.reporting.runs import Training
 from triptych.reporting.sizes import parameters_of, shapes_of
-from triptych.reporting.speed import Speed
+from triptych.reporting.speed import Speed, name_the_fastest
 from triptych.running.backends import LABELS
 from triptych.running.batches import Batch
 from triptych_specs.counts import symbol_values
@@ -91,6 +91,7 @@ def _environment() -> jinja2.Environment:
         PARTS=budget.PARTS,
         LEVELS_PER_LOG=grids.LEVELS_PER_LOG,
         aliases_in=aliases_in,
+        name_the_fastest=name_the_fastest,
         shapes_of=shapes_of,
         parameters_of=parameters_of,
     )

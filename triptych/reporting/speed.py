@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from triptych.benchmarking import load_results
 from triptych.benchmarking.bars import Bar, bars_of, longest_usual
 from triptych.benchmarking.records import Race
 from triptych.benchmarking.tables import describe_machine, terminal_race
+from triptych.benchmarking.verdict import verdict
 from triptych.output.display import to_html
 from triptych.reporting.charts import Chart, Series, linear_chart, numbered_style
 
@@ -20,6 +22,7 @@ _GROUPS = ("Generating", "A forward pass", "A training step", "Memory")
 @dataclass(frozen=True)
 class Panel:
     race: Race
+    verdict: str  # empty without two times to compare
     bars: list[Bar]
     percent: float  # of the track, for each second or byte
     chart: Chart | None
@@ -41,9 +44,21 @@ def read_speed(path: Path) -> Speed:
         by_length = race.measure == "memory by length"
         bars, chart = ([], _memory_chart(race)) if by_length else (bars_of(race), None)
         tables = Markup(to_html(terminal_race(race, results.machine)))
-        groups[_group_of(race)].append(Panel(race, bars, 95 / longest_usual(bars), chart, tables))
+        groups[_group_of(race)].append(
+            Panel(race, verdict(race), bars, 95 / longest_usual(bars), chart, tables)
+        )
     groups = {title: panels for title, panels in groups.items() if panels}
     return Speed(results.date[:10], results.command, describe_machine(results.machine), groups)
+
+
+def name_the_fastest(panels: list[Panel]) -> str:
+    """One sentence for a group of several workloads. Each panel says by how much."""
+    wins = Counter(x.label for panel in panels if panel.verdict and (x := panel.race.fastest()))
+    if wins.total() < 2:
+        return ""
+    (first, most), *others = wins.most_common()
+    rest = "".join(f"; {label} in {count}" for label, count in others)
+    return f"{first} has the lowest time in {most} of {wins.total()} workloads{rest}."
 
 
 def _group_of(race: Race) -> str:
