@@ -70,7 +70,8 @@ def findings(result):
     [
         (with_lambda(), None),
         (Plain(lambda _, width: nn.LazyLinear(width)), None),
-        (Plain().bfloat16(), None),
+        (altered(end=lambda m, x: m.top(x.to(torch.bfloat16))).bfloat16(), None),
+        (altered(forward=torch.inference_mode()(Plain.forward)), None),
         (altered(end=lambda m, x: m.top(x).flatten(0, 1)), None),
         (altered(end=lambda m, x: m.top(x).log_softmax(-1)), "softmax-output"),
         (altered(end=lambda m, x: m.top(x) / WIDTH**0.5), "logit-scale"),

@@ -55,9 +55,7 @@ def steadied(port: Port, probe: Probe) -> tuple[Port, Cause | None]:
         if size > 100 * TOLERANCE and unsteadiness(calm, probe) <= TOLERANCE:
             evidence = f"{twice}, and agree with {remedy}"
             if moved <= TOLERANCE:
-                evidence = (
-                    f"its seed is fixed, but with {remedy} its output moves by {figure(size)}"
-                )
+                evidence = f"with {remedy}, its output moves by {figure(size)}"
             return calm, Cause("nondeterministic", "left dropout on", evidence, fix, size)
     if moved <= TOLERANCE:
         return port, None

@@ -10,6 +10,7 @@ from triptych.checking import behaviour, measuring
 from triptych.checking.causes import Explanation
 from triptych.checking.comparison import Comparison
 from triptych.checking.confirmation import Confirmation
+from triptych.checking.differences import differences
 from triptych.checking.divergence import first_divergence, magnified_divergence
 from triptych.checking.forward import Run
 from triptych.checking.knobs import changed
@@ -65,9 +66,17 @@ class Findings:
 
 
 def diagnose(
-    port: Port, config: TransformerConfig, seed: int, progress: Progress, start: Variant
+    port: Port,
+    config: TransformerConfig,
+    seed: int,
+    progress: Progress,
+    start: Variant,
+    is_draft: bool = False,
 ) -> Findings:
-    """`start` holds differences that are likely, from which the search sets out."""
+    """`start` holds differences that are likely, from which the search sets out.
+
+    A draft is done again if it finds settings, so it then leaves the long row for that time.
+    """
     require_options(config, CLASSIC | MODERN, "check")
     progress(f"Comparing {port.name} with the reference")
     probes, trace, failure = first_call(port, config, seed)
@@ -82,7 +91,7 @@ def diagnose(
         findings = _Investigation(result, raw, Preparation(raw), progress).run({})
     else:
         progress(f"Probing how {port.name} behaves")
-        findings = _Investigation(result, raw, prepare(port, probes), progress).run(start)
+        findings = _Investigation(result, raw, prepare(port, probes), progress).run(start, is_draft)
     result = findings.result
     if (result.causes or result.unexplained) and step is None:
         step, step_error = magnified_divergence(raw) if len(trace) > 1 else (None, None)
@@ -106,7 +115,7 @@ class _Investigation:
         self.causes = list(prepared.causes)
         self.row = LongRow(None, None)
 
-    def run(self, start: Variant) -> Findings:
+    def run(self, start: Variant, is_draft: bool = False) -> Findings:
         if not self.prepared.comparable:
             rest = Unexplained(self.result.error, ("random weights",), (*self.prepared.ruled_out,))
             note = "Its output is NaN or random on every input, so nothing more could be compared."
@@ -116,7 +125,8 @@ class _Investigation:
         variant = self._on_short_rows(start)
         comparison, complete = self.comparison, self.comparison.explains(variant)
         probes = comparison.whole(variant) if complete else comparison.every_probe(variant)
-        if complete:
+        is_repeated = is_draft and any(x.settings for x in differences(comparison, variant))
+        if complete and not is_repeated:
             variant = self._on_a_long_row(variant)
             probes = [*comparison.whole(variant), *filter(None, [self.row.probe])]
         matched = [probe for probe in probes if comparison.confirms(variant, probe)]

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+HALVES = (torch.bfloat16, torch.float16)
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, torch.dropout)
 _DROPOUT_ARGUMENT = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
 
@@ -31,3 +32,14 @@ class WithoutNaN(WithoutDropout):
         if getattr(func, "__name__", "") == "softmax":
             return result.nan_to_num()
         return result
+
+
+class WithoutHalves(TorchFunctionMode):
+    """Turns every cast to half precision into one to float32."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
+
+        func = torch.Tensor.float if func in (torch.Tensor.bfloat16, torch.Tensor.half) else func
+        return func(*map(widened, args), **{k: widened(x) for k, x in (kwargs or {}).items()})

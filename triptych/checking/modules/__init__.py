@@ -32,7 +32,7 @@ from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean, require_at_least
 from triptych_specs.scalars import with_python_numbers
 
-MOST_ROUNDS = 3
+MOST_ROUNDS = 4
 SLOW_PARAMETERS = 10_000_000  # from here on, progress is shown unasked
 
 
@@ -131,7 +131,7 @@ def _in_rounds(
     """Diagnose, take what was learnt into the config and the pairing, and do it again."""
     start = changed(adapter.config, {}, adapter.visible_differences())
     for rounds_left in reversed(range(MOST_ROUNDS)):
-        findings = diagnose(adapter.port, adapter.config, seed, progress, start)
+        findings = diagnose(adapter.port, adapter.config, seed, progress, start, rounds_left > 0)
         better, rest = repaired(adapter, findings.variant, set(intent.pairing))
         if better == adapter:
             better = adapter.with_settings(**findings.result.settings)

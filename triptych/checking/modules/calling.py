@@ -1,6 +1,5 @@
 """Finding a way to run a model from token ids to logits or states."""
 
-import contextlib
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
@@ -101,9 +100,6 @@ def find_caller(model: Model, call: Call | None, hints: Hints) -> Caller:
             return caller
     if shapeless := [x.__cause__ for x in failures if isinstance(x.__cause__, _WrongShape)]:
         raise InputError(*shapeless[0].args)
-    if stored := model.in_stored_precision():
-        with contextlib.suppress(InputError):
-            return find_caller(stored, call, hints)
     how = (
         f"rows of {SIZES[0].src_len} and of {SIZES[0].tgt_len} tokens were tried, and {failures[0]}"
     )

@@ -44,10 +44,6 @@ class Model(ABC):
         """The call, with the copy in place of the original wherever it closes over that."""
         return call
 
-    def in_stored_precision(self) -> "Model | None":
-        """For a model that was widened to float32, a copy that was not."""
-        return None
-
     def set_training(self, training: bool) -> bool:
         """Switch to the code that runs in training, less dropout. False if there is no switch."""
         return False

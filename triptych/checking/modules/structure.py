@@ -196,16 +196,14 @@ class Structure:
         length = 5  # the traced rows are at least this long, so no table of positions is shorter
         for use in uses:
             tensor, tables = use.tensor, self.stacks[self.stack_of(use)].tables
+            name = ".".join(tensor.path.split(".")[-2:]).lower()
             is_early = all(before.job == "table" for before in use.operand.nearest)
             if use.job == "added" and not (is_early and use.operand.nearest):
                 role = "relative"
-            elif (
-                re.search("type|segment", tensor.path, re.IGNORECASE)
-                or math.prod(tensor.shape) < length * self.width
-            ):
+            elif re.search("type|segment", name) or math.prod(tensor.shape) < length * self.width:
                 role = "types" if "tokens" in tables or use.job == "added" else "tokens"
             else:
-                is_named = re.search("pos|wpe", tensor.path, re.IGNORECASE)
+                is_named = re.search("pos|wpe", name) and "tok" not in name
                 role = (
                     "positions"
                     if use.job == "added" or is_named or "tokens" in tables

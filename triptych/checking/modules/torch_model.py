@@ -19,12 +19,11 @@ from triptych.capturing.contents import contents, is_library_file
 from triptych.capturing.subjects import TorchModule
 from triptych.checking.modules.flow import Flow, Operation, Origin, Tensor
 from triptych.checking.modules.models import Call, Model, holds_sinusoids
-from triptych.checking.torch_modes import WithoutDropout
+from triptych.checking.torch_modes import HALVES, WithoutDropout, WithoutHalves
 from triptych.running.backends import HostArray
 from triptych.running.batches import Ids
 from triptych_specs.errors import InputError, first_few
 
-_HALVES = (torch.bfloat16, torch.float16)
 _OPERATIONS: dict[str, Operation] = {
     **dict.fromkeys(("embedding", "index", "index_select", "gather"), "lookup"),
     **dict.fromkeys(("mm", "bmm", "mv", "_grouped_mm"), "product"),
@@ -35,7 +34,7 @@ _OPERATIONS: dict[str, Operation] = {
 
 
 class TorchModel(Model):
-    def __init__(self, module: nn.Module, widened: bool = True) -> None:
+    def __init__(self, module: nn.Module) -> None:
         if any(parameter.is_meta for parameter in module.parameters()):
             raise InputError("your model is on the meta device, where it cannot compute anything")
         original = TorchModule(getattr(module, "_orig_mod", module), "torch")  # under torch.compile
@@ -43,11 +42,10 @@ class TorchModel(Model):
         self.was_training = any(module.training for module in original.model.modules())
         self._subject, self._copies = _copied(original)
         self.module = self._subject.model.eval()
-        halves = [p.dtype for p in self.module.parameters() if p.dtype in _HALVES]
+        halves = [p.dtype for p in self.module.parameters() if p.dtype in HALVES]
         self.half_precision = str(halves[0]).removeprefix("torch.") if halves else None
-        if halves and widened:
+        if halves:
             self.module.float()
-        self._is_widened = bool(halves) and widened
 
     def own(self, call: Call) -> Call:
         if not isinstance(call, types.FunctionType):
@@ -55,9 +53,6 @@ class TorchModel(Model):
         twin = _twin(call)
         _rebind(twin, self._copies)
         return twin
-
-    def in_stored_precision(self) -> Model | None:
-        return TorchModel(self._original.model, widened=False) if self._is_widened else None
 
     def set_training(self, training: bool) -> bool:
         self._training = training
@@ -70,7 +65,8 @@ class TorchModel(Model):
             None if x is None else torch.tensor(x, device=device) for x in (src, tgt)
         )
         calm = WithoutDropout() if self._training else contextlib.nullcontext()
-        with torch.inference_mode(False), torch.no_grad(), calm, _fast_path(self.fused):
+        wide = WithoutHalves() if self.half_precision else contextlib.nullcontext()
+        with torch.inference_mode(False), torch.no_grad(), calm, wide, _fast_path(self.fused):
             return call(self.module, src_ids, tgt_ids)
 
     def trace(self, call: Call, src: Ids | None, tgt: Ids | None) -> Flow:
@@ -204,6 +200,11 @@ class _Tracer(TorchDispatchMode):
         self._origins[value.untyped_storage()._cdata] = origin, value
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_inference_mode_enabled():  # which lets composite operations through whole
+            with self:
+                parts = func.decompose(*args, **(kwargs or {}))
+            if parts is not NotImplemented:
+                return parts
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__.rstrip("_")
         operands = tree_leaves((args, kwargs))
         self.strangers += [
