@@ -26,7 +26,7 @@ USES = {
     'generate facebook/bart-base --text "Two dogs <mask> in the snow."': "playing in the snow",
     "show attention": "MultiHeadAttention",
     "check port.py:forward": "agrees",
-    "diff port.py:original port.py:ported --inputs inputs.npz --frameworks torch,jax": "models agree",
+    "diff port.py:original port.py:ported --inputs inputs.npz --frameworks torch,jax": "agree:",
     "train --out run --steps 2 --set max_len=48": "BLEU",
     "bench tiny --only tuned --rounds 1 --out results": "Flax",
     "report tiny --benchmarks results --training run": "All three agree",
