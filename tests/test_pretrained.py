@@ -97,7 +97,7 @@ def test_a_chat_gives_transformers_tokens_in_all_three():
     assert (run.status, run.json["tokens"]) == (0, expected)
 
 
-def test_the_readmes_comparison():
+def test_bart_is_compared_on_text_and_copies_it():
     run = run_cli("compare", "facebook/bart-base", "--text", TEXTS[0], "--json")
     assert run.status == 0
     for outcome in run.json["implementations"].values():
