@@ -36,7 +36,7 @@ def scaled_dot_product_attention(
 class Kernel(Module):
     """The equation above as a part, which modern.py, the cache and the tuned path can replace.
 
-    A kernel is also told the positions of its queries and keys. The paper's has no use for them.
+    In self-attention a kernel is also told the tokens' positions. The paper's has no use for them.
     """
 
     def __call__(

@@ -1,6 +1,7 @@
 """The readable model with its leaves replaced."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 from torch import Tensor, nn
@@ -84,6 +85,20 @@ class FastTransformer(Transformer):
 
     def to_weights(self) -> NoReturn:
         inputs.refuse_when_tuned("give its weights back")
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        inputs.refuse_when_tuned("give its weights back")
+
+    def load_state_dict(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        inputs.refuse_when_tuned("take other weights")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `to`, `cuda` and `half` call. It would not reach the tuned linear maps."""
+        sample = getattr(self, self.config.stacks[0]).embedding.tokens.weight.new_empty(0)
+        converted = fn(sample)
+        if (converted.dtype, converted.device) != (sample.dtype, sample.device):
+            inputs.refuse_when_tuned("change its dtype or device")
+        return self
 
     def parameters(self, recurse: bool = True) -> NoReturn:
         inputs.refuse_when_tuned("be differentiated")

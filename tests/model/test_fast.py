@@ -137,6 +137,20 @@ def test_differentiating_a_tuned_model_says_to_pass_optimize_false():
             attempt()
 
 
+def test_a_tuned_pytorch_model_is_never_half_saved_or_half_converted():
+    tuned = load(TINY).model
+    assert tuned.to("cpu").float() is tuned
+    for attempt in (
+        tuned.state_dict,
+        torch.nn.Sequential(tuned).state_dict,
+        lambda: tuned.load_state_dict({}, strict=False),
+        tuned.double,
+        lambda: tuned.to("meta"),
+    ):
+        with pytest.raises(InputError, match="optimize=False"):
+            attempt()
+
+
 def test_a_tuned_pytorch_models_result_is_an_ordinary_tensor(tmp_path):
     ids = torch.ones(1, 4, dtype=torch.long)
     logits, head = load(TINY).model(ids, ids), torch.nn.Linear(41, 1)
