@@ -102,7 +102,8 @@ def run_pieces(
     pieces: Iterable[Piece], contestants: Sequence[Contestant], progress: Progress
 ) -> dict[str, float]:
     """Returns how close each router of the reference came to choosing other experts."""
-    reference, margins = Runner(get_backend("numpy"), "float64"), {}
+    reference = Runner(get_backend("numpy"), "float64")
+    margins: dict[str, float] = {}
     for piece in pieces:
         if piece.steps:
             progress(f"Running {piece.name} in all three")
@@ -110,7 +111,8 @@ def run_pieces(
             progress("Running the reference: NumPy in float64")
         expected = reference.trace(reference.build(piece), piece)
         for step, margin in router_margins(piece.config, expected, piece.batch).items():
-            margins |= {name: margin} if (name := piece.whole_name(step)) else {}
+            if name := piece.whole_name(step):
+                margins[name] = margin
         for contestant in contestants:
             if not piece.steps:
                 progress(f"Running {contestant.backend.label} in {contestant.dtype}")

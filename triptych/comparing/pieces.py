@@ -72,7 +72,7 @@ def plan(config: TransformerConfig, sizes: tuple[int, int, int], dtype: str) -> 
     kinds = [layer_groups(config, stack) for stack in config.stacks]
     if at_once - FRAMEWORKS <= WHOLE_UP_TO or (len(kinds) > 1 and max(map(len, kinds)) > 1):
         return False, at_once
-    tokens = {"encoder": sizes[0] * sizes[1], "decoder": sizes[0] * sizes[2]}
+    tokens: dict[Stack, int] = {"encoder": sizes[0] * sizes[1], "decoder": sizes[0] * sizes[2]}
     pieces = [
         _one_layer(config, dict.fromkeys(config.stacks, group.first), tokens, _widest(config))
         for group in kinds[-1]

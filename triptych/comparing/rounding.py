@@ -38,7 +38,8 @@ def first_tie(
         error = max(each[step] for each in errors)
         if error > TOLERANCES[dtype].at(step):
             break
-        if step in margins and margins[step] <= _ROUNDINGS * max(error, np.finfo(dtype).eps):
+        rounding = max(error, float(np.finfo(dtype).eps))
+        if step in margins and margins[step] <= _ROUNDINGS * rounding:
             return step
     return None
 
