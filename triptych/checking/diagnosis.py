@@ -20,7 +20,7 @@ from triptych.checking.nans import nan_cause, nan_probes
 from triptych.checking.port import Port
 from triptych.checking.preparation import Preparation, first_call, prepare
 from triptych.checking.probes import TOLERANCE, Probe, repeated
-from triptych.checking.result import Cause, Diagnosis, Unexplained
+from triptych.checking.result import Cause, Diagnosis, Guess, Unexplained
 from triptych.checking.search import Search
 from triptych.checking.sizes import UsualBatch
 from triptych.checking.spelling import figure
@@ -163,7 +163,8 @@ class _Investigation:
     def _findings(
         self, variant: Variant, matched: list[Probe], failed: list[Probe], complete: bool
     ) -> Findings:
-        comparison, causes, guesses = self.comparison, self.causes, []
+        comparison, causes = self.comparison, self.causes
+        guesses: list[Guess] = []
         left = comparison.error(variant, comparison.probes.ordinary)
         nan, stray_nan = nan_cause(self.raw, comparison, variant)
         confirmation = None

@@ -34,7 +34,8 @@ def differences(comparison: Comparison, variant: Variant) -> list[Difference]:
     implied = {key: value for key, value in own.items() if key[0].implied(own, key[1], value)}
     named = groups({key: value for key, value in own.items() if key not in implied})
     left = dict(sorted(named.items(), key=lambda item: KNOBS.index(item[0][0])))
-    expresser, found = _Expresser(comparison, variant), {}
+    expresser = _Expresser(comparison, variant)
+    found: dict[object, Difference] = {}
     while left:
         group = next(iter(left))
         values = left.pop(group)
@@ -93,7 +94,9 @@ class _Expresser:
             if set(tensors.TRANSPOSED.sites(config)) - set(tensors.TRANSPOSED.sites(self.config)):
                 continue
             old, new = defaults(self.config), defaults(config)
-            moved = {key for key in self.relevant if not _same(old.get(key), new.get(key))}
+            moved: Set[Key] = {
+                key for key in self.relevant if not _same(old.get(key), new.get(key))
+            }
             needed = moved | (self.relevant & values.keys())
             fits = all(_same(new.get(key), self.actual[key]) for key in needed)
             if fits and len(moved) > len(best[1]):

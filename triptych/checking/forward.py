@@ -122,7 +122,7 @@ class Run:
         site, index = STACKS[stack] + ".embedding", self.positions(stack)
         if self.get(embeddings.COUNTING, site) == "rows":
             index = np.arange(len(self.probe.ids[stack]))[:, None] + 0 * index
-        added = np.zeros((*index.shape, self.config.d_model), self.dtype)
+        added: ndarray = np.zeros((*index.shape, self.config.d_model), self.dtype)
         if (layout := self.get(embeddings.POSITIONS, site)) != "none":
             index = index + self.get(embeddings.OFFSET, site)
             if layout != "learned":

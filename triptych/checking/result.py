@@ -204,7 +204,7 @@ class Diagnosis(Displayable):
             yield _entry("guess", title, [("evidence", guess.evidence)], "bold")
 
     def _choices(self) -> Iterator[RenderableType]:
-        rows = []
+        rows: list[tuple[str, str]] = []
         for cause in (cause for cause in self.causes if cause.kind == "choice"):
             if cause.fix != NO_FIX:
                 rows.append((cause.id, f"{cause.summary}: {cause.fix}"))

@@ -146,10 +146,9 @@ class _TensorChanges:
         for scope in scopes(self.sublayers):
             yield from self.within_attention([site for site in scope if site.is_attention])
             yield from self.within_feed_forward([site for site in scope if not site.is_attention])
-            norms = [(site + "_norm.weight", site + "_norm.bias") for site in scope]
-            for chosen in (slice(2), slice(1), slice(1, 2)):
-                yield self.left_out(name for norm in norms for name in norm[chosen])
-            yield self.read(norms + [(bias, gain) for gain, bias in norms])
+            gains, biases = ([s + f"_norm.{end}" for s in scope] for end in ("weight", "bias"))
+            yield from map(self.left_out, (gains + biases, gains, biases))
+            yield self.read(zip(gains + biases, biases + gains, strict=True))
         yield from self.between_sublayers()
         yield from self.between_tables()
 

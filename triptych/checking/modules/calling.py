@@ -24,6 +24,7 @@ from triptych_specs.errors import InputError
 BOTH: tuple[Stack, ...] = ("encoder", "decoder")
 CALL_ADVICE = "say how to run it: call=lambda model, src, tgt: ..."
 LONGEST_FIXED = 1024  # tokens, of a model that runs at one length only
+MOST_ROWS = 64  # of one that runs at one batch size only
 
 # The arguments by which models are told that they are not training.
 _SWITCHES = {
@@ -74,7 +75,7 @@ class Caller:
                 ids[0] = 1 + shift
             with same_randomness(), their_code("your model"):
                 outputs.append(as_numpy(self(*sides), "your model's output")[1:2].copy())
-        return not np.allclose(*outputs, rtol=1e-3, atol=1e-5, equal_nan=True)
+        return not np.allclose(outputs[0], outputs[1], rtol=1e-3, atol=1e-5, equal_nan=True)
 
     def trace(self) -> Flow:
         with their_code("your model"):
@@ -108,12 +109,10 @@ def find_caller(model: Model, call: Call | None, hints: Hints) -> Caller:
         if works(caller := replace(way, sizes=Sizes(5, length, length))):
             is_limit = length > 2 and works(replace(way, sizes=Sizes(5, length - 1, length - 1)))
             return replace(caller, max_len=length, fixed_length=None if is_limit else how)
-    for rows in dict.fromkeys([1, *hints.numbers("(max_)?batch_size")]):
-        for way in ways:
-            if rows > 0 and works(
-                caller := replace(way, sizes=SIZES[0]._replace(rows=rows), fixed_rows=True)
-            ):
-                return caller
+    # A cache that was allocated beforehand may fix the number of rows.
+    for rows, way in product((n for n in sorted({1, *hints.sizes}) if 0 < n <= MOST_ROWS), ways):
+        if works(caller := replace(way, sizes=SIZES[0]._replace(rows=rows), fixed_rows=True)):
+            return caller
     sizes = f"on {SIZES[0].rows} rows of {SIZES[0].src_len} and of {SIZES[0].tgt_len} tokens"
     failures[0].args = (f"{failures[0]} ({sizes}{f'; {CALL_ADVICE}' * (call is None)})",)
     raise failures[0]

@@ -94,26 +94,21 @@ class Choices:
         )
 
     def _from_tensors(self) -> Iterator[Cause]:
-        config, paired = self.config, self.adapter.paired
-        like = config.model_copy(update={k: v for k, v in self.usual.items() if k in SHAPED})
+        like = self.config.model_copy(update={field: self.usual[field] for field in SHAPED})
+        unseen = ("output_bias", "tie_embeddings") if self.adapter.headless else ()
         for field, (cause, part, end) in (SHAPED | _ANNOUNCED).items():
-            value, usual = (_effective(x, field) for x in (config, like))
-            usual = self.usual[field] if field in SIZES else usual
-            if (
-                value != usual
-                and (field in _ANNOUNCED or field in self.meant)
-                and not (field == "output_bias" and self.adapter.headless)
-                and not (field == "tie_embeddings" and self.adapter.headless)
-            ):
-                example = next(
-                    (place for name, place in paired.items() if name.endswith(end)), None
-                )
-                seen = (
-                    f"it uses {describe(example)}" if example and value else "it has no such tensor"
-                )
-                does = f"has {part}" if value else f"lacks {part}"
-                found = Cause(cause, does, seen, "", settings={field: value})
-                yield self._cause(found, f"build it with {keywords({field: usual})}")
+            value = _effective(self.config, field)
+            usual = self.usual[field] if field in SIZES else _effective(like, field)
+            is_compared = field in _ANNOUNCED or (field in self.meant and field not in unseen)
+            if value == usual or value is None or not is_compared:
+                continue
+            places = [place for name, place in self.adapter.paired.items() if name.endswith(end)]
+            seen = (
+                f"it uses {describe(places[-1])}" if places and value else "it has no such tensor"
+            )
+            does = f"has {part}" if value else f"lacks {part}"
+            found = Cause(cause, does, seen, "", settings={field: value})
+            yield self._cause(found, f"build it with {keywords({field: usual})}")
 
     def _from_padding(self) -> Iterator[Cause]:
         for stack in self.config.stacks:

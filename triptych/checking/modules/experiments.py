@@ -63,7 +63,8 @@ class Experiments:
                     ids[stack][:, 1 % length] = column
                     outputs.append(self.output(adapter, replace(probe, ids=ids)))
                 same = np.isclose(
-                    *outputs,
+                    outputs[0],
+                    outputs[1],
                     rtol=0,
                     atol=SAME * np.nanmax(np.abs(outputs[1]), initial=0),
                     equal_nan=True,

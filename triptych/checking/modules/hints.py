@@ -38,11 +38,7 @@ class Hints:
     def __init__(self, module: Any) -> None:
         fields = dataclasses.fields(module) if dataclasses.is_dataclass(module) else ()
         self._items = contents([module, *(getattr(module, x.name, None) for x in fields)])
-        holders = [
-            item.value
-            for item in self._items
-            if not callable(item.value) or hasattr(item.value, "__dict__")
-        ]
+        holders = [item.value for item in self._items]
         tables = (x if isinstance(x, Mapping) else getattr(x, "__dict__", {}) for x in holders)
         self._entries = [
             entry for table in tables for entry in table.items() if isinstance(entry[0], str)

@@ -209,7 +209,8 @@ class Pairing:
         """The placements, if each map holds a whole number of the roles."""
         roles, placements = list(layout.order), {}
         for parts in maps:
-            held, columns = [], sum(part.size for part in parts) / width
+            held: list[str] = []
+            columns = sum(part.size for part in parts) / width
             while roles and sum(sizes[role] for role in held) < columns:
                 held.append(roles.pop(0))
             shares = tuple(sizes[role] for role in held)

@@ -27,7 +27,7 @@ class Piece:
 
     def write(self, array: Weight, values: Weight) -> None:
         """Values that are too few repeat, and those that are too many are cut off."""
-        own = array[(*self.tensor.index, ...)]
+        own = np.atleast_1d(array)[self.tensor.index]
         own = own[None] if self.axis is None else np.moveaxis(own, self.axis, 0)
         packed = own.reshape(len(own), self.groups, -1)
         bounds = np.cumsum((0, *self.shares)) * packed.shape[2] // sum(self.shares)

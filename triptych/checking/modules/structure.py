@@ -294,7 +294,8 @@ def _stacks(sublayers: list[Sublayer]) -> dict[Stack, StackParts]:
     split = len(found[1])
     first = [sublayers[start : start + 2] for start in range(0, split, 2)]
     second = [sublayers[start : start + 3] for start in range(split, len(sublayers), 3)]
-    return {"encoder": StackParts(first)} | ({"decoder": StackParts(second)} if second else {})
+    stacks: dict[Stack, StackParts] = {"encoder": StackParts(first), "decoder": StackParts(second)}
+    return {stack: parts for stack, parts in stacks.items() if parts.layers}
 
 
 def _common_path(one: str, other: str) -> str:
