@@ -141,7 +141,7 @@ def _version(path: Path) -> tuple[int, int] | None:
 
 def _check_unchanged(path: Path, version: tuple[int, int] | None) -> None:
     if _version(path) != version:
-        raise InputError(f"{path} has changed since the model was loaded from it")
+        raise InputError(f"{path} has changed or gone since the model was loaded from it")
 
 
 def _is_lfs_pointer(path: Path) -> bool:

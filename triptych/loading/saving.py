@@ -46,7 +46,7 @@ def _replaceable_files(folder: Path, overwrite: bool) -> set[str]:
         return names
     if others := sorted(names - FILE_NAMES):
         raise InputError(
-            f"{folder} is not empty: it holds {first_few(others)}, which Triptych did not write. "
+            f"{folder} is not empty: it holds {first_few(others)}, which `save` did not write. "
             "Choose another folder"
         )
     if "config.json" not in names or "format_version" not in read_table(folder / "config.json"):
