@@ -59,7 +59,7 @@ class _Untracked(Tensor):
             refuse_when_tuned("be differentiated")
         super().backward(*arguments, **keywords)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
 
     def __format__(self, specification: str) -> str:

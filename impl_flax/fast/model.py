@@ -72,7 +72,7 @@ class FastTransformer(Transformer):
         config, others = self.config, (src_padding, tgt_padding, src_types, tgt_positions)
         self._check_call(src, tgt, *others)
         inputs.check_call(config, src, tgt, *others)
-        given = {}
+        given: dict[str, Any] = {}
         if src is not None:
             inputs.check_source(config, peek, src, src_padding, src_types)
             src_padding = _find_padding(src, config.src_pad_id, src_padding)
@@ -159,4 +159,5 @@ def _find_padding(ids: Any, pad_id: int | None, padding: Any) -> Any:
 def _count_positions(padding: Any, config: TransformerConfig, given: Any) -> Any:
     if given is None and not config.positions_skip_padding:
         return np.arange(padding.shape[-1])[None]
-    return count_positions(padding, config, None if given is None else np.asarray(given))
+    given = None if given is None else np.asarray(given)
+    return count_positions(padding, config, given)

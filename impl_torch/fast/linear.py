@@ -56,7 +56,7 @@ class FastLinear:
             y = F.linear(x, self.weight, self.bias)
         else:
             y = fbgemm.linear(x, self.weight)
-            y = y if self.scale == 1 else y.div_(self.scale)
+            y = y.div_(self.scale) if self.scale and self.scale != 1 else y
         return y if self.activation is None else ACTIVATIONS[self.activation](y)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -131,7 +131,7 @@ def _walk_feed_forward(
     hidden = (*states[:2], width[first.d_out])
     yield Step(f"{name}.{first.name}", states, hidden, _linear(first, width))
     if sublayer.expert_maps:  # each expert reads other tokens, so they share one step
-        matrices = {
+        matrices: dict[str, Shape] = {
             x.name: (width["E"], width[x.d_in], width[x.d_out]) for x in sublayer.expert_maps
         }
         yield Step(name, states, states, matrices)
@@ -145,7 +145,7 @@ def _walk_feed_forward(
 def _sublayer_shapes(
     config: TransformerConfig, sublayer: Sublayer, width: Mapping[str, int]
 ) -> dict[str, Shape]:
-    shapes = {}
+    shapes: dict[str, Shape] = {}
     for linear in sublayer.maps:
         shapes |= _inside(f"{sublayer.name}.{linear.name}", _linear(linear, width))
     for expert in range(config.num_experts):
