@@ -136,3 +136,10 @@ def test_a_packed_weight_keeps_none_of_its_neighbours(saved):
     weight = weights["decoder.layers.0.self_attention.key.weight"]
     owner = weight if weight.base is None else weight.base
     assert owner.nbytes == weight.nbytes
+
+
+def test_settings_beside_gemmas_text_config_do_not_change_its_language_model():
+    text = {"hidden_size": 24, "sliding_window": 5}
+    beside = {"hidden_size": 48, "rms_norm_eps": 0.1, "rope_scaling": {"type": "yarn", "factor": 2}}
+    config = family_of({"model_type": "gemma3", "text_config": text, **beside}).config
+    assert (config.d_model, config.layer_norm_eps, config.rotary_scaling) == (24, 1e-6, "none")

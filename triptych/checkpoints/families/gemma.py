@@ -90,8 +90,12 @@ class Gemma3WithImages(Gemma3):
         text = table.get("text_config") or {}
         if not isinstance(text, dict):
             raise unsupported("text_config", text)
+        # transformers builds the language model from `text_config` alone, whatever is beside it.
+        inner = {*self.defaults, "rope_parameters", "rope_scaling", "layer_types"}
+        inner.remove("tie_word_embeddings")
+        outer = {key: value for key, value in table.items() if key not in inner}
         # The head belongs to the outer model, which has no soft cap.
-        super().__init__({**text, **table, "final_logit_softcapping": None})
+        super().__init__({**text, **outer, "final_logit_softcapping": None})
 
 
 def _common(table: Table) -> dict[str, Any]:
