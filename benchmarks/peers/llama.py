@@ -19,7 +19,10 @@ def build(task: Generation, seat: Seat) -> Runner:
 
     context, rows = _context(task, seat), len(task.inputs)
     batch = llama_cpp.llama_batch_init(sum(map(len, task.inputs)), 0, 1)
-    shape, end_tokens = (rows, task.model.config.tgt_vocab_size), [*task.settings().eos_token_ids]
+    shape, end_tokens = (
+        (rows, task.model.config.vocab_size("decoder")),
+        [*task.settings().eos_token_ids],
+    )
 
     def next_tokens(unread: Rows, starts: list[int]) -> list[int]:
         batch.n_tokens = 0
