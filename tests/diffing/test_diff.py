@@ -136,6 +136,16 @@ def test_the_tolerance_follows_the_noise_of_an_ill_conditioned_model():
     assert result.ok and result.error > 1e-4
 
 
+def test_one_tokens_huge_activations_do_not_loosen_the_others_tolerance():
+    def norm(eps):
+        return lambda x: x / np.sqrt((x**2).mean(-1)[..., None] + eps)
+
+    x = X / 10
+    x[:, 0, 0] = 3e4
+    result = diff(norm(1e-5), norm(1e-6), x)
+    assert not result.ok and result.tolerance < 1e-5
+
+
 def test_a_table_that_was_computed_in_another_precision_is_no_fault():
     rates = 1e4 ** -np.linspace(0, 1, 8)
     wide = np.sin(np.arange(512)[:, None] * rates).astype(np.float32)
@@ -257,3 +267,16 @@ def test_a_wrong_hand_written_gradient_is_named():
 def test_bad_input_is_refused_with_its_cause(port, options, message):
     with pytest.raises(InputError, match=message):
         diff(Net(), port, X, **options)
+
+
+def test_a_model_whose_logits_cannot_fit_is_refused_before_either_side_runs(monkeypatch):
+    monkeypatch.setattr("triptych.system.container.memory_left", lambda: 10**9)
+    ids = np.ones((200_000, 8), np.int8)
+    with pytest.raises(InputError, match=r"^this needs about .* smaller batch"):
+        diff(lambda *_: 1 / 0, "tiny", ids, ids)
+
+
+def test_a_side_with_a_result_too_large_to_record_is_judged_by_its_outputs(monkeypatch):
+    monkeypatch.setattr("triptych.system.container.memory_left", lambda: 10**9)
+    result = diff(lambda x: np.broadcast_to(x, (10**6, *X.shape))[0], lambda x: x, X)
+    assert result.ok and "too large to record" in result.notes[0]

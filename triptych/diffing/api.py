@@ -12,6 +12,7 @@ from triptych.diffing.comparison import compare_captures
 from triptych.diffing.measuring import measure
 from triptych.diffing.recording.runs import Inputs
 from triptych.diffing.result import Difference
+from triptych.diffing.room import require_room_to_start
 from triptych.diffing.sides import given_inputs, names_a_capture, subject_of
 from triptych.output.terminal import Progress, quiet
 from triptych_specs.errors import InputError
@@ -61,6 +62,7 @@ def diff_on(
     for side, name in zip(subjects, _NAMES, strict=True):
         if gradients and side.framework == "numpy":
             raise InputError(f"{name} runs in NumPy, which has no gradients")
+    require_room_to_start([s for s in subjects if not isinstance(s, Capture)], given, gradients)
     mine, theirs = (
         side if isinstance(side, Capture) else measure(side, given, name, gradients, progress)
         for side, name in zip(subjects, _NAMES, strict=True)
@@ -88,7 +90,9 @@ def capture(
 ) -> Capture:
     """Record one side of a `diff`. `.save(path)` writes it, to be compared somewhere else."""
     given = given_inputs(inputs, kwargs)
-    return measure(subject_of(model, framework), given, "the model", gradients, progress)
+    subject = subject_of(model, framework)
+    require_room_to_start([subject], given, gradients)
+    return measure(subject, given, "the model", gradients, progress)
 
 
 def _stored(side: Any) -> Capture | None:

@@ -16,7 +16,7 @@ from triptych.capturing.subjects import Subject
 from triptych.diffing.captures import Backward, Capture, Output
 from triptych.diffing.recording.places import outermost
 from triptych.diffing.recording.runs import Inputs, finished, new_tape, recording
-from triptych.diffing.recording.tape import MOST_VALUES, Tape, TapeFull
+from triptych.diffing.recording.tape import Tape, TapeFull
 from triptych.running.backends import HostArray
 from triptych.system.memory import require_memory
 from triptych_specs.errors import InputError
@@ -38,10 +38,8 @@ def measure_backward(subject: Subject, inputs: Inputs, forward: Capture, name: s
     try:
         with subject.unchanged(), their_code(f"taking the gradients of {name}"), subject.running():
             gradients = take(subject, inputs.map(subject.array), tape)
-    except TapeFull:
-        raise InputError(
-            f"the backward pass of {name} has over {MOST_VALUES:,} operations"
-        ) from None
+    except TapeFull as error:
+        raise InputError(f"the backward pass of {name} cannot be recorded: {error}") from None
     # What varies in the backward pass is what depends on the output's gradient.
     run = finished(tape, gradients)
     return Backward(

@@ -12,13 +12,13 @@ from triptych.capturing.subjects import Subject
 from triptych.diffing.captures import Capture, HeldWeight, Output
 from triptych.diffing.outputs import rms
 from triptych.diffing.recording.runs import Inputs, Run, run_plainly, run_recorded
-from triptych.diffing.recording.tape import MOST_VALUES, ROOM, Jitter, TapeFull
+from triptych.diffing.recording.tape import Jitter, TapeFull
+from triptych.diffing.room import require_room_for_outputs
 from triptych.diffing.rounding import HALVES, epsilon, working_precision
 from triptych.diffing.sides import inputs_for
 from triptych.diffing.values import Value, ancestors, widened
 from triptych.output.terminal import Progress
 from triptych.running.backends import HostArray
-from triptych.system.memory import require_memory
 from triptych_specs.errors import InputError
 
 
@@ -27,13 +27,14 @@ def measure(
 ) -> Capture:
     inputs = inputs_for(subject, given)
     progress(f"Running {name}")
-    with subject.unchanged(), their_code(name):
-        first = run_plainly(subject, inputs)
+    with subject.unchanged():
+        with their_code(name):
+            first = run_plainly(subject, inputs)
         if not first:
             raise InputError(f"{name} returned no array")
-        # An output is held for each call, and comparing two takes several temporary copies.
-        require_memory(ROOM + 12 * sum(widened(array).nbytes for array in first.values()))
-        second = run_plainly(subject, inputs)
+        require_room_for_outputs(sum(widened(array).nbytes for array in first.values()))
+        with their_code(name):
+            second = run_plainly(subject, inputs)
     dtypes = [array.dtype.name for array in first.values()]
     outputs = {
         key: Output(array, unsteadiness=_spread(array, second.get(key))[1])
@@ -42,11 +43,10 @@ def measure(
     try:
         run = _recorded(subject, inputs, None, f"Recording {name}", progress)
     except (Crash, TapeFull) as error:
-        reason = str(error) or f"it performs more than {MOST_VALUES:,} operations"
         precision = working_precision([], dtypes, {})
         weights = _weights(subject, None)
         return Capture(
-            subject.framework, precision, given.arrays(), outputs, [], weights, None, reason
+            subject.framework, precision, given.arrays(), outputs, [], weights, None, str(error)
         )
     weights = _weights(subject, run)
     stored = {path: weight.array.dtype.name for path, weight in weights.items()}

@@ -62,8 +62,10 @@ def jittered(array: HostArray, size: float, seed: int, terms: int = 1) -> HostAr
     bits *= np.uint32(_ODD)
     with np.errstate(all="ignore"):
         moved = np.abs(wide)
-        if terms > 1:  # a sum's error follows its terms, even where they cancel
-            moved += moved.mean(axis=-1, keepdims=True)
+        # A sum's error follows its terms, even where they cancel. The median stands for them,
+        # because a mean would spread one token's huge activations over all the others.
+        if terms > 1:
+            moved += np.quantile(moved, 0.5, method="lower")
         moved *= size / 2**31 * max(1, terms**0.5 / 8)
         moved *= bits.view(np.int32).astype(wide.dtype)
         moved += wide

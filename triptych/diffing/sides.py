@@ -55,19 +55,23 @@ def subject_of(side: Any, framework: str | None) -> Subject:
     return hold(side, "numpy" if type(side).__module__.startswith("impl_numpy") else framework)
 
 
-def inputs_for(subject: Subject, inputs: Inputs) -> Inputs:
+def own_config(subject: Subject) -> TransformerConfig | None:
+    """Its config, if it is one of our three implementations."""
     config = getattr(subject.model, "config", None)
-    is_ours = isinstance(config, TransformerConfig) and type(subject.model).__module__.startswith(
-        "impl_"
-    )
+    is_ours = type(subject.model).__module__.startswith("impl_")
+    return config if is_ours and isinstance(config, TransformerConfig) else None
+
+
+def inputs_for(subject: Subject, inputs: Inputs) -> Inputs:
+    config = own_config(subject)
     if inputs.loose:
-        known = _keywords(subject.model) | (set(_THEIR_KEYWORDS) if is_ours else set())
+        known = _keywords(subject.model) | (set(_THEIR_KEYWORDS) if config else set())
         unknown = [value for name, value in inputs.kwargs.items() if name not in known]
         inputs = Inputs(
             (*inputs.args, *unknown), {k: x for k, x in inputs.kwargs.items() if k in known}
         )
-    if is_ours:
-        inputs = _as_ours(subject.model.config, inputs)
+    if config:
+        inputs = _as_ours(config, inputs)
     dtypes = {to_numpy(w.array).dtype for w in subject.weights().values() if w.trainable}
     if subject.framework != "torch" or len(dtypes) != 1:
         return inputs

@@ -74,6 +74,12 @@ def bytes_to_bench(
     return max(reference, contestants) + _temporaries(config, rows, src_len, tgt_len)
 
 
+def largest_step(config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int) -> int:
+    """How many numbers the largest result of a forward pass holds."""
+    steps = walk_shapes(config, batch_size, src_len, tgt_len)
+    return max(math.prod(step.output) for step in steps)
+
+
 def _two_traces(
     config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int, dtype: str
 ) -> int:
@@ -90,5 +96,4 @@ def _two_traces(
 
 def _temporaries(config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int) -> int:
     """A softmax or an error of the largest step, in float64."""
-    steps = walk_shapes(config, batch_size, src_len, tgt_len)
-    return 4 * 8 * max(math.prod(step.output) for step in steps)
+    return 4 * 8 * largest_step(config, batch_size, src_len, tgt_len)

@@ -13,9 +13,13 @@ from triptych.diffing.recording.places import Locator, Sighting
 from triptych.diffing.rounding import HALVES, allowed_epsilon, coarsest, epsilon, jittered
 from triptych.diffing.values import Kind, Value, sketch
 from triptych.running.backends import HostArray
+from triptych.system.memory import require_memory
+from triptych_specs.errors import InputError
 
 ROOM = 400_000_000  # bytes of whole arrays; past that, only sketches are kept
 MOST_VALUES = 200_000
+COPIES = 6  # of a result, at the peak of sorting it or of rounding it differently
+_LARGE = 1 << 24  # elements; below this, asking how much memory is left costs more than it saves
 _SMALL = 1 << 16  # elements; a larger array is not kept again each time that it is rearranged
 
 
@@ -86,6 +90,7 @@ class Tape:
         dtypes = {host.dtype.name, *(operand.dtype for operand in operands)}
         if "float" not in host.dtype.name or not host.size or (kind == "cast" and len(dtypes) == 1):
             return None
+        _require_room(host)
         dtype = coarsest(dtypes)
         # Sums in half precision are accumulated in float32.
         terms = 1 if dtype in HALVES else _terms(kind, operands, host.size)
@@ -131,7 +136,7 @@ class Tape:
         weight: str | None = None,
     ) -> int:
         if len(self.values) == MOST_VALUES:
-            raise TapeFull
+            raise TapeFull(f"it performs more than {MOST_VALUES:,} operations")
         operands = [self.values[index] for index in parents]
         varies = any(operand.varies for operand in operands)
         sources = {operand.weight for operand in operands if operand.weight or operand.size > 1}
@@ -144,6 +149,7 @@ class Tape:
         if epsilon(value.dtype) and (is_small or not weight):
             is_same = operation in REORDERING and len(operands) == 1
             is_same = is_same and (operands[0].size, operands[0].dtype) == (host.size, value.dtype)
+            _require_room(host)
             value.sketch = operands[0].sketch if is_same else sketch(host)
             is_worth_room = is_small or not (is_same or operation == "step")
             if is_worth_room and not weight and host.nbytes <= self._room:
@@ -152,6 +158,15 @@ class Tape:
         self._sightings.append(seen)
         self._on_count(len(self.values))
         return len(self.values) - 1
+
+
+def _require_room(result: HostArray) -> None:
+    """A call that fits may not fit when it is recorded, as when fused attention is opened up."""
+    if result.size >= _LARGE:
+        try:
+            require_memory(COPIES * result.size * max(result.itemsize, 4))
+        except InputError:
+            raise TapeFull(f"a result of shape {result.shape} is too large to record") from None
 
 
 def _terms(kind: Kind, operands: list[Value], size: int) -> int:
