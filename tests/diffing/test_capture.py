@@ -94,6 +94,19 @@ def test_a_crash_shows_their_traceback_and_exits_2(command):
     assert 'sides.py", line 10, in broken' in err and "diffing" not in err
 
 
+def test_ids_that_a_model_refuses_get_one_line_and_no_traceback(command):
+    np.savez("ids.npz", *np.full((2, 1, 4), 10**6))
+    status, _, err = command("tiny", "tiny", "--inputs", "ids.npz", "--frameworks", "numpy,numpy")
+    assert status == 2 and "the original cannot take these inputs" in err
+    assert "Traceback" not in err
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", ">i8"])
+def test_ids_may_be_stored_in_a_type_that_pytorch_cannot_index_with(dtype):
+    table = torch.nn.Embedding(9, 4)
+    assert diff(table, lambda ids: table.weight[ids], np.arange(9).astype(dtype)).ok
+
+
 def test_text_is_read_by_the_side_that_is_a_model(command, checkpoints):
     model = str(checkpoints["gpt2"])
     Path("theirs.py").write_text(

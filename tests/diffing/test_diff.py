@@ -119,6 +119,11 @@ def test_the_look_of_a_difference_is_put_into_words(change, words):
     assert words in " ".join(pattern.text for pattern in result.patterns)
 
 
+def test_small_values_are_not_taken_for_a_multiple_of_unrelated_large_ones():
+    result = diff(lambda x: x + 5, lambda x: (x**2 + 5) / 1000, X)
+    assert not result.ok and not any("factor" in pattern.kind for pattern in result.patterns)
+
+
 def test_an_honest_bfloat16_port_passes_and_a_faulty_one_does_not():
     half = Net().to(torch.bfloat16)
     result = diff(Net(), half, X)
@@ -134,6 +139,17 @@ def test_the_tolerance_follows_the_noise_of_an_ill_conditioned_model():
 
     result = diff(Net().norm, fast_variance, X + 100)
     assert result.ok and result.error > 1e-4
+
+
+@pytest.mark.parametrize("scale", [0.5, 0.8, 0.9, 1.1, 1.25, 1.5])
+def test_a_slight_fault_is_found_whatever_the_inputs_and_rounding_is_not(scale):
+    assert diff(Net(), in_numpy(), scale * X).ok
+    assert not diff(Net(), in_numpy(eps=1e-6), scale * X).ok
+
+
+def test_an_offset_is_measured_from_the_originals_first_value_that_differs():
+    result = diff(in_numpy(), in_numpy(eps=1e-6), X / 10)
+    assert "offset of -9e-06" in result.patterns[0].text
 
 
 def test_one_tokens_huge_activations_do_not_loosen_the_others_tolerance():

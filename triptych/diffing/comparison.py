@@ -80,12 +80,18 @@ def _is_sudden(parting: Parting, pairs: list[WeightPair]) -> bool:
     side, index = parting.port, parting.first_port
     if side.twins.precision in HALVES:
         return False
-    close = next(filter(side.is_close, [index, *side.descendants(index)]), None)
-    match = None if close is None else side.twins.nearest(close)
     if not side.is_nearly_a_part(index) and not parting.factor:
-        if match is None or match.distance < (1.5 if close == index else 3) * match.tolerance:
+        # The first may be nearest to the wrong value, such as theirs before its epsilon is added.
+        close = list(filter(side.is_close, [index, *side.descendants(index)]))[:3]
+        misses = [
+            match.distance
+            for i in close
+            if (match := side.twins.nearest(i)) and (i == close[0] or match.distance <= 1e-4)
+            if match.distance >= (1.5 if i == index else 3) * match.tolerance
+        ]
+        if not misses:
             return False
-        if match.distance > 1e-4:
+        if misses[0] > 1e-4:
             return True
     values, copied = side.values, {pair.port for pair in pairs if pair.relation != "recomputed"}
     fixed = ancestors(values, [i for i in values[index].parents if not values[i].varies])

@@ -96,7 +96,9 @@ def _counterparts(parting: Parting) -> tuple[HostArray, HostArray] | None:
     nearest = parting.port.twins.nearest(parting.first_port)
     indices = [parting.first_original, *(i for i in parting.original.frontier[:60])]
     if nearest and nearest.distance < 1e-3:
-        indices = [nearest.index]
+        # With too small an epsilon, the nearest is their value before they add theirs.
+        is_taken = parting.original.twins.has_twin(nearest.index)
+        indices = [parting.first_original, nearest.index] if is_taken else [nearest.index]
     values = (parting.original.values[index] for index in indices)
     arrays = [
         v.data

@@ -15,7 +15,7 @@ from triptych.diffing.recording.runs import Inputs, Run, run_plainly, run_record
 from triptych.diffing.recording.tape import Jitter, TapeFull
 from triptych.diffing.room import require_room_for_outputs
 from triptych.diffing.rounding import HALVES, epsilon, working_precision
-from triptych.diffing.sides import inputs_for
+from triptych.diffing.sides import inputs_for, own_config
 from triptych.diffing.values import Value, ancestors, widened
 from triptych.output.terminal import Progress
 from triptych.running.backends import HostArray
@@ -28,8 +28,7 @@ def measure(
     inputs = inputs_for(subject, given)
     progress(f"Running {name}")
     with subject.unchanged():
-        with their_code(name):
-            first = run_plainly(subject, inputs)
+        first = _first_call(subject, inputs, name)
         if not first:
             raise InputError(f"{name} returned no array")
         require_room_for_outputs(sum(widened(array).nbytes for array in first.values()))
@@ -70,6 +69,17 @@ def measure(
         progress(f"Taking the gradients of {name}")
         capture = replace(capture, backward=measure_backward(subject, inputs, capture, name))
     return capture
+
+
+def _first_call(subject: Subject, inputs: Inputs, name: str) -> dict[str, HostArray]:
+    """What one of our own models refuses is bad input, and needs no traceback."""
+    try:
+        with their_code(name):
+            return run_plainly(subject, inputs)
+    except Crash as crash:
+        if own_config(subject) and isinstance(crash.__cause__, InputError):
+            raise InputError(f"{name} cannot take these inputs: {crash.__cause__}") from None
+        raise
 
 
 def _recorded(

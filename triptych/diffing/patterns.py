@@ -58,7 +58,9 @@ def by_value(expected: HostArray, actual: HostArray, tolerance: float, what: str
             and tolerance < epsilon(half) / 8
         ):
             return Pattern("rounded", f"{what}: rounded to half precision ({half}).")
-    limit = min(max(tolerance * rms(expected), rms(gap) / 100), rms(gap) / 3)
+    # Against the gap alone, a small factor would fit any small values.
+    unexplained = min(rms(gap), rms(actual)) / 100
+    limit = min(max(tolerance * rms(expected), unexplained), rms(gap) / 3)
     factor, offset = float(_factors(expected, gap, None)) + 1, float(gap.mean(dtype=np.float64))
     rules = [
         (gap - (factor - 1) * expected, "factor", f"a constant factor of {factor:.7g}"),

@@ -29,11 +29,16 @@ _THEIR_KEYWORDS = {
 def given_inputs(args: tuple[Any, ...], kwargs: Any) -> Inputs:
     if kwargs is not None and not hasattr(kwargs, "keys"):
         raise InputError(f"kwargs must be a dict of inputs, not {type(kwargs).__name__}")
-    inputs = Inputs(args, kwargs or {}).map(lambda array: np.array(to_numpy(array)))
+    inputs = Inputs(args, kwargs or {}).map(_native_copy)
     for name, array in inputs.arrays().items():
-        if array.dtype.kind in "OSU":
+        if array.dtype.kind in "OSUMm" or array.dtype.names:
             raise InputError(f"input {name} must hold numbers, not {array.dtype}")
     return inputs
+
+
+def _native_copy(array: Any) -> HostArray:
+    host = to_numpy(array)
+    return np.array(host, host.dtype if host.dtype.isnative else host.dtype.newbyteorder())
 
 
 def names_a_capture(side: Any) -> bool:
@@ -72,6 +77,8 @@ def inputs_for(subject: Subject, inputs: Inputs) -> Inputs:
         )
     if config:
         inputs = _as_ours(config, inputs)
+    if subject.framework == "torch":  # which cannot index with the uint16 of most token files
+        inputs = inputs.map(lambda x: x.astype(np.int64) if x.dtype in ("uint16", "uint32") else x)
     dtypes = {to_numpy(w.array).dtype for w in subject.weights().values() if w.trainable}
     if subject.framework != "torch" or len(dtypes) != 1:
         return inputs
