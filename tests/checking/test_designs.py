@@ -121,6 +121,31 @@ def test_a_refusal_names_what_it_met(model, words):
         check_module(model)
 
 
+def length_first(model, ids, mask=None):
+    return Plain.forward(model, ids.T).transpose(0, 1)
+
+
+def sees_all(_, ids):
+    return torch.zeros(ids.shape[1], ids.shape[1], dtype=torch.bool)
+
+
+def test_a_model_that_takes_the_length_first_is_told_its_own_mistake():
+    result = check_module(altered(forward=lambda m, ids: length_first(m, ids), hidden=sees_all))
+    assert findings(result) == [("future-mask", "mistake")]
+    assert "(len, batch)" in result.notes[0]
+
+
+def test_a_model_that_takes_the_length_first_is_asked_for_its_mask():
+    with pytest.raises(InputError, match=r"unless it is given mask.*\(len, batch\)"):
+        check_module(altered(forward=length_first, hidden=sees_all))
+
+
+def test_log_probabilities_do_not_add_to_the_error_of_a_mistake():
+    result = check_module(altered(hidden=sees_all, end=lambda m, x: m.top(x).log_softmax(-1)))
+    (mistake,) = (cause for cause in result.causes if cause.kind == "mistake")
+    assert result.error == pytest.approx(float(mistake.evidence.split()[-1]), rel=0.05)
+
+
 def test_like_allows_other_sizes_and_no_other_choice():
     small = LLAMA.replace(num_decoder_layers=1, d_ff=20)
     assert check_module(impl_torch.Transformer(small), lambda m, _, t: m(tgt=t), like=LLAMA).ok

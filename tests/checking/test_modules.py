@@ -121,6 +121,10 @@ def test_a_model_that_mixes_rows_is_offered_a_transposing_call():
     assert "model(src.T).swapaxes(0, 1)" in result.causes[0].fix
 
 
+def test_attention_over_rows_with_positions_along_columns_is_not_taken_for_length_first():
+    assert mistakes(check_module(Reader(batch_first=False), src_pad_id=None)) == {"batch-mixing"}
+
+
 def test_the_config_is_recovered_from_the_model():
     config = TINY.replace(
         positions="learned",

@@ -46,6 +46,11 @@ def steadied(port: Port, probe: Probe) -> tuple[Port, Cause | None]:
 
         remedies["PyTorch's dropout disabled"] = replace(port, mode=WithoutDropout)
     fix = "call model.eval(), and pass training= or deterministic= on to every dropout"
+    if port.is_model:  # whose copy is in evaluation mode already
+        fix = (
+            "eval() alone does not stop it: pass the mode on to every dropout, as training=, "
+            "deterministic= or dropout_p=0"
+        )
     twice = f"two calls with the same arguments differ by {figure(moved)}"
     for remedy, calm in remedies.items():
         try:

@@ -125,11 +125,11 @@ class Diagnosis(Displayable):
         if choices and not mistakes and not self.unexplained:
             if self.ok:
                 few = 0 < len(self.settings) <= _FEW_SETTINGS
-                what = self._spelled(self.settings) if few else _counted(choices, "choice")
+                what = self._spelled(self.settings) if few else _counted(choices, "choice") + "."
                 return f"{who} is a correct Transformer, with {what}"
             unmeant = {k: v for c in self.causes if c.fix != NO_FIX for k, v in c.settings.items()}
             meant = "the config" if self.pairing is None else "what it is meant to be"
-            what = self._spelled(unmeant) or _counted(choices, "choice")
+            what = self._spelled(unmeant) or _counted(choices, "choice") + "."
             return f"{who} differs from {meant}, but it is a correct Transformer, with {what}"
         if self.ok:
             return f"{who} agrees with the reference, to {figure(self.error)}."

@@ -16,10 +16,10 @@ from triptych.capturing.contents import is_module
 from triptych.capturing.state import same_randomness
 from triptych.checking.diagnosis import Findings, diagnose
 from triptych.checking.isolation import MEDIUM
-from triptych.checking.knobs import changed, defaults
+from triptych.checking.knobs import changed, defaults, embeddings, groups
 from triptych.checking.modules.adapter import Adapter
 from triptych.checking.modules.calling import Caller, find_caller, with_length_first
-from triptych.checking.modules.discovery import Intent, discover
+from triptych.checking.modules.discovery import Discovery, Intent, discover
 from triptych.checking.modules.experiments import repaired
 from triptych.checking.modules.hints import Hints
 from triptych.checking.modules.models import Call, Model
@@ -74,13 +74,10 @@ def check_module(
                 sum(np.prod(x.shape) for x in caller.model.parameters().values()) > SLOW_PARAMETERS
             )
             progress = stack.enter_context(on_standard_error()) if is_slow else quiet
-        if call is None and caller.mixes_rows():
-            with contextlib.suppress(InputError):
-                turned = _checked(with_length_first(caller), hints, intent, seed, progress)
-                if turned.ok:
-                    note = "It takes its ids as (len, batch), and was checked so."
-                    return replace(turned, notes=(note, *turned.notes))
-        return _checked(caller, hints, intent, seed, progress)
+        may_be_length_first = call is None and caller.mixes_rows()
+        if may_be_length_first and (turned := _length_first(caller, hints, intent, seed, progress)):
+            return turned
+        return report(*_examined(caller, hints, intent, seed, progress), hints, intent)
 
 
 def _spelled_out(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,13 +113,35 @@ def _copy_of(model: Any) -> Model:
     )
 
 
-def _checked(
+def _length_first(
     caller: Caller, hints: Hints, intent: Intent, seed: int, progress: Progress
-) -> Diagnosis:
+) -> Diagnosis | None:
+    """The result on (len, batch) ids, if attention and positions both run along that length."""
+    turned = with_length_first(caller)
+    try:
+        if turned.mixes_rows():
+            return None
+        found, findings = _examined(turned, hints, intent, seed, progress)
+    except InputError:
+        return None
+    if findings.result.unexplained or (embeddings.COUNTING, "rows") in groups(findings.variant):
+        return None
+    note = "It takes its ids as (len, batch), and was checked so."
+    try:
+        result = report(found, findings, hints, intent)
+    except InputError as refusal:
+        advice = "it takes (len, batch) ids, so transpose them, and end with .swapaxes(0, 1)"
+        raise InputError(f"{refusal} ({advice})") from None
+    return replace(result, notes=(note, *result.notes))
+
+
+def _examined(
+    caller: Caller, hints: Hints, intent: Intent, seed: int, progress: Progress
+) -> tuple[Discovery, Findings]:
     progress("Pairing your model's tensors with ours")
     found = discover(caller, hints, intent)
     adapter, findings = _in_rounds(found.adapter, hints, intent, seed, progress)
-    return report(replace(found, adapter=adapter), findings, hints, intent)
+    return replace(found, adapter=adapter), findings
 
 
 def _in_rounds(

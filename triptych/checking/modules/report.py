@@ -26,6 +26,10 @@ def report(found: Discovery, findings: Findings, hints: Hints, intent: Intent) -
     causes += [_reworded(cause, adapter, intent) for cause in result.causes]
     causes += _seen_in_calling(found)
     ok = not result.unexplained and all(cause.fix == NO_FIX for cause in causes)
+    if findings.variant and any(c.id == "softmax-output" and c.fix == NO_FIX for c in causes):
+        # Log-probabilities are a choice, and would dwarf the error of the mistakes.
+        error = findings.comparison.error({}, findings.comparison.probes.ordinary)
+        result = replace(result, error=error, divergence_error=error)
     return replace(
         result,
         ok=ok,
