@@ -12,7 +12,6 @@ from triptych_specs.layers import (
     describe_layers,
     describe_norm,
     layer_groups,
-    sublayers,  # noqa: F401
     widths,
 )
 
