@@ -6,12 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import impl_numpy
 from tests.configs import VARIANTS
 from tests.support import TINY
 from tests.tiny_checkpoints import TEXTS
 from triptych import InputError, init_weights, load, save
+from triptych.checkpoints.native import FILE_NAMES
+from triptych.loading.sources import resolve
 from triptych.running.backends import IMPLEMENTATIONS
 
 SAMPLE = Path(__file__).with_name("format_1")
@@ -91,3 +94,16 @@ def test_a_newer_format_is_refused(tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 2}))
     with pytest.raises(InputError, match="format_version is 2"):
         load(config.parent)
+
+
+def test_a_converted_checkpoint_keeps_the_heads_and_the_config_that_it_came_with(
+    checkpoints, tmp_path
+):
+    save(load(checkpoints["bert"], "numpy"), tmp_path / "first")
+    save(load(tmp_path / "first", "numpy"), tmp_path / "second")
+    origin = resolve(tmp_path / "second").origin()
+    stored = load_file(checkpoints["bert"] / "model.safetensors")
+    assert origin.table == json.loads((checkpoints["bert"] / "config.json").read_text())
+    heads = {name: x for name, x in stored.items() if name.startswith(("cls.", "bert.pooler."))}
+    np.testing.assert_equal(origin.carried, heads)
+    assert {path.name for path in (tmp_path / "second").iterdir()} <= FILE_NAMES

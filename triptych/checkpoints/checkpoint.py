@@ -5,6 +5,7 @@ from functools import cached_property
 from triptych.checkpoints.families import family_of
 from triptych.checkpoints.files import Files
 from triptych.checkpoints.native import Native
+from triptych.checkpoints.origin import Origin
 from triptych.checkpoints.stored_weights import StoredWeights
 from triptych.checkpoints.tensors import open_tensors
 from triptych.checkpoints.tokenizer import find_tokenizer
@@ -18,7 +19,8 @@ from triptych_specs.errors import InputError, first_few
 class Checkpoint:
     def __init__(self, files: Files, need_weights: bool) -> None:
         self._files = files
-        self._family = family_of(read_table(files.require("config.json")))
+        self._table = read_table(files.require("config.json"))
+        self._family = family_of(self._table)
         self._tensors = open_tensors(files, required=False)  # what is at hand needs no request
         if need_weights and self._tensors is None:
             self._tensors = open_tensors(files, required=True)
@@ -44,6 +46,12 @@ class Checkpoint:
     @cached_property
     def generation_settings(self) -> GenerationSettings:
         return self._family.generation_settings(self._files)
+
+    @cached_property
+    def origin(self) -> Origin | None:
+        if isinstance(self._family, Native):
+            return Origin.read(self._files)
+        return self.weights(self.config).origin(self._table)
 
     def start_token(self) -> int | None:
         """From config.json if it is there, which works even if the other settings do not."""

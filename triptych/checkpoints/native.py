@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from triptych.checkpoints.family import Family
 from triptych.checkpoints.files import Files
 from triptych.checkpoints.location import Location
+from triptych.checkpoints.origin import ORIGIN_FILES, Origin
 from triptych.system.config_files import make_config
 from triptych.text.tokenizer_files import TOKENIZER_FILES
 from triptych_specs.config import TransformerConfig
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from triptych_specs.weights import Weight
 
 FORMAT_VERSION = 1
-FILE_NAMES = {"config.json", "model.safetensors", *TOKENIZER_FILES}
+FILE_NAMES = {"config.json", "model.safetensors", *TOKENIZER_FILES, *ORIGIN_FILES}
 
 
 class Native(Family):
@@ -58,22 +59,15 @@ def write_checkpoint(
     weights: "Mapping[str, Weight]",
     tokenizer: "Tokenizer | None" = None,
     generation: "GenerationSettings | None" = None,
+    origin: Origin | None = None,
 ) -> None:
     """Fill an existing folder. `triptych.system.atomic.writing_files` makes that atomic."""
-    import numpy as np
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
+    from triptych.checkpoints.tensors import write_tensors
     from triptych_specs.weights import checked_weights
 
     (folder / "config.json").write_text(config_json(config, generation), encoding="utf-8")
-    # safetensors writes an array's memory as it lies, which scrambles a transposed one.
-    tensors = {name: np.ascontiguousarray(x) for name, x in checked_weights(config, weights)}
-    try:
-        save_file(tensors, folder / "model.safetensors")
-    except SafetensorError as error:
-        raise OSError(str(error)) from None
-    # safetensors makes its file readable by the owner alone.
-    (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)
+    write_tensors(folder / "model.safetensors", dict(checked_weights(config, weights)))
     if tokenizer is not None:
         tokenizer.save(folder)
+    if origin is not None:
+        origin.save(folder)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from triptych.checkpoints.family import Family
+from triptych.checkpoints.family import Family, Table
 from triptych.checkpoints.location import Location
-from triptych.checkpoints.tensors import TensorFile
+from triptych.checkpoints.origin import Origin
+from triptych.checkpoints.tensors import FLOATS, TensorFile
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, first_few
 from triptych_specs.shapes import weight_shapes
@@ -82,6 +83,25 @@ class StoredWeights(Mapping[str, Weight]):
             if name not in used
         ]
 
+    def origin(self, table: Table) -> Origin:
+        """All that `export` needs, beside the weights, to write these tensors again."""
+        tensors, unused = self._tensors, self.unused()
+        dtypes = {name: x for name, x in tensors.dtypes.items() if x in FLOATS.values()}
+        dtypes = {name: dtypes[name] for name in sorted(dtypes.keys() - _of_kind(unused, "buffer"))}
+        heads = sorted(_of_kind(unused, "pooler", "task head") & dtypes.keys())
+        tokens = self._found[next(iter(self._shapes))][0]
+        copies = {
+            name: tokens
+            for name in heads
+            if tensors.shapes[name] == tensors.shapes[tokens] and tensors.equal(name, tokens)
+        }
+        # Adding an offset rounds away a tensor's last bits.
+        rounded = [self._found[name][0] for name, x in self._locations.items() if x.offset]
+        carried = [name for name in heads + rounded if name not in copies]
+        return Origin(
+            dict(table), dtypes, copies, {x: tensors.read(x).astype(dtypes[x]) for x in carried}
+        )
+
     def _check_names_and_shapes(self) -> None:
         missing = [
             location.names[0]
@@ -104,6 +124,10 @@ def _as_stored(location: Location, stored: Container[str]) -> Location:
     """Of a weight's two possible forms, the one that this checkpoint has."""
     other = location.otherwise
     return other if other and other.names[0] in stored else location
+
+
+def _of_kind(unused: list[UnusedTensor], *kinds: str) -> set[str]:
+    return {tensor.name for tensor in unused if tensor.kind in kinds}
 
 
 def _kind(name: str) -> str:

@@ -3,13 +3,14 @@
 import pickle
 import zipfile
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16, which safetensors needs)
 import numpy as np
 from jaxtyping import Shaped
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from triptych.checkpoints.files import Files
 from triptych.system.config_files import read_table
@@ -19,9 +20,12 @@ from triptych_specs.shapes import Shape
 
 Stored = Shaped[np.ndarray, "..."]
 
+FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
+
 
 class TensorFile(ABC):
     shapes: dict[str, Shape]
+    dtypes: dict[str, str]  # those of floating point under NumPy's names
 
     @abstractmethod
     def read(self, name: str, row: int | None = None) -> Stored:
@@ -37,11 +41,12 @@ class SafetensorsFile(TensorFile):
         with self._open() as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             self.shapes = {name: tuple(part.get_shape()) for name, part in slices.items()}
-            self._dtypes = {name: part.get_dtype() for name, part in slices.items()}
+            codes = {name: part.get_dtype() for name, part in slices.items()}
+        self.dtypes = {name: FLOATS.get(code, code) for name, code in codes.items()}
 
     def read(self, name: str, row: int | None = None) -> Stored:
-        if self._dtypes[name] not in ("F16", "BF16", "F32", "F64"):
-            raise _unsupported(name, self._dtypes[name])
+        if self.dtypes[name] not in FLOATS.values():
+            raise _unsupported(name, self.dtypes[name])
         _check_unchanged(self._path, self._version)
         # Opened anew each time: while it is open, every page that was read stays in memory.
         with self._open() as file:
@@ -62,6 +67,7 @@ class PytorchFile(TensorFile):
         self._whole = None if zipfile.is_zipfile(path) else self._open(mapped=False)
         tensors = self._whole or self._open(mapped=True)
         self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        self.dtypes = {name: str(x.dtype).removeprefix("torch.") for name, x in tensors.items()}
 
     def read(self, name: str, row: int | None = None) -> Stored:
         if self._whole is None:
@@ -93,6 +99,7 @@ class Shards(TensorFile):
     def __init__(self, shards: list[TensorFile]) -> None:
         self._homes = {name: shard for shard in shards for name in shard.shapes}
         self.shapes = {name: shard.shapes[name] for name, shard in self._homes.items()}
+        self.dtypes = {name: shard.dtypes[name] for name, shard in self._homes.items()}
 
     def read(self, name: str, row: int | None = None) -> Stored:
         return self._homes[name].read(name, row)
@@ -123,6 +130,22 @@ def open_tensors(files: Files, required: bool) -> TensorFile | None:
     if required:
         raise InputError(f"{files.name} has no weights: no model.safetensors or pytorch_model.bin")
     return None
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, Stored], metadata: dict[str, str] | None = None
+) -> None:
+    from safetensors.numpy import save_file
+
+    path.touch()
+    mode = path.stat().st_mode
+    # safetensors writes an array's memory as it lies, which scrambles a transposed one.
+    tensors = {name: np.asarray(x, order="C") for name, x in tensors.items()}
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(mode)  # safetensors makes its file readable by the owner alone
 
 
 def _shard_names(index: Path) -> list[str]:

@@ -1,9 +1,11 @@
 """A model with its tokenizer and generation settings, ready to run on text."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Self
 
+from triptych.checkpoints.origin import Origin
 from triptych.generation.beam_cache import BeamCache
 from triptych.generation.decoding import decode
 from triptych.generation.lines import Generated, Lines, Prompt, as_prompts
@@ -33,9 +35,10 @@ class LoadedModel:
         settings: Callable[[], GenerationSettings],
         dtype: str = "float32",
         optimize: bool = True,
+        origin: Callable[[], Origin | None] | None = None,
     ) -> None:
         self.config, self.tokenizer = config, tokenizer
-        self._backend, self._read_settings = backend, settings
+        self._backend, self._read_settings, self._origin = backend, settings, origin
         self._dtype = "float32" if dtype == "bfloat16" else dtype
         with backend.running(self._dtype):
             self.model = backend.build(config, weights())
@@ -173,6 +176,10 @@ def load_source(
     # Stored weights are read a tensor at a time, and random ones are all made first.
     require_memory(bytes_to_hold(source.config, held, copies=1 if source.checkpoint else 2))
     weights = partial(source.weights, held)
+    if not optimize:  # read now, since a model that is trained may outlast its files
+        with suppress(InputError):  # which should stop nothing but saving
+            source.origin()
+    config, tokenizer = source.config, source.tokenizer
     return LoadedModel(
-        backend, source.config, weights, source.tokenizer, source.settings, dtype, optimize
+        backend, config, weights, tokenizer, source.settings, dtype, optimize, source.origin
     )

@@ -5,15 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from triptych.checkpoints.native import FILE_NAMES, write_checkpoint
+from triptych.checkpoints.origin import ORIGIN_FILES
 from triptych.generation.settings import GenerationSettings
 from triptych.loading.loaded import LoadedModel
 from triptych.loading.sources import resolve
 from triptych.system.atomic import writing_files
 from triptych.system.config_files import read_table
+from triptych.text.tokenizer_files import TOKENIZER_FILES
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, first_few
+from triptych_specs.shapes import weight_shapes
 
-_MODEL_FILES = {"config.json", "model.safetensors"}
 _FOLDER_SETTINGS = ("desktop.ini", "Thumbs.db")  # Windows's own, like the hidden .DS_Store
 
 
@@ -26,17 +28,22 @@ def save(model: Any, folder: str | os.PathLike[str], *, overwrite: bool = False)
     folder = Path(folder).expanduser()
     if isinstance(model, LoadedModel):
         weights, tokenizer, settings = model._weights, model.tokenizer, model.settings
+        origin = model._origin() if model._origin else None
     elif hasattr(model, "to_weights"):
-        weights, tokenizer, settings = model.to_weights, None, None
+        weights, tokenizer, settings, origin = model.to_weights, None, None, None
     else:
         raise InputError(f"save takes a Transformer or a loaded model, not {type(model).__name__}")
 
     present = _replaceable_files(folder, overwrite)
+    obsolete = present
     if present and tokenizer is None:
-        has_tokenizer = bool(present - _MODEL_FILES)
-        settings = _kept_settings(folder, model.config, has_tokenizer, settings)
-    with writing_files(folder, "config.json", present if tokenizer else ()) as new:
-        write_checkpoint(new, model.config, weights(), tokenizer, settings)
+        before = resolve(folder / "config.json").config
+        is_alike = origin is None and weight_shapes(before) == weight_shapes(model.config)
+        obsolete = set() if is_alike else present.intersection(ORIGIN_FILES)
+        has_tokenizer = bool(present.intersection(TOKENIZER_FILES))
+        settings = _kept_settings(folder, before, model.config, has_tokenizer, settings)
+    with writing_files(folder, "config.json", obsolete) as new:
+        write_checkpoint(new, model.config, weights(), tokenizer, settings, origin)
 
 
 def _replaceable_files(folder: Path, overwrite: bool) -> set[str]:
@@ -63,12 +70,12 @@ def _replaceable_files(folder: Path, overwrite: bool) -> set[str]:
 
 def _kept_settings(
     folder: Path,
+    before: TransformerConfig,
     config: TransformerConfig,
     has_tokenizer: bool,
     own: GenerationSettings | None,
 ) -> GenerationSettings | None:
     """The tokenizer and the settings both speak in token ids, so they need the same vocabulary."""
-    before = resolve(folder / "config.json").config
     sizes = [{stack: x.vocab_size(stack) for stack in x.stacks} for x in (before, config)]
     if sizes[0] == sizes[1]:
         stored = read_table(folder / "config.json").get("generation")

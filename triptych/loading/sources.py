@@ -13,6 +13,7 @@ from triptych_specs.presets import PRESETS
 
 if TYPE_CHECKING:
     from triptych.checkpoints.checkpoint import Checkpoint
+    from triptych.checkpoints.origin import Origin
     from triptych.generation.settings import GenerationSettings
     from triptych.text.tokenization import Tokenizer
     from triptych_specs.weights import Weight
@@ -49,6 +50,10 @@ class Source:
         from triptych.generation.settings import GenerationSettings
 
         return self.checkpoint.generation_settings if self.checkpoint else GenerationSettings()
+
+    def origin(self) -> "Origin | None":
+        """What leads back to the published checkpoint that this is, or that it started from."""
+        return self.checkpoint.origin if self.checkpoint else None
 
     def start_token(self) -> int:
         """The token that an encoder-decoder's target starts with."""

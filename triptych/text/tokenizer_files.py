@@ -106,7 +106,7 @@ class PublishedTokenizer(Tokenizer):
         settings["tokenizer_class"] = type(self._theirs).__name__
         settings |= {key: getattr(self._theirs, key) for key in _BEYOND_THE_FILE}
         files = self._files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
-        for name in SETTINGS_FILES + (() if self._backend else VOCABULARY_FILES):
+        for name in SETTINGS_FILES + VOCABULARY_FILES:
             if name in files:
                 (folder / name).write_bytes(files[name])
         if self._backend:
