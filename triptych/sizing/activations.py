@@ -134,9 +134,9 @@ class _Pass:
         saved += self._numbers(keys, attention=2 * kv_heads * d_head)
         if config.qk_norm:
             saved += self._numbers(queries * heads + keys * config.kv_heads, layer_norm=norm)
-        if is_own:  # a cosine and a sine for each pair
-            turns = self._rows_of_positions * queries * config.d_rotary
-            saved["ids_and_masks"] += turns * self.number
+        if is_own:  # a cosine and a sine for each dimension that is turned
+            waves = 2 * self._rows_of_positions * queries * config.d_rotary
+            saved["ids_and_masks"] += waves * self.number
         if self.fused:  # the logarithm of each softmax's sum, in float32 at least
             saved["attention_weights"] = self.rows * queries * heads * max(self.number, 4)
             return saved
