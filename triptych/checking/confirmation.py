@@ -34,7 +34,7 @@ class Confirmation:
         ]
         if not witnesses:
             return "it lies in a part that still differs in some other way"
-        twin = self._twins.get(witnesses[-1].label)
+        twin = self._twins.get((witnesses[-1].label, witnesses[-1].whole))
         if (
             not twin
             or not self._redrawn.usable(twin)
@@ -55,11 +55,11 @@ class Confirmation:
         return Comparison(old.port, fresh, old.softmax, old.noise)
 
     @cached_property
-    def _twins(self) -> dict[str, Probe]:
-        """The same probes, on other weights and tokens."""
+    def _twins(self) -> dict[tuple[str, bool], Probe]:
+        """The same probes, on other weights and tokens. A label may serve a part and the whole."""
         probes = self._redrawn.probes
         every = [*probes.isolating(self.variant), *probes.whole(self.variant, other_pad_ids=True)]
-        return {probe.label: probe for probe in (*every, probes.faint_gains())}
+        return {(probe.label, probe.whole): probe for probe in (*every, probes.faint_gains())}
 
 
 def _causes_between(one: Variant, other: Variant) -> set[str]:
