@@ -154,7 +154,8 @@ def test_float64_in_flax_without_x64_is_an_error_and_not_float32():
 
 def test_flax_agrees_under_the_compiler_settings_that_users_get(tmp_path):
     """The other tests turn XLA's optimisations off, to compile sooner."""
-    env = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    ours = ("XLA_FLAGS", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS")
+    env = {name: value for name, value in os.environ.items() if name not in ours}
     command = [sys.executable, "-m", "triptych", "compare", "modern", "--set=num_decoder_layers=1"]
     env |= {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
     run = subprocess.run(command, env=env, capture_output=True, text=True)

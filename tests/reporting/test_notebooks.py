@@ -2,8 +2,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-import impl_numpy
 import triptych
+from benchmarks.faulty_ports import port
 from tests.reporting.support import MARKUP, NAME, parse
 from triptych.output.display import to_html
 
@@ -25,12 +25,9 @@ def test_a_comparison_displays_as_tables_and_its_name_as_text(full_report):
 
 
 def test_a_diagnosis_displays_its_causes_as_tables():
-    def port(config, weights, src, tgt):
-        model = impl_numpy.Transformer.from_weights(config.replace(activation="silu"), weights)
-        return model(src, tgt)
-
-    fields = dict(rows_of(triptych.check(port)))
-    assert "silu" in fields["fix"].lower()
+    fields = dict(rows_of(triptych.check(port("silu", "unscaled scores"))))
+    assert "sqrt(d_head)" in fields["fix"]
+    assert "--set activation=silu" in fields["activation"]
 
 
 def test_text_stays_text_in_every_part_of_a_table():
