@@ -68,6 +68,7 @@ def test_packed_and_padded_batches_of_the_benchmark_hold_the_same_sentences(tmp_
     assert workload.error((loss, math.nan)) == math.inf
 
 
+@pytest.mark.slow
 def test_bench_reports_training_tokens_a_second():
     sizes = ["--batch-size=2", "--src-len=7", "--tgt-len=5", "--rounds=1"]
     run = run_cli("bench", "tiny", "--train", "--only=torch", *sizes, "--json")

@@ -102,6 +102,7 @@ def test_distributed_data_parallel_reaches_the_weights_of_one_process(project, u
     assert_same_run(project.path / "run", unbroken, tolerance=1e-10)
 
 
+@pytest.mark.slow
 def test_jax_distributed_reaches_the_weights_of_one_process(project, unbroken):
     if not all(is_loopback(x[4][0]) for x in socket.getaddrinfo(socket.gethostname(), None)):
         pytest.skip(
