@@ -11,7 +11,7 @@ from impl_flax import modern, params
 from impl_flax.embeddings import Embedding, TiedOutput, count_positions
 from impl_flax.layers import DecoderLayer, EncoderLayer, States
 from impl_flax.masks import Mask, create_future_mask, padding_mask
-from impl_flax.primitives import Linear, peek
+from impl_flax.primitives import Linear, peek, shapes_only
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount
 from triptych_specs.inputs import check_call, check_memory, check_source, check_target
@@ -146,7 +146,7 @@ class Transformer(nnx.Module):
     @classmethod
     def from_weights(cls, config: TransformerConfig, weights: Mapping[str, Weight]) -> Self:
         """A model that holds a copy of the weights and computes in their dtype, dropout off."""
-        model = nnx.eval_shape(lambda: cls(config, rngs=nnx.Rngs(0)))
+        model = shapes_only(cls, config)
         params.load(model, config, weights)
         model.eval()
         return model
@@ -158,4 +158,4 @@ class Transformer(nnx.Module):
 
 def count_parameters(config: TransformerConfig) -> ParameterCount:
     """Count this implementation's parameters without allocating them."""
-    return params.count(nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0))))
+    return params.count(shapes_only(Transformer, config))

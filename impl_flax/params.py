@@ -23,7 +23,7 @@ def load(model: nnx.Module, config: TransformerConfig, weights: Mapping[str, Wei
         module, attribute = locate(model, name)
         # JAX may adopt a NumPy buffer, or copy it later: it gets one that nobody else holds.
         setattr(module, attribute, nnx.Param(jnp.asarray(weight.copy())))
-    # nnx.eval_shape left dropout's random streams abstract too.
+    # `shapes_only` left dropout's random streams abstract too.
     rngs = nnx.Rngs(dropout=0)
     for _, module in named_modules(model):
         if isinstance(module, nnx.Dropout):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ HIGHEST = jax.lax.Precision.HIGHEST
 
 Part = Callable[..., nnx.Module]  # makes a module from a config and `rngs`
 Values = Float[Array, "*shape"]
+M = TypeVar("M", bound=nnx.Module)
 
 Linear = partial(nnx.Linear, precision=HIGHEST, kernel_init=nnx.initializers.xavier_uniform())
 
@@ -76,6 +78,23 @@ def _add_digits(high: Array, low: Array, positions: Array) -> Array:
 def peek(ids: Shaped[Array, "..."]) -> Shaped[np.ndarray, "..."] | None:
     """The values for the input checks, unless they are not known yet."""
     return None if isinstance(ids, jax.core.Tracer) else np.asarray(ids)
+
+
+class _OneKey(nnx.RngStream):
+    def __call__(self) -> Array:
+        return self.key[...]
+
+
+def shapes_only(make: Callable[..., M], config: TransformerConfig) -> M:
+    """A module with shapes in place of its weights and of dropout's random streams."""
+
+    def build() -> M:
+        # No number is drawn, and counting keys under a trace takes time quadratic in the depth.
+        rngs = nnx.Rngs()
+        rngs.default = _OneKey(0, tag="default")
+        return make(config, rngs=rngs)
+
+    return nnx.eval_shape(build)
 
 
 def named_modules(model: nnx.Module) -> Iterator[tuple[str, nnx.Module]]:
