@@ -16,6 +16,7 @@ _HUB_ID = re.compile(r'"(facebook|distilbert|google-bert|HuggingFaceTB|sentence-
 
 def case(name, code):
     marks = [pytest.mark.pretrained] if _HUB_ID.search(code) else []
+    marks += [pytest.mark.slow] if "triptych.train(" in code else []
     return pytest.param(name, code, id=name, marks=marks)
 
 

@@ -100,12 +100,14 @@ def test_choices_and_three_mistakes_are_found_together():
 @pytest.mark.parametrize(
     "faults",
     [
-        ("no residual in one place", "sinusoid halves", "eps outside"),
+        pytest.param(
+            ("no residual in one place", "sinusoid halves", "eps outside"), marks=pytest.mark.slow
+        ),
         ("pre-norm", "unscaled tokens", "base 5000"),
         ("no residual in the encoder's feed-forward", "gelu"),
         ("no residual around self-attention", "unscaled scores"),
         ("float16", "eps 1e-6"),
-        ("first layer repeated", "scores over 8"),
+        pytest.param(("first layer repeated", "scores over 8"), marks=pytest.mark.slow),
     ],
     ids=" and ".join,
 )
@@ -125,6 +127,7 @@ def test_low_precision_is_not_blamed_once_float32_reproduces_the_port(monkeypatc
     assert ids(triptych.check(port("unscaled scores"), SMALL)) == {"attention-scale"}
 
 
+@pytest.mark.slow
 def test_a_skipped_sublayer_is_not_taken_for_pre_norm():
     faults = ("eps 1e-6", "sinusoid halves", "one cross-attention skipped")
     assert ids(triptych.check(port(*faults))) == {FAULTS[fault] for fault in faults}

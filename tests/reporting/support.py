@@ -73,6 +73,12 @@ def read_page(path):
     return parse(path.read_text(encoding="utf-8"))
 
 
+def rows_of(result):
+    """The cells of the tables that a notebook shows for a result."""
+    document = parse(result._repr_html_())
+    return [[cell.words for cell in row.children] for row in document.all("tr")]
+
+
 def decode_weights(encoded):
     levels = np.frombuffer(base64.b64decode(encoded), "<u2").astype(float)
     return np.where(levels == 0, 0, np.exp((1 - levels) / 1000))

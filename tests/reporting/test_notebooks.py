@@ -4,24 +4,12 @@ from rich.text import Text
 
 import triptych
 from benchmarks.faulty_ports import port
-from tests.reporting.support import MARKUP, NAME, parse
+from tests.reporting.support import MARKUP, parse, rows_of
 from triptych.output.display import to_html
-
-
-def rows_of(result):
-    document = parse(result._repr_html_())
-    return [[cell.words for cell in row.children] for row in document.all("tr")]
 
 
 def test_a_count_displays_as_tables():
     assert ["total", "63,082,496"] in [[row[0], row[-1]] for row in rows_of(triptych.count("base"))]
-
-
-def test_a_comparison_displays_as_tables_and_its_name_as_text(full_report):
-    assert ["masks", "equal", "equal", "equal", ""] in rows_of(full_report.comparison)
-    document = parse(full_report.comparison._repr_html_())
-    assert NAME in document.text
-    assert not document.all("img")
 
 
 def test_a_diagnosis_displays_its_causes_as_tables():

@@ -11,7 +11,7 @@ import torch
 import impl_torch.cache
 import impl_torch.layers
 import triptych
-from tests.reporting.support import MARKUP, NAME, TEXT, decode_weights, read_page
+from tests.reporting.support import MARKUP, NAME, TEXT, decode_weights, parse, read_page, rows_of
 from tests.support import ROOT, run_cli
 from tests.tiny_checkpoints import load_reference
 from triptych.reporting.grids import attention_maps
@@ -82,6 +82,13 @@ def test_users_words_stay_text(page):
     assert page.one("h1").text.endswith(NAME)
     assert MARKUP in page.one("#speed").text
     assert NAME in page.one("#training").text
+
+
+def test_in_a_notebook_its_comparison_is_tables_and_its_name_as_text(full_report):
+    assert ["masks", "equal", "equal", "equal", ""] in rows_of(full_report.comparison)
+    document = parse(full_report.comparison._repr_html_())
+    assert NAME in document.text
+    assert not document.all("img")
 
 
 def test_the_bytes_of_a_chinese_character_are_labelled_with_the_character(page):
