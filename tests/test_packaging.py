@@ -28,6 +28,7 @@ USES = {
     "check port.py:forward": "agrees",
     "diff port.py:original port.py:ported --inputs inputs.npz --frameworks torch,jax": "agree:",
     "train --out run --steps 2 --set max_len=48": "BLEU",
+    "export run exported": "Exported as",
     "bench tiny --only tuned --rounds 1 --out results": "Flax",
     "report tiny --benchmarks results --training run": "All three agree",
 }

@@ -38,6 +38,9 @@ _SIZES = {
     "t5": {"vocab_size": VOCABULARY, "d_model": 24, "d_kv": 5, "d_ff": 40, "num_heads": 3}
     | {"num_layers": 3, "num_decoder_layers": 2, "decoder_start_token_id": 0}
     | {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12},
+    "pegasus": {"vocab_size": VOCABULARY, "d_model": 24, "max_position_embeddings": 4 * CONTEXT}
+    | {"encoder_layers": 3, "encoder_attention_heads": 4, "encoder_ffn_dim": 40}
+    | {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 40},
     "gemma3": {
         "text_config": _GEMMA | {"sliding_window_pattern": 2},
         "vision_config": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -92,6 +95,7 @@ CASES = {
         {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True}
         | {"rotary_pct": 0.5, "rope_scaling": _YARN},
     ),
+    "pegasus": ("pegasus", {"scale_embedding": True, "activation_function": "relu"}),
     "t5": ("t5", {}),
     "t5-v1.1": ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "t5-gated-silu": ("t5", {"feed_forward_proj": "gated-silu", "layer_norm_epsilon": 1e-2}),
@@ -126,7 +130,7 @@ def save_case(case, folder, **options):
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
-            else:
+            elif parameter.requires_grad:  # a table of sinusoids does not
                 parameter.normal_(std=0.2)
     model.save_pretrained(folder, **options)
     # Only the eager attention applies a soft cap.

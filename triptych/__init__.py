@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from triptych.comparing import compare
     from triptych.counting import count
     from triptych.diffing import assert_same, capture, check_cache, diff
+    from triptych.loading.exporting import export
     from triptych.loading.loaded import load
     from triptych.loading.saving import save
     from triptych.loading.sources import load_config
@@ -32,6 +33,7 @@ _HOMES = {
     "compare": "triptych.comparing",
     "count": "triptych.counting",
     "diff": "triptych.diffing",
+    "export": "triptych.loading.exporting",
     "init_weights": "triptych_specs.weights",
     "load": "triptych.loading.loaded",
     "load_config": "triptych.loading.sources",
@@ -54,6 +56,7 @@ __all__ = [
     "compare",
     "count",
     "diff",
+    "export",
     "init_weights",
     "load",
     "load_config",

@@ -43,6 +43,7 @@ HARMLESS_IN = {
     },
     "bart": {"is_decoder"},  # each stack sets its own
     "marian": {"is_decoder"},
+    "pegasus": {"is_decoder"},
     "t5": {"is_decoder"},
 }
 # What must be switched on for other keys to matter.

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from triptych.checkpoints.equivalence import spelled_out
 from triptych.checkpoints.files import Files
 from triptych.checkpoints.location import Location, Part
 from triptych.checkpoints.tying import HEAD, SOURCE, TARGET, tied_to, tying_that_holds
@@ -13,7 +14,7 @@ from triptych_specs.config import Activation, TransformerConfig
 from triptych_specs.errors import InputError
 
 if TYPE_CHECKING:
-    from triptych.checkpoints.tensors import TensorFile
+    from triptych.checkpoints.tensors import Stored, TensorFile
     from triptych.generation.settings import GenerationSettings
 
 Table = Mapping[str, Any]
@@ -37,6 +38,13 @@ _ACTIVATIONS: dict[str, Activation] = {
 class Family(ABC):
     """One kind of checkpoint, made from its config.json."""
 
+    architecture: ClassVar[str] = ""  # transformers' class, for a model trained from scratch
+    starts_with: ClassVar[tuple[str, ...]] = (
+        "bos",
+        "pad",
+    )  # a target, unless settings name a token
+
+    fields: ClassVar[dict[str, str]] = {}  # our fields that a key holds as they are, and their keys
     defaults: ClassVar[dict[str, Any]] = {}  # for keys that config.json may leave out
     aliases: ClassVar[dict[str, str]] = {}  # other spellings of keys
     fixed: ClassVar[dict[str, Any]] = {}  # keys for which we can honour one value only
@@ -66,6 +74,15 @@ class Family(ABC):
     @abstractmethod
     def read_config(self, table: Table) -> TransformerConfig:
         """Our config, from config.json alone."""
+
+    @classmethod
+    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
+        """The keys that come nearest to our config. Reading them back shows how near that is."""
+        values = spelled_out(config)
+        return {key: values[field] for field, key in cls.fields.items()}
+
+    def copied(self, table: Table) -> dict[str, Any]:
+        return {field: table[key] for field, key in self.fields.items()}
 
     def stored_name(self, name: str) -> str:
         return rename(name, self.names)
@@ -97,6 +114,18 @@ class Family(ABC):
         return self.config.replace(
             tie_embeddings=tying_that_holds(self.config, self._tying, differ)
         )
+
+    def with_tensors_for(self, wanted: TransformerConfig) -> TransformerConfig:
+        """The config that `refine` would give, if the tensors were those of `wanted`."""
+        return self.config
+
+    def stand_ins(self) -> "dict[str, Stored]":
+        """The tensors that transformers asks for, and that our model has no use for."""
+        return {}
+
+    @property
+    def has_shared_table(self) -> bool:
+        return self.shared_table is not None
 
     def generation_settings(self, files: Files) -> "GenerationSettings":
         from triptych.generation.settings import from_transformers
@@ -134,6 +163,11 @@ def activation(name: object) -> Activation:
     if str(name) not in _ACTIVATIONS:
         raise InputError(f"the activation {name!r} is not one of {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[str(name)]
+
+
+def activation_name(config: TransformerConfig) -> str:
+    """transformers' name for our activation."""
+    return "gelu_pytorch_tanh" if config.activation == "gelu_tanh" else config.activation
 
 
 def rename(name: str, rules: Mapping[str, str]) -> str:

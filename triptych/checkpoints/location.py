@@ -27,6 +27,7 @@ class Location:
     stacked: Part | None = None  # along a first axis of its own, as experts may be
     offset: float = 0  # our weight is the stored one plus this
     optional: bool = False  # zeros if absent
+    row: bool = False  # a vector that is written as a matrix of one row
     otherwise: "Location | None" = None  # another form that it may be stored in
 
     def stored_shape(self, shape: Shape) -> Shape:

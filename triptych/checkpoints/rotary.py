@@ -4,7 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from triptych.checkpoints.equivalence import spelled_out
 from triptych.checkpoints.family import Table, unsupported
+from triptych_specs.config import TransformerConfig
 
 _SCALINGS = {"default": "none", "linear": "linear", "llama3": "llama3", "yarn": "yarn"}
 
@@ -52,6 +54,23 @@ def rotary_fields(parameters: Table, max_len: int) -> dict[str, Any]:
         "rotary_truncate": bool(parameters.get("truncate", True)),
         "rotary_magnitude": _yarn_magnitude(parameters, factor),
     }
+
+
+def rope_scaling(config: TransformerConfig) -> dict[str, Any] | None:
+    """The inverse of `rotary_fields`, in the spelling that transformers 4 and 5 both read."""
+    kind, fields = config.rotary_scaling, spelled_out(config)
+    if kind == "none":
+        return None
+    scaling: dict[str, Any] = {"rope_type": kind, "factor": config.rotary_factor}
+    if kind == "linear":
+        return scaling
+    slow, fast = config.rotary_slow_turns, fields["rotary_fast_turns"]
+    scaling["original_max_position_embeddings"] = fields["rotary_original_len"]
+    if kind == "llama3":
+        return scaling | {"low_freq_factor": slow, "high_freq_factor": fast}
+    if config.rotary_magnitude is not None:
+        scaling["attention_factor"] = config.rotary_magnitude
+    return scaling | {"beta_slow": slow, "beta_fast": fast, "truncate": config.rotary_truncate}
 
 
 def _yarn_magnitude(parameters: Table, factor: float) -> float | None:

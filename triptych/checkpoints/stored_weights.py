@@ -47,7 +47,7 @@ class StoredWeights(Mapping[str, Weight]):
             )
         self._shapes = weight_shapes(config)
         stored = family.unprefixed(tensors.shapes)
-        self._locations = {name: _as_stored(family.locate(name), stored) for name in self._shapes}
+        self._locations = {name: as_stored(family.locate(name), stored) for name in self._shapes}
         self._found = {
             name: [stored[alias] for alias in dict.fromkeys(location.names) if alias in stored]
             for name, location in self._locations.items()
@@ -78,7 +78,7 @@ class StoredWeights(Mapping[str, Weight]):
         used = {found[0] for found in self._found.values() if found}
         copies = {copy for found in self._found.values() for copy in found[1:]}
         return [
-            UnusedTensor(name, math.prod(shape), "tied copy" if name in copies else _kind(name))
+            UnusedTensor(name, math.prod(shape), "tied copy" if name in copies else kind_of(name))
             for name, shape in sorted(self._tensors.shapes.items())
             if name not in used
         ]
@@ -120,7 +120,7 @@ class StoredWeights(Mapping[str, Weight]):
                 raise InputError(f"{found[0]} has shape {shape}, but the config needs {expected}")
 
 
-def _as_stored(location: Location, stored: Container[str]) -> Location:
+def as_stored(location: Location, stored: Container[str]) -> Location:
     """Of a weight's two possible forms, the one that this checkpoint has."""
     other = location.otherwise
     return other if other and other.names[0] in stored else location
@@ -130,6 +130,6 @@ def _of_kind(unused: list[UnusedTensor], *kinds: str) -> set[str]:
     return {tensor.name for tensor in unused if tensor.kind in kinds}
 
 
-def _kind(name: str) -> str:
+def kind_of(name: str) -> str:
     kinds = (kind for kind, pattern in _UNUSED_KINDS.items() if re.search(pattern, name))
     return next(kinds, "task head")

@@ -30,8 +30,8 @@ def find_tokenizer(files: Files, table: Mapping[str, Any]) -> Tokenizer | None:
     contents |= _contents(files, *SETTINGS_FILES)
 
     if "format_version" not in table:
-        hints = {key: table[key] for key in ("model_type", "tokenizer_class") if table.get(key)}
-        return PublishedTokenizer(files.name, contents, hints | {"name_or_path": files.name})
+        hints = hints_in(table) | {"name_or_path": files.name}
+        return PublishedTokenizer(files.name, contents, hints)
     if "tokenizer.json" in contents:
         return SavedTokenizer(files.name, contents, {})
     # Only a Marian tokenizer was ever saved without its settings.
@@ -39,6 +39,11 @@ def find_tokenizer(files: Files, table: Mapping[str, Any]) -> Tokenizer | None:
     settings = json.dumps(marian | {"separate_vocabs": "target_vocab.json" in contents})
     contents.setdefault("tokenizer_config.json", settings.encode())
     return PublishedTokenizer(files.name, contents, {})
+
+
+def hints_in(table: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of config.json that AutoTokenizer chooses a class by."""
+    return {key: table[key] for key in ("model_type", "tokenizer_class") if table.get(key)}
 
 
 def _contents(files: Files, *names: str) -> dict[str, bytes]:

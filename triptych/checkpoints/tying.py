@@ -6,12 +6,13 @@ from triptych_specs.config import TransformerConfig
 
 SOURCE, TARGET = "encoder.embedding.tokens.weight", "decoder.embedding.tokens.weight"
 HEAD = "output.weight"
+TABLES = (SOURCE, TARGET, HEAD)
 
 _GROUPS = {
     "none": (),
     "decoder": (TARGET, HEAD),
     "inputs": (SOURCE, TARGET),
-    "all": (SOURCE, TARGET, HEAD),
+    "all": TABLES,
 }
 
 

@@ -153,6 +153,16 @@ def from_transformers(table: Mapping[str, Any]) -> GenerationSettings:
     return GenerationSettings(**fields, unsupported=kept)
 
 
+def to_transformers(settings: GenerationSettings) -> dict[str, Any]:
+    """The inverse of `from_transformers`."""
+    table = settings.model_dump(exclude_defaults=True, exclude={"seed", "unsupported"})
+    if ends := table.pop("eos_token_ids", None):
+        table["eos_token_id"] = ends if len(ends) > 1 else ends[0]
+    if settings.do_sample:
+        table["top_k"] = settings.top_k  # its default there is 50
+    return table | {key: json.loads(value) for key, value in settings.unsupported}
+
+
 def _as_list(ids: Any) -> Any:
     """transformers takes no end token, one, or a list."""
     return [] if ids is None else ids if isinstance(ids, list | tuple) else [ids]

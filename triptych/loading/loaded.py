@@ -42,11 +42,11 @@ class LoadedModel:
         self._dtype = "float32" if dtype == "bfloat16" else dtype
         with backend.running(self._dtype):
             self.model = backend.build(config, weights())
-            # A tuned model cannot hand its weights back, so `save` reads them again.
-            self._weights = weights if optimize else self.model.to_weights
             if optimize:
                 products = dtype if dtype == "bfloat16" else None
                 self.model = backend.tune(self.model, products)
+        # A tuned model cannot hand its weights back, so `save` reads them again.
+        self._read_weights = weights if optimize else None
 
     @classmethod
     def from_weights(
@@ -134,6 +134,9 @@ class LoadedModel:
             make_cache = partial(BeamCache, self._backend, self.model)
             return decode(make_cache, requests, settings, watch)
 
+    def _weights(self) -> Mapping[str, Weight]:
+        return self._read_weights() if self._read_weights else self.model.to_weights()
+
     def _require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise InputError("this model has no tokenizer, so it cannot read text")
@@ -170,7 +173,7 @@ def load_source(
     if dtype == "bfloat16" and (backend.name == "numpy" or not optimize):
         raise InputError("dtype bfloat16 is for the tuned PyTorch and Flax models only")
     if dtype is None:
-        dtype = "float64" if source.checkpoint and source.checkpoint.is_float64 else "float32"
+        dtype = source.dtype
     dtype = dtype if dtype == "bfloat16" else check_dtype(dtype)
     held = "float32" if dtype == "bfloat16" else dtype
     # Stored weights are read a tensor at a time, and random ones are all made first.

@@ -1,13 +1,14 @@
 """`save`: a model in our own format, at the cost of nothing else in its folder."""
 
 import os
+from collections.abc import Callable, Set
 from pathlib import Path
 from typing import Any
 
 from triptych.checkpoints.native import FILE_NAMES, write_checkpoint
 from triptych.checkpoints.origin import ORIGIN_FILES
 from triptych.generation.settings import GenerationSettings
-from triptych.loading.loaded import LoadedModel
+from triptych.loading.parts import Parts
 from triptych.loading.sources import resolve
 from triptych.system.atomic import writing_files
 from triptych.system.config_files import read_table
@@ -19,22 +20,22 @@ from triptych_specs.shapes import weight_shapes
 _FOLDER_SETTINGS = ("desktop.ini", "Thumbs.db")  # Windows's own, like the hidden .DS_Store
 
 
-def save(model: Any, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+def save(
+    model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, overwrite: bool = False
+) -> None:
     """Write any implementation's `Transformer`, or what `load` returned, in our own format.
 
-    `overwrite` replaces a checkpoint that Triptych wrote, and nothing else. If the model brings no
-    tokenizer, the folder keeps its own, and its generation settings.
+    `tokenizer` takes the place of the model's own. It is a loaded model's, one of transformers or
+    of tokenizers, a path, or a model that has one. `overwrite` replaces a checkpoint that Triptych
+    wrote, and nothing else. Without any tokenizer, the folder keeps its own, and its generation
+    settings.
     """
     folder = Path(folder).expanduser()
-    if isinstance(model, LoadedModel):
-        weights, tokenizer, settings = model._weights, model.tokenizer, model.settings
-        origin = model._origin() if model._origin else None
-    elif hasattr(model, "to_weights"):
-        weights, tokenizer, settings, origin = model.to_weights, None, None, None
-    else:
-        raise InputError(f"save takes a Transformer or a loaded model, not {type(model).__name__}")
+    parts = Parts.of_model(model, "save takes a Transformer or a loaded model")
+    parts = parts.with_tokenizer(tokenizer)
+    tokenizer, settings, origin = parts.tokenizer, parts.settings, parts.origin
 
-    present = _replaceable_files(folder, overwrite)
+    present = replaceable_files(folder, overwrite, "save", FILE_NAMES, _was_saved)
     obsolete = present
     if present and tokenizer is None:
         before = resolve(folder / "config.json").config
@@ -43,20 +44,22 @@ def save(model: Any, folder: str | os.PathLike[str], *, overwrite: bool = False)
         has_tokenizer = bool(present.intersection(TOKENIZER_FILES))
         settings = _kept_settings(folder, before, model.config, has_tokenizer, settings)
     with writing_files(folder, "config.json", obsolete) as new:
-        write_checkpoint(new, model.config, weights(), tokenizer, settings, origin)
+        write_checkpoint(new, model.config, parts.weights(), tokenizer, settings, origin)
 
 
-def _replaceable_files(folder: Path, overwrite: bool) -> set[str]:
+def replaceable_files(
+    folder: Path, overwrite: bool, writer: str, own: Set[str], is_own: Callable[[Path], bool]
+) -> set[str]:
     """The files of the checkpoint that is there. Hidden files stay, and are in nobody's way."""
     names = {path.name for path in folder.glob("[!.]*")}.difference(_FOLDER_SETTINGS)
     if not names:
         return names
-    if others := sorted(names - FILE_NAMES):
+    if others := sorted(names - own):
         raise InputError(
-            f"{folder} is not empty: it holds {first_few(others)}, which `save` did not write. "
+            f"{folder} is not empty: it holds {first_few(others)}, which `{writer}` did not write. "
             "Choose another folder"
         )
-    if "config.json" not in names or "format_version" not in read_table(folder / "config.json"):
+    if "config.json" not in names or not is_own(folder):
         raise InputError(
             f"{folder} is not empty, and Triptych did not write its {first_few(sorted(names))}: "
             "choose another folder"
@@ -66,6 +69,10 @@ def _replaceable_files(folder: Path, overwrite: bool) -> set[str]:
             f"{folder} exists and is not empty: choose another folder, or overwrite it"
         )
     return names
+
+
+def _was_saved(folder: Path) -> bool:
+    return "format_version" in read_table(folder / "config.json")
 
 
 def _kept_settings(

@@ -43,6 +43,11 @@ class Source:
         return self.checkpoint is not None and self.checkpoint.has_weights
 
     @property
+    def dtype(self) -> str:
+        """The narrowest that we compute in, and that holds the weights."""
+        return "float64" if self.checkpoint and self.checkpoint.is_float64 else "float32"
+
+    @property
     def tokenizer(self) -> "Tokenizer | None":
         return self.checkpoint.tokenizer if self.checkpoint else None
 

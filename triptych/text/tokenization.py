@@ -16,6 +16,11 @@ Messages = Sequence[Mapping[str, Any]]  # a conversation: each has a "role" and 
 
 NO_CHAT_TEMPLATE = "this model has no chat template, so it takes plain text"
 _QUICK_TO_ENCODE = 100_000  # characters
+_ROLES = {  # a tokenizer.json does not say what its special tokens are for
+    **{"<s>": "bos_token", "</s>": "eos_token", "<|endoftext|>": "eos_token"},
+    **{f"<{role}>": f"{role}_token" for role in ("bos", "eos", "pad", "unk", "mask")},
+    **{f"[{role.upper()}]": f"{role}_token" for role in ("pad", "unk", "cls", "sep", "mask")},
+}
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,11 @@ class Tokenizer(ABC):
     def save(self, folder: Path) -> None: ...
 
     @property
+    def size(self) -> int:
+        """One more than its largest id, if that is known."""
+        return 0
+
+    @property
     def trained_length(self) -> int | None:
         """Where a sentence-transformers model's texts were cut in training."""
         return None
@@ -114,6 +124,21 @@ class JsonTokenizer(Tokenizer):
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self._tokenizer.to_str(), encoding="utf-8")
+
+    @property
+    def size(self) -> int:
+        return max(self._tokenizer.get_vocab().values(), default=-1) + 1
+
+    def settings(self) -> dict[str, Any]:
+        """A tokenizer_config.json with which transformers adds no rule of its own."""
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        special = [token.content for token in added if token.special]
+        return {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            "split_special_tokens": self._is_from_a_run,
+            **{_ROLES[token]: token for token in special if token in _ROLES},
+        }
 
 
 def _is_from_a_run(tokenizer: "tokenizers.Tokenizer") -> bool:

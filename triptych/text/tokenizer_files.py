@@ -43,6 +43,7 @@ _BEYOND_THE_FILE = (
     "split_special_tokens",
     "truncation_side",
 )
+_SAMPLE_TOKENS = 2000
 
 
 class PublishedTokenizer(Tokenizer):
@@ -111,6 +112,10 @@ class PublishedTokenizer(Tokenizer):
                 (folder / name).write_bytes(files[name])
         if self._backend:
             self._backend.save(folder)
+
+    @property
+    def size(self) -> int:
+        return self._backend.size if self._backend else max(self._source_names) + 1
 
     @property
     def trained_length(self) -> int | None:
@@ -223,6 +228,31 @@ class SavedTokenizer(PublishedTokenizer):
     def _is_byte_pairs(self) -> bool:
         """transformers never cleans up the spaces in these."""
         return self._table("tokenizer.json")["model"].get("type") == "BPE"
+
+
+def publish(
+    tokenizer: Tokenizer, folder: Path, hints: Mapping[str, Any], with_types: bool
+) -> dict[str, int]:
+    """Save it for AutoTokenizer, and try that out. Returns the ids of "bos", "eos" and "pad"."""
+    tokenizer.save(folder)
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    if "tokenizer_config.json" not in files:
+        inputs = ["input_ids", *["token_type_ids"] * with_types, "attention_mask"]
+        settings = SavedTokenizer("the export", files, {})._backend.settings()
+        text = json.dumps(settings | {"model_input_names": inputs}, indent=2) + "\n"
+        files["tokenizer_config.json"] = text.encode()
+        (folder / "tokenizer_config.json").write_bytes(text.encode())
+    reopened = PublishedTokenizer("the export", files, hints)
+    sample = tokenizer.decode(range(min(tokenizer.size, _SAMPLE_TOKENS)))
+    if reopened.encode(sample).ids != tokenizer.encode(sample).ids:
+        raise InputError(
+            f"beside a {hints['model_type']} model, transformers reads this tokenizer as a "
+            f"{type(reopened._theirs).__name__}, which gives other token ids"
+        )
+    ids = {role: getattr(reopened._theirs, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    return {
+        role: token for role, token in ids.items() if token is not None and token < tokenizer.size
+    }
 
 
 def _auto_tokenizer(files: Mapping[str, bytes], hints: Mapping[str, Any]) -> Any:

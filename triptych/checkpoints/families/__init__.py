@@ -1,4 +1,4 @@
-"""The model families that can be read. A new one is a file here and a line below."""
+"""The model families that can be read and written. A new one is a file here and a line below."""
 
 from triptych.checkpoints.families.bart import Bart
 from triptych.checkpoints.families.bert import Bert
@@ -9,6 +9,7 @@ from triptych.checkpoints.families.gpt_neox import GptNeoX
 from triptych.checkpoints.families.llama import Llama
 from triptych.checkpoints.families.marian import Marian
 from triptych.checkpoints.families.mistral import Mistral, Mixtral
+from triptych.checkpoints.families.pegasus import Pegasus
 from triptych.checkpoints.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from triptych.checkpoints.families.roberta import Roberta, XlmRoberta
 from triptych.checkpoints.families.t5 import T5
@@ -30,6 +31,7 @@ FAMILIES: dict[str, type[Family]] = {
     "ministral": Mistral,  # what transformers calls one that has layer_types
     "mistral": Mistral,
     "mixtral": Mixtral,
+    "pegasus": Pegasus,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from triptych.checkpoints.family import Family, Table, activation
+from triptych.checkpoints.family import Family, Table, activation, activation_name
 from triptych.checkpoints.location import Location
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
@@ -12,6 +12,20 @@ if TYPE_CHECKING:
 
 
 class Bart(Family):
+    architecture = "BartForConditionalGeneration"
+    starts_with: ClassVar[tuple[str, ...]] = ("eos",)
+    fields: ClassVar[dict[str, str]] = {
+        "src_vocab_size": "vocab_size",
+        "src_pad_id": "pad_token_id",
+        "d_model": "d_model",
+        "num_heads": "encoder_attention_heads",
+        "d_ff": "encoder_ffn_dim",
+        "num_encoder_layers": "encoder_layers",
+        "num_decoder_layers": "decoder_layers",
+        "max_len": "max_position_embeddings",
+        "dropout": "dropout",
+        "scale_embeddings": "scale_embedding",
+    }
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 50265,
         "d_model": 1024,
@@ -75,22 +89,25 @@ class Bart(Family):
             if encoder != decoder:
                 raise InputError(f"encoder_{size} {encoder} and decoder_{size} {decoder} differ")
         return {
-            "src_vocab_size": table["vocab_size"],
-            "src_pad_id": table["pad_token_id"],
-            "d_model": table["d_model"],
-            "num_heads": table["encoder_attention_heads"],
-            "d_ff": table["encoder_ffn_dim"],
-            "num_encoder_layers": table["encoder_layers"],
-            "num_decoder_layers": table["decoder_layers"],
-            "max_len": table["max_position_embeddings"],
-            "dropout": table["dropout"],
+            **self.copied(table),
             "activation": activation(table["activation_function"]),
-            "scale_embeddings": table["scale_embedding"],
+        }
+
+    @classmethod
+    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
+        return super().write_config(config) | {
+            "encoder_layers": config.num_encoder_layers or 1,  # it always has both stacks
+            "decoder_layers": config.num_decoder_layers or 1,
+            "decoder_attention_heads": config.num_heads,
+            "decoder_ffn_dim": config.d_ff,
+            "activation_function": activation_name(config),
+            "tie_word_embeddings": config.tie_embeddings == "all",
+            "is_encoder_decoder": True,
         }
 
     def locate(self, name: str) -> Location:
         if name == "output.bias":
-            return Location(("final_logits_bias",), optional=True)
+            return Location(("final_logits_bias",), optional=True, row=True)
         return super().locate(name)
 
     def refine(self, tensors: "TensorFile") -> TransformerConfig:
@@ -98,3 +115,6 @@ class Bart(Family):
         config, bias = super().refine(tensors), self.find("output.bias", tensors)
         is_used = bias is not None and bool(tensors.read(bias).any())
         return config.replace(output_bias=True) if is_used else config
+
+    def with_tensors_for(self, wanted: TransformerConfig) -> TransformerConfig:
+        return self.config.replace(output_bias=True) if wanted.output_bias else self.config

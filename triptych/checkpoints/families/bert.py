@@ -1,16 +1,32 @@
 """BERT: an encoder with learned positions and segment types."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from triptych.checkpoints.family import Family, Table, activation, rename
+from triptych.checkpoints.family import Family, Table, activation, activation_name, rename
 from triptych.checkpoints.location import Location
 from triptych_specs.config import TransformerConfig
+
+if TYPE_CHECKING:
+    from triptych.checkpoints.tensors import Stored
 
 _OLDER_NAMES = {r"LayerNorm\.weight": "LayerNorm.gamma", r"LayerNorm\.bias": "LayerNorm.beta"}
 
 
 class Bert(Family):
+    architecture = "BertModel"
+    fields: ClassVar[dict[str, str]] = {
+        "src_vocab_size": "vocab_size",
+        "src_pad_id": "pad_token_id",
+        "d_model": "hidden_size",
+        "num_heads": "num_attention_heads",
+        "d_ff": "intermediate_size",
+        "num_encoder_layers": "num_hidden_layers",
+        "max_len": "max_position_embeddings",
+        "type_vocab_size": "type_vocab_size",
+        "dropout": "hidden_dropout_prob",
+        "layer_norm_eps": "layer_norm_eps",
+    }
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 30522,
         "hidden_size": 768,
@@ -49,23 +65,27 @@ class Bert(Family):
 
     def read_config(self, table: Table) -> TransformerConfig:
         return TransformerConfig(
-            src_vocab_size=table["vocab_size"],
-            src_pad_id=table["pad_token_id"],
-            d_model=table["hidden_size"],
-            num_heads=table["num_attention_heads"],
-            d_ff=table["intermediate_size"],
-            num_encoder_layers=table["num_hidden_layers"],
+            **self.copied(table),
             num_decoder_layers=0,
-            max_len=table["max_position_embeddings"],
-            type_vocab_size=table["type_vocab_size"],
-            dropout=table["hidden_dropout_prob"],
             activation=activation(table["hidden_act"]),
-            layer_norm_eps=table["layer_norm_eps"],
             positions="learned",
             embedding_norm=True,
             scale_embeddings=False,
         )
 
+    @classmethod
+    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
+        return super().write_config(config) | {
+            "type_vocab_size": config.type_vocab_size or 1,
+            "hidden_act": activation_name(config),
+        }
+
     def locate(self, name: str) -> Location:
         location = super().locate(name)
         return replace(location, names=(location.names[0], rename(location.names[0], _OLDER_NAMES)))
+
+    def stand_ins(self) -> "dict[str, Stored]":
+        import numpy as np
+
+        width = self.config.d_model
+        return {"pooler.dense.weight": np.eye(width), "pooler.dense.bias": np.zeros(width)}

@@ -1,13 +1,27 @@
 """DistilBERT: BERT without segment types, under other names."""
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from triptych.checkpoints.families.bert import Bert
-from triptych.checkpoints.family import Table, activation
+from triptych.checkpoints.family import Table, activation, activation_name
 from triptych_specs.config import TransformerConfig
+
+if TYPE_CHECKING:
+    from triptych.checkpoints.tensors import Stored
 
 
 class DistilBert(Bert):
+    architecture = "DistilBertModel"
+    fields: ClassVar[dict[str, str]] = {
+        "src_vocab_size": "vocab_size",
+        "src_pad_id": "pad_token_id",
+        "d_model": "dim",
+        "num_heads": "n_heads",
+        "d_ff": "hidden_dim",
+        "num_encoder_layers": "n_layers",
+        "max_len": "max_position_embeddings",
+        "dropout": "dropout",
+    }
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 30522,
         "dim": 768,
@@ -40,18 +54,18 @@ class DistilBert(Bert):
 
     def read_config(self, table: Table) -> TransformerConfig:
         return TransformerConfig(
-            src_vocab_size=table["vocab_size"],
-            src_pad_id=table["pad_token_id"],
-            d_model=table["dim"],
-            num_heads=table["n_heads"],
-            d_ff=table["hidden_dim"],
-            num_encoder_layers=table["n_layers"],
+            **self.copied(table),
             num_decoder_layers=0,
-            max_len=table["max_position_embeddings"],
-            dropout=table["dropout"],
             activation=activation(table["activation"]),
             layer_norm_eps=1e-12,
             positions="learned",
             embedding_norm=True,
             scale_embeddings=False,
         )
+
+    @classmethod
+    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
+        return super(Bert, cls).write_config(config) | {"activation": activation_name(config)}
+
+    def stand_ins(self) -> "dict[str, Stored]":
+        return {}  # it has no pooler

@@ -6,12 +6,21 @@ Gemma 2 has soft caps. Gemma 3 has QK-norm, and other rotary positions where the
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from triptych.checkpoints.families.llama import Llama, whole_head_rotary, window_fields
-from triptych.checkpoints.family import Table, activation, unsupported
+from triptych.checkpoints.families.llama import (
+    Llama,
+    bias_key,
+    whole_head_rotary,
+    window_fields,
+    window_keys,
+)
+from triptych.checkpoints.family import Table, activation, activation_name, unsupported
 from triptych.checkpoints.location import Location
+from triptych.checkpoints.rotary import rope_scaling
+from triptych_specs.config import TransformerConfig
 
 
 class Gemma2(Llama):
+    architecture = "Gemma2ForCausalLM"
     defaults: ClassVar[dict[str, Any]] = Llama.defaults | {
         "vocab_size": 256000,
         "hidden_size": 2304,
@@ -43,11 +52,22 @@ class Gemma2(Llama):
         cap = {"attention_cap": table["attn_logit_softcapping"]}
         return _common(table) | cap | window_fields(table, table["sliding_window"], "wf")
 
+    @classmethod
+    def write_differences(cls, config: TransformerConfig) -> dict[str, Any]:
+        cap = {"attn_logit_softcapping": config.attention_cap}
+        # Only the eager attention applies a soft cap.
+        return (
+            _common_keys(config)
+            | cap
+            | ({"attn_implementation": "eager"} if config.attention_cap else {})
+        )
+
     def locate(self, name: str) -> Location:
         return replace(super().locate(name), offset=1 if name.endswith("norm.weight") else 0)
 
 
 class Gemma3(Gemma2):
+    architecture = "Gemma3ForCausalLM"
     defaults: ClassVar[dict[str, Any]] = Gemma2.defaults | {
         "vocab_size": 262208,
         "max_position_embeddings": 131072,
@@ -80,10 +100,19 @@ class Gemma3(Gemma2):
         windows = window_fields(table, int(table["sliding_window"]), pattern)
         return _common(table) | windows | {"qk_norm": True}
 
+    @classmethod
+    def write_differences(cls, config: TransformerConfig) -> dict[str, Any]:
+        local = config.window_rotary_base
+        keys = _common_keys(config) | {"rope_local_base_freq": local or config.rotary_base}
+        if local is None and (scaling := rope_scaling(config)):
+            keys["rope_parameters"] = {"full_attention": scaling, "sliding_attention": scaling}
+        return keys
+
 
 class Gemma3WithImages(Gemma3):
     """The language model alone, of a checkpoint that can also see."""
 
+    architecture = ""
     prefix = r"(model\.)?language_model\.(model\.)?"
 
     def __init__(self, table: Table) -> None:
@@ -106,3 +135,17 @@ def _common(table: Table) -> dict[str, Any]:
         "attention_scale": table["query_pre_attn_scalar"] ** -0.5,
         "logit_cap": table["final_logit_softcapping"],
     }
+
+
+def _common_keys(config: TransformerConfig) -> dict[str, Any]:
+    scale = config.attention_scale
+    return (
+        bias_key(config)
+        | window_keys(config)
+        | {
+            "sliding_window": config.window or config.max_len,  # needed even if no layer has one
+            "hidden_activation": activation_name(config),
+            "query_pre_attn_scalar": max(round(scale**-2), 1) if scale else config.d_head,
+            "final_logit_softcapping": config.logit_cap,
+        }
+    )

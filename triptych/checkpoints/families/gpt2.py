@@ -3,12 +3,22 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from triptych.checkpoints.family import Family, Table, activation, part_of_qkv
+from triptych.checkpoints.family import Family, Table, activation, activation_name, part_of_qkv
 from triptych.checkpoints.location import Location, Part
 from triptych_specs.config import TransformerConfig
 
 
 class Gpt2(Family):
+    architecture = "GPT2LMHeadModel"
+    fields: ClassVar[dict[str, str]] = {
+        "tgt_vocab_size": "vocab_size",
+        "d_model": "n_embd",
+        "num_heads": "n_head",
+        "num_decoder_layers": "n_layer",
+        "max_len": "n_positions",
+        "dropout": "resid_pdrop",
+        "layer_norm_eps": "layer_norm_epsilon",
+    }
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 50257,
         "n_embd": 768,
@@ -50,16 +60,10 @@ class Gpt2(Family):
 
     def read_config(self, table: Table) -> TransformerConfig:
         config = TransformerConfig(
-            tgt_vocab_size=table["vocab_size"],
+            **self.copied(table),
             tgt_pad_id=None,  # every id is a token
-            d_model=table["n_embd"],
-            num_heads=table["n_head"],
             num_encoder_layers=0,
-            num_decoder_layers=table["n_layer"],
-            max_len=table["n_positions"],
-            dropout=table["resid_pdrop"],
             activation=activation(table["activation_function"]),
-            layer_norm_eps=table["layer_norm_epsilon"],
             norm_first=True,
             final_norm=True,
             positions="learned",
@@ -69,6 +73,15 @@ class Gpt2(Family):
             tie_embeddings="decoder" if table["tie_word_embeddings"] else "none",
         )
         return config.replace(d_ff=table.get("n_inner") or 4 * config.d_model)
+
+    @classmethod
+    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
+        return super().write_config(config) | {
+            "n_inner": config.d_ff,
+            "activation_function": activation_name(config),
+            "scale_attn_weights": config.attention_scale != 1,
+            "tie_word_embeddings": config.ties_output,
+        }
 
     def locate(self, name: str) -> Location:
         packed = part_of_qkv(name) or Part()

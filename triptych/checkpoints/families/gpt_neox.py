@@ -3,13 +3,25 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from triptych.checkpoints.family import Family, Table, activation, part_of_qkv
+from triptych.checkpoints.family import Family, Table, activation, activation_name, part_of_qkv
 from triptych.checkpoints.location import Location
-from triptych.checkpoints.rotary import rope_parameters, rotary_fields
+from triptych.checkpoints.rotary import rope_parameters, rope_scaling, rotary_fields
 from triptych_specs.config import TransformerConfig
 
 
 class GptNeoX(Family):
+    architecture = "GPTNeoXForCausalLM"
+    fields: ClassVar[dict[str, str]] = {
+        "tgt_vocab_size": "vocab_size",
+        "d_model": "hidden_size",
+        "num_heads": "num_attention_heads",
+        "d_ff": "intermediate_size",
+        "num_decoder_layers": "num_hidden_layers",
+        "dropout": "hidden_dropout",
+        "layer_norm_eps": "layer_norm_eps",
+        "parallel_sublayers": "use_parallel_residual",
+        "attention_bias": "attention_bias",
+    }
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 50432,
         "hidden_size": 6144,
@@ -46,26 +58,30 @@ class GptNeoX(Family):
             table, rope_theta=table["rotary_emb_base"], partial_rotary_factor=table["rotary_pct"]
         )
         return TransformerConfig(
-            tgt_vocab_size=table["vocab_size"],
+            **self.copied(table),
             tgt_pad_id=None,  # every id is a token
-            d_model=table["hidden_size"],
-            num_heads=table["num_attention_heads"],
-            d_ff=table["intermediate_size"],
             num_encoder_layers=0,
-            num_decoder_layers=table["num_hidden_layers"],
-            dropout=table["hidden_dropout"],
             activation=activation(table["hidden_act"]),
-            layer_norm_eps=table["layer_norm_eps"],
             norm_first=True,
             final_norm=True,
-            parallel_sublayers=table["use_parallel_residual"],
             **rotary_fields(parameters, table["max_position_embeddings"]),
             rotary_fraction=parameters["partial_rotary_factor"],
             scale_embeddings=False,
-            attention_bias=table["attention_bias"],
             output_bias=False,
             tie_embeddings="decoder" if table["tie_word_embeddings"] else "none",
         )
+
+    @classmethod
+    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
+        return super().write_config(config) | {
+            "hidden_act": activation_name(config),
+            "attention_bias": config.attention_bias or config.biases_attention_output,
+            "max_position_embeddings": config.max_len,
+            "rotary_emb_base": config.rotary_base,
+            "rotary_pct": config.rotary_fraction,
+            "rope_scaling": rope_scaling(config),
+            "tie_word_embeddings": config.ties_output,
+        }
 
     def locate(self, name: str) -> Location:
         location = super().locate(name)

@@ -7,9 +7,10 @@ import re
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from triptych.checkpoints.family import Family, Table, activation, unsupported
+from triptych.checkpoints.equivalence import spelled_out
+from triptych.checkpoints.family import Family, Table, activation, activation_name, unsupported
 from triptych.checkpoints.location import Location, Part
-from triptych.checkpoints.rotary import rope_parameters, rotary_fields
+from triptych.checkpoints.rotary import rope_parameters, rope_scaling, rotary_fields
 from triptych_specs.config import TransformerConfig
 
 _LAYER_TYPES = {"sliding_attention": "w", "full_attention": "f", "attention": "f"}
@@ -21,6 +22,17 @@ _STACKED_EXPERTS = {
 
 
 class Llama(Family):
+    architecture = "LlamaForCausalLM"
+    fields: ClassVar[dict[str, str]] = {
+        "tgt_vocab_size": "vocab_size",
+        "d_model": "hidden_size",
+        "num_heads": "num_attention_heads",
+        "num_kv_heads": "num_key_value_heads",
+        "head_size": "head_dim",
+        "d_ff": "intermediate_size",
+        "num_decoder_layers": "num_hidden_layers",
+        "layer_norm_eps": "rms_norm_eps",
+    }
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 32000,
         "hidden_size": 4096,
@@ -56,18 +68,11 @@ class Llama(Family):
 
     def read_config(self, table: Table) -> TransformerConfig:
         fields = {
-            "tgt_vocab_size": table["vocab_size"],
+            **self.copied(table),
             "tgt_pad_id": None,  # every id is a token
-            "d_model": table["hidden_size"],
-            "num_heads": table["num_attention_heads"],
-            "num_kv_heads": table["num_key_value_heads"],
-            "head_size": table["head_dim"],
-            "d_ff": table["intermediate_size"],
             "num_encoder_layers": 0,
-            "num_decoder_layers": table["num_hidden_layers"],
             "dropout": 0.0,
             "norm": "rms",
-            "layer_norm_eps": table["rms_norm_eps"],
             "norm_first": True,
             "final_norm": True,
             "gated_feed_forward": True,
@@ -91,6 +96,21 @@ class Llama(Family):
     def read_differences(self, table: Table) -> dict[str, Any]:
         """The fields in which the families that share these names differ."""
         return {"attention_bias": table["attention_bias"], "feed_forward_bias": table["mlp_bias"]}
+
+    @classmethod
+    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
+        return super().write_config(config) | {
+            "hidden_act": activation_name(config),
+            "max_position_embeddings": config.max_len,
+            "rope_theta": config.rotary_base,
+            "rope_scaling": rope_scaling(config),
+            "tie_word_embeddings": config.ties_output,
+            **cls.write_differences(config),
+        }
+
+    @classmethod
+    def write_differences(cls, config: TransformerConfig) -> dict[str, Any]:
+        return bias_key(config) | {"mlp_bias": config.feed_forward_bias}
 
     def locate(self, name: str) -> Location:
         location = super().locate(name)
@@ -125,6 +145,18 @@ def window_fields(table: Table, window: int | None, pattern: str = "w") -> dict[
     if window is None or "w" not in pattern[:depth]:
         return {}
     return {"window": window, "window_pattern": pattern}
+
+
+def window_keys(config: TransformerConfig) -> dict[str, Any]:
+    """The inverse of `window_fields`."""
+    letters = spelled_out(config)["window_pattern"]
+    types = ["sliding_attention" if letter == "w" else "full_attention" for letter in letters]
+    return {"sliding_window": config.window, "layer_types": types}
+
+
+def bias_key(config: TransformerConfig) -> dict[str, Any]:
+    """One key stands for the biases of all four of attention's maps."""
+    return {"attention_bias": config.attention_bias or config.biases_attention_output}
 
 
 def shortest_repeat(letters: str) -> str:

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from triptych.checkpoints.equivalence import sinusoids
 from triptych.checkpoints.families.bart import Bart
-from triptych.checkpoints.family import Table
+from triptych.checkpoints.family import Family, Table
 from triptych_specs.config import TransformerConfig
 
 if TYPE_CHECKING:
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class Marian(Bart):
+    architecture = "MarianMTModel"
+    starts_with = Family.starts_with
     defaults: ClassVar[dict[str, Any]] = Bart.defaults | {
         "vocab_size": 58101,
         "share_encoder_decoder_embeddings": True,
@@ -33,6 +36,14 @@ class Marian(Bart):
             tie_embeddings=tie if table["tie_word_embeddings"] else "none",
         )
 
+    @classmethod
+    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
+        return super().write_config(config) | {
+            "decoder_vocab_size": config.tgt_vocab_size,
+            "share_encoder_decoder_embeddings": config.tie_embeddings == "all",
+            "tie_word_embeddings": config.ties_output,
+        }
+
     def refine(self, tensors: "TensorFile") -> TransformerConfig:
         # transformers uses a stored position table, even one that is only rounded to 16 bits.
         config = super().refine(tensors)
@@ -41,12 +52,18 @@ class Marian(Bart):
             return config
         return config.replace(positions="learned")
 
+    def with_tensors_for(self, wanted: TransformerConfig) -> TransformerConfig:
+        config = super().with_tensors_for(wanted)
+        return config.replace(positions="learned") if wanted.positions == "learned" else config
+
+    @property
+    def has_shared_table(self) -> bool:
+        return bool(self.table.get("share_encoder_decoder_embeddings", True))
+
 
 def _is_sinusoidal(table: "Stored") -> bool:
     import numpy as np
 
     if table.ndim != 2 or table.shape[1] % 2:
         return False
-    length, width = table.shape
-    angles = np.arange(length)[:, None] / 10000 ** (np.arange(0, width, 2) / width)
-    return bool(np.abs(table - np.hstack([np.sin(angles), np.cos(angles)])).max() < 1e-6)
+    return bool(np.abs(table - sinusoids(*table.shape)).max() < 1e-6)

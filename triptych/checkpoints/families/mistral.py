@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from triptych.checkpoints.families.llama import Llama, window_fields
+from triptych.checkpoints.families.llama import Llama, window_fields, window_keys
 from triptych.checkpoints.family import Table, rename
 from triptych.checkpoints.location import Location
+from triptych_specs.config import TransformerConfig
 
 _PUBLISHED_EXPERTS = {
     r"\.mlp\.": ".block_sparse_moe.",
@@ -16,6 +17,7 @@ _PUBLISHED_EXPERTS = {
 
 
 class Mistral(Llama):
+    architecture = "MistralForCausalLM"
     defaults: ClassVar[dict[str, Any]] = Llama.defaults | {
         "intermediate_size": 14336,
         "num_key_value_heads": 8,
@@ -26,8 +28,16 @@ class Mistral(Llama):
     def read_differences(self, table: Table) -> dict[str, Any]:
         return window_fields(table, table["sliding_window"])
 
+    @classmethod
+    def write_differences(cls, config: TransformerConfig) -> dict[str, Any]:
+        if config.window is None or "f" not in config.window_pattern:
+            return {"sliding_window": config.window}
+        names = {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}
+        return names | window_keys(config)
+
 
 class Mixtral(Mistral):
+    architecture = "MixtralForCausalLM"
     defaults: ClassVar[dict[str, Any]] = Mistral.defaults | {
         "rms_norm_eps": 1e-5,
         "rope_theta": 1e6,
@@ -42,6 +52,15 @@ class Mixtral(Mistral):
             "window": table["sliding_window"],
             "num_experts": table["num_local_experts"],
             "experts_per_token": table["num_experts_per_tok"],
+        }
+
+    @classmethod
+    def write_differences(cls, config: TransformerConfig) -> dict[str, Any]:
+        return {
+            "sliding_window": config.window,
+            "num_local_experts": config.num_experts or config.experts_per_token,
+            "num_experts_per_tok": config.experts_per_token,
+            "intermediate_size": config.d_expert or config.d_ff,
         }
 
     def locate(self, name: str) -> Location:

@@ -2,13 +2,22 @@
 
 from typing import Any, ClassVar
 
-from triptych.checkpoints.families.llama import Llama, shortest_repeat, window_fields
+from triptych.checkpoints.equivalence import spelled_out
+from triptych.checkpoints.families.llama import (
+    Llama,
+    bias_key,
+    shortest_repeat,
+    window_fields,
+    window_keys,
+)
 from triptych.checkpoints.family import Table
+from triptych_specs.config import TransformerConfig
 
 _DEEPEST = 2000  # beyond the longest pattern that the config takes, so that it still refuses
 
 
 class Qwen2(Llama):
+    architecture = "Qwen2ForCausalLM"
     defaults: ClassVar[dict[str, Any]] = Llama.defaults | {
         "vocab_size": 151936,
         "intermediate_size": 22016,
@@ -22,15 +31,25 @@ class Qwen2(Llama):
     def read_differences(self, table: Table) -> dict[str, Any]:
         return _later_windows(table) | {"attention_bias": True, "attention_output_bias": False}
 
+    @classmethod
+    def write_differences(cls, config: TransformerConfig) -> dict[str, Any]:
+        return {"use_sliding_window": config.window is not None} | window_keys(config)
+
 
 class Qwen3(Qwen2):
+    architecture = "Qwen3ForCausalLM"
     defaults: ClassVar[dict[str, Any]] = Qwen2.defaults | {"head_dim": 128}
 
     def read_differences(self, table: Table) -> dict[str, Any]:
         return _later_windows(table) | {"attention_bias": table["attention_bias"], "qk_norm": True}
 
+    @classmethod
+    def write_differences(cls, config: TransformerConfig) -> dict[str, Any]:
+        return super().write_differences(config) | bias_key(config)
+
 
 class Qwen3Moe(Qwen2):
+    architecture = "Qwen3MoeForCausalLM"
     defaults: ClassVar[dict[str, Any]] = Qwen2.defaults | {
         "hidden_size": 2048,
         "intermediate_size": 6144,
@@ -57,6 +76,19 @@ class Qwen3Moe(Qwen2):
             "d_expert": table["moe_intermediate_size"],
             "renormalize_experts": table["norm_topk_prob"],
             "expert_pattern": shortest_repeat("".join(letters)),
+        }
+
+    @classmethod
+    def write_differences(cls, config: TransformerConfig) -> dict[str, Any]:
+        fields = spelled_out(config)
+        return bias_key(config) | {
+            "use_sliding_window": config.window is not None,
+            "sliding_window": config.window,
+            "num_experts": config.num_experts or config.experts_per_token,
+            "num_experts_per_tok": config.experts_per_token,
+            "moe_intermediate_size": fields["d_expert"],
+            "norm_topk_prob": config.renormalize_experts,
+            "mlp_only_layers": [i for i, x in enumerate(fields["expert_pattern"]) if x == "d"],
         }
 
 

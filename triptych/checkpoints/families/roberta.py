@@ -8,6 +8,7 @@ from triptych_specs.config import TransformerConfig
 
 
 class Roberta(Bert):
+    architecture = "RobertaModel"
     defaults: ClassVar[dict[str, Any]] = Bert.defaults | {"vocab_size": 50265, "pad_token_id": 1}
     prefix = r"roberta\."
 
@@ -17,6 +18,15 @@ class Roberta(Bert):
             position_offset=offset, max_len=config.max_len - offset, positions_skip_padding=True
         )
 
+    @classmethod
+    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
+        pad_id = config.src_pad_id or 0
+        return super().write_config(config) | {
+            "pad_token_id": pad_id,
+            "max_position_embeddings": pad_id + 1 + config.max_len,
+        }
+
 
 class XlmRoberta(Roberta):
+    architecture = "XLMRobertaModel"
     defaults: ClassVar[dict[str, Any]] = Roberta.defaults | {"vocab_size": 30522}

@@ -5,13 +5,28 @@ Version 1.1 (and Flan-T5) gates its feed-forward layers, and has a head of its o
 
 from typing import Any, ClassVar
 
-from triptych.checkpoints.family import Family, Table, activation, unsupported
+from triptych.checkpoints.family import Family, Table, activation, activation_name, unsupported
 from triptych_specs.config import TransformerConfig
 
 MAX_LEN = 8192  # the model has no limit of its own
 
 
 class T5(Family):
+    architecture = "T5ForConditionalGeneration"
+    starts_with = ("pad",)
+    fields: ClassVar[dict[str, str]] = {
+        "src_vocab_size": "vocab_size",
+        "src_pad_id": "pad_token_id",
+        "d_model": "d_model",
+        "num_heads": "num_heads",
+        "head_size": "d_kv",
+        "d_ff": "d_ff",
+        "num_encoder_layers": "num_layers",
+        "dropout": "dropout_rate",
+        "layer_norm_eps": "layer_norm_epsilon",
+        "relative_buckets": "relative_attention_num_buckets",
+        "relative_max_distance": "relative_attention_max_distance",
+    }
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 32128,
         "d_model": 512,
@@ -65,27 +80,17 @@ class T5(Family):
         has_decoder &= table.get("is_encoder_decoder") is not False
         decoder_layers = table["num_decoder_layers"] or self.written.get("num_layers", 6)
         return TransformerConfig(
-            src_vocab_size=table["vocab_size"],
+            **self.copied(table),
             tgt_vocab_size=table["vocab_size"],
-            src_pad_id=table["pad_token_id"],
             tgt_pad_id=None,  # decoding starts from the pad id, which must stay visible
-            d_model=table["d_model"],
-            num_heads=table["num_heads"],
-            head_size=table["d_kv"],
-            d_ff=table["d_ff"],
-            num_encoder_layers=table["num_layers"],
             num_decoder_layers=decoder_layers if has_decoder else 0,
             max_len=MAX_LEN,
-            dropout=table["dropout_rate"],
             activation=activation(table.get("dense_act_fn", function)),
             gated_feed_forward=table.get("is_gated_act", bool(kind)),
             norm="rms",
-            layer_norm_eps=table["layer_norm_epsilon"],
             norm_first=True,
             final_norm=True,
             positions="relative",
-            relative_buckets=table["relative_attention_num_buckets"],
-            relative_max_distance=table["relative_attention_max_distance"],
             attention_scale=1.0,
             scale_embeddings=False,
             attention_bias=False,
@@ -94,6 +99,22 @@ class T5(Family):
             logit_scale=table["d_model"] ** -0.5 if is_first_version else 1.0,
             tie_embeddings="all" if is_first_version else "inputs",
         )
+
+    @classmethod
+    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
+        gated = "gated-" if config.gated_feed_forward else ""
+        function = activation_name(config)
+        # "gated-gelu" stands for the tanh form, so the exact one goes by its other name.
+        function = "gelu_python" if gated and function == "gelu" else function
+        is_first_version = config.logit_scale != 1
+        keys = super().write_config(config) | {
+            "num_layers": config.num_encoder_layers or 1,  # it always has an encoder
+            "num_decoder_layers": config.num_decoder_layers or None,
+            "feed_forward_proj": gated + function,
+            "scale_decoder_outputs": is_first_version,
+            "tie_word_embeddings": is_first_version,
+        }
+        return keys if config.has_decoder else keys | {"architectures": ["T5EncoderModel"]}
 
     def stored_name(self, name: str) -> str:
         hidden = "Dense.wi_1" if self.config.gated_feed_forward else "Dense.wi"

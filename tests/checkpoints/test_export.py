@@ -1,0 +1,294 @@
+"""Hugging Face folders that we write, as transformers reads them."""
+
+import json
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import impl_numpy
+from tests.support import TINY, run_cli
+from tests.tiny_checkpoints import FAMILIES, TEXTS, edit_json, edit_tensors, reference_tokens
+from tests.tiny_families import CASES, save_case
+from triptych import InputError, TransformerConfig, export, init_weights, load, load_config, save
+from triptych.running.agreement import step_error
+from triptych.training.subwords import train_tokenizer
+
+SIZES = {"d_model": 24, "num_heads": 4, "d_ff": 40, "max_len": 32}
+BOTH = TransformerConfig(
+    **SIZES, src_vocab_size=300, tgt_vocab_size=300, num_encoder_layers=2, num_decoder_layers=3
+)
+DECODER = BOTH.replace(num_encoder_layers=0, norm_first=True, final_norm=True, output_bias=False)
+ENCODER = BOTH.replace(num_decoder_layers=0, embedding_norm=True)
+MODERN = load_config("modern", **SIZES, tgt_vocab_size=300, num_decoder_layers=3)
+GEMMA = MODERN.replace(sandwich_norm=True, scale_embeddings=True, activation="gelu_tanh")
+T5 = MODERN.replace(
+    src_vocab_size=300, num_encoder_layers=2, num_kv_heads=4, positions="relative"
+).replace(attention_scale=1.0)
+
+FROM_SCRATCH = {
+    "paper": ("marian", BOTH.replace(tie_embeddings="all", output_bias=False)),
+    "tiny": ("marian", TINY),
+    "no-biases": ("marian", BOTH.replace(attention_bias=False, norm_bias=False, src_pad_id=None)),
+    "tied-inputs": ("marian", BOTH.replace(tie_embeddings="inputs", positions="learned")),
+    "tied-decoder": ("marian", BOTH.replace(tie_embeddings="decoder")),
+    "pre-norm": ("pegasus", BOTH.replace(norm_first=True, final_norm=True, tie_embeddings="all")),
+    "pre-norm-untied": ("pegasus", BOTH.replace(norm_first=True, final_norm=True)),
+    "normed-embedding": ("bart", BOTH.replace(embedding_norm=True, tie_embeddings="all")),
+    "bart-untied": ("bart", BOTH.replace(embedding_norm=True, positions="learned")),
+    "t5": ("t5", T5.replace(tie_embeddings="all", logit_scale=24**-0.5, activation="gelu")),
+    "t5-untied": ("t5", T5.replace(tie_embeddings="none", gated_feed_forward=False)),
+    "t5-tied-unscaled": ("t5", T5.replace(tie_embeddings="all")),
+    "t5-encoder": ("t5", T5.replace(num_decoder_layers=0)),
+    "sinusoids": ("gpt2", DECODER.replace(tie_embeddings="decoder")),
+    "neighbours": ("gpt_neox", DECODER.replace(positions="rotary", rotary_fraction=0.7)),
+    "modern": ("llama", MODERN),
+    "llama3": ("llama", MODERN.replace(rotary_scaling="llama3", rotary_factor=4.0, head_size=16)),
+    "yarn": ("llama", MODERN.replace(rotary_scaling="yarn", rotary_factor=4.0)),
+    "window": ("mistral", MODERN.replace(window=3)),
+    "some-windows": ("ministral", MODERN.replace(window=3, window_pattern="wf")),
+    "experts": ("mixtral", MODERN.replace(num_experts=3, d_expert=12)),
+    "qkv-biases": ("qwen2", MODERN.replace(attention_bias=True, attention_output_bias=False)),
+    "qk-norm": ("qwen3", MODERN.replace(qk_norm=True, positions="rotary", window=3)),
+    "some-experts": ("qwen3_moe", MODERN.replace(qk_norm=True, num_experts=3, expert_pattern="de")),
+    "caps": ("gemma2", GEMMA.replace(attention_cap=1.5, logit_cap=2.5, attention_scale=0.2)),
+    "gemma3": ("gemma3_text", GEMMA.replace(qk_norm=True, window=3, window_pattern="wf")),
+    "gemma3-scaled": (
+        "gemma3_text",
+        GEMMA.replace(qk_norm=True, window=3, window_pattern="wf", rotary_base=50.0).replace(
+            rotary_scaling="linear", rotary_factor=4.0
+        ),
+    ),
+    "encoder": ("bert", ENCODER),
+    "no-segments": ("distilbert", ENCODER.replace(layer_norm_eps=1e-12)),
+    "counted": ("roberta", ENCODER.replace(positions_skip_padding=True, type_vocab_size=1)),
+}
+
+
+def opened(folder):
+    """The class that config.json names, which must find each of its tensors and no other."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    kind = getattr(transformers, config.architectures[0])
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def assert_same_outputs(ours, folder, tolerance=1e-5):
+    config, theirs = ours.config, opened(folder)
+    ids = np.random.default_rng(0).integers(3, 18, (2, 9))  # no model's padding
+    arguments = dict.fromkeys(("src" if x == "encoder" else "tgt" for x in config.stacks), ids)
+    inputs = dict.fromkeys(["input_ids", "decoder_input_ids"][: len(arguments)], torch.tensor(ids))
+    with torch.no_grad():
+        expected = (theirs if config.has_decoder else theirs.base_model)(**inputs)[0].numpy()
+    assert step_error("output", ours(**arguments), expected, ids < 0, ids < 0) < tolerance
+
+
+def assert_same_tensors(folder, original):
+    written, stored = (load_file(path / "model.safetensors") for path in (folder, original))
+    if not load_config(original).output_bias:  # then it is a buffer of zeros
+        stored.pop("final_logits_bias", None)
+    torch.testing.assert_close(written, stored, rtol=0, atol=0)
+
+
+def random_model(config, seed=0, dtype="float32"):
+    return impl_numpy.Transformer.from_weights(config, init_weights(config, seed, dtype))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_family_gets_its_tensors_and_config_back_by_way_of_our_format(tmp_path, case):
+    save_case(case, tmp_path / "original")
+    save(load(tmp_path / "original", "numpy"), tmp_path / "ours")
+    export(tmp_path / "ours", tmp_path / "out")
+    assert_same_tensors(tmp_path / "out", tmp_path / "original")
+    tables = [json.loads((tmp_path / x / "config.json").read_text()) for x in ("out", "original")]
+    assert tables[0] == tables[1]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_tokenizer_and_the_settings_come_back_too(checkpoints, tmp_path, family):
+    ours = load(checkpoints[family], "numpy", optimize=False)
+    export(ours, tmp_path)
+    assert_same_tensors(tmp_path, checkpoints[family])
+    assert_same_outputs(ours.model, tmp_path)
+    written, original = map(
+        transformers.AutoTokenizer.from_pretrained, (tmp_path, checkpoints[family])
+    )
+    assert written(TEXTS, text_target=TEXTS) == original(TEXTS, text_target=TEXTS)
+    assert not ours.config.has_decoder or load(tmp_path, "numpy").settings == ours.settings
+
+
+def test_stacked_experts_stay_stacked(tmp_path):
+    save_case("mixtral", tmp_path / "original", save_original_format=False)
+    export(tmp_path / "original", tmp_path / "out")
+    assert_same_tensors(tmp_path / "out", tmp_path / "original")
+
+
+@pytest.mark.parametrize("case", FROM_SCRATCH)
+def test_a_model_from_scratch_becomes_the_family_that_can_express_it(tmp_path, case):
+    model_type, config = FROM_SCRATCH[case]
+    model = random_model(config)
+    assert export(model, tmp_path).model_type == model_type
+    assert_same_outputs(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        (MODERN.replace(parallel_sublayers=True), "parallel_sublayers = True"),
+        (MODERN.replace(output_bias=True), "output_bias = True .* llama, has output_bias = False"),
+        (MODERN.replace(logit_scale=0.5), "logit_scale = 0.5"),
+        (MODERN.replace(rotary_magnitude=1.3), "rotary_magnitude = 1.3"),
+        (BOTH.replace(positions="rotary"), "positions = 'rotary'"),
+        (BOTH.replace(layer_norm_eps=1e-3), "layer_norm_eps = 0.001"),
+        (load_config("encoder"), "embedding_norm = False"),
+    ],
+)
+def test_the_field_that_no_family_can_express_is_named(tmp_path, config, words):
+    with pytest.raises(InputError, match=words):
+        export(config, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_any_implementations_model_is_exported_in_its_own_dtype(backend, tmp_path):
+    config = FROM_SCRATCH["normed-embedding"][1]
+    with backend.running("float64"):
+        export(backend.build(config, init_weights(config, dtype="float64")), tmp_path)
+    assert_same_outputs(random_model(config, dtype="float64"), tmp_path, 1e-11)
+
+
+def test_a_fine_tuned_model_keeps_its_heads_and_a_tied_one_follows_the_table(copy, tmp_path):
+    table, head = "bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"
+    edit_tensors(folder := copy("bert"), lambda x: {k: v.half() for k, v in x.items()})
+    edit_tensors(folder, lambda tensors: tensors | {head: tensors[table]})
+    edit_json(folder / "config.json", dtype="float16")
+    before, loaded = load_file(folder / "model.safetensors"), load(folder, optimize=False)
+    (folder / "model.safetensors").unlink()
+    with torch.no_grad():
+        loaded.model.encoder.embedding.tokens.weight += 1e-4  # which float16 cannot hold
+    export(loaded, tmp_path / "out")
+
+    after = load_file(tmp_path / "out" / "model.safetensors")
+    changed = dict.fromkeys([table, head], before[table].float() + 1e-4)
+    torch.testing.assert_close(after, before | changed, rtol=0, atol=0)
+    assert opened(tmp_path / "out").dtype == torch.float32
+
+
+@pytest.mark.parametrize("changes", [{"num_decoder_layers": 1}, {"tie_embeddings": "none"}])
+@pytest.mark.parametrize("family", ["bart", "gpt2"])
+def test_overrides_reach_the_original_config(checkpoints, tmp_path, family, changes):
+    export(checkpoints[family], tmp_path, overrides=changes)
+    ours = load(checkpoints[family], "numpy", optimize=False, overrides=changes)
+    assert_same_outputs(ours.model, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_run_translates_in_transformers_as_it_does_here(tmp_path):
+    assert run_cli("train", "--out", tmp_path / "run", "--steps", 60).status == 0
+    answer = run_cli("export", tmp_path / "run", tmp_path / "out", "--json")
+    assert answer.json["model_type"] == "pegasus"
+    ours, texts = load(tmp_path / "run", "numpy"), ["dreihundertzwölf", " zwei </s> elf "]
+    theirs = opened(tmp_path / "out"), transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    expected = [reference_tokens(*theirs, text) for text in texts]
+    assert [result.tokens for result in ours.stream(texts)] == expected
+    assert ours.generate(texts) == theirs[1].batch_decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("case", ["modern", "window", "qk-norm", "paper", "t5", "sinusoids"])
+def test_a_learned_tokenizer_gives_the_same_ids_whatever_the_family(tmp_path, case):
+    learned = train_tokenizer(TEXTS, 300)
+    export(FROM_SCRATCH[case][1], tmp_path, tokenizer=learned)
+    theirs, text = transformers.AutoTokenizer.from_pretrained(tmp_path), " Two <s> dogs , 12 ü\n"
+    learned.encode_special_tokens = True
+    assert dict(theirs(text)).keys() == {"input_ids", "attention_mask"}
+    assert theirs(text).input_ids == learned.encode(text).ids
+    assert transformers.GenerationConfig.from_pretrained(tmp_path).eos_token_id == 2
+
+
+def test_a_tokenizer_that_transformers_would_misread_is_refused(tmp_path):
+    with pytest.raises(InputError, match="Qwen2Tokenizer, which gives other token ids"):
+        export(FROM_SCRATCH["qkv-biases"][1], tmp_path, tokenizer=train_tokenizer(TEXTS, 300))
+
+
+def test_a_chat_template_survives_saving_and_exporting(copy, tmp_path):
+    template = "{% for x in messages %}{{ x.role }}: {{ x.content }}<|endoftext|>{% endfor %}"
+    (folder := copy("gpt2")).joinpath("chat_template.jinja").write_text(template)
+    save(load(folder, "numpy"), tmp_path / "ours")
+    export(tmp_path / "ours", tmp_path / "out")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == template
+
+
+@pytest.mark.parametrize("write", [save, export])
+def test_a_tokenizer_may_be_given_in_any_form(checkpoints, tmp_path, write):
+    folder = checkpoints["gpt2"]
+    loaded = load(folder, "numpy", optimize=False)
+    theirs, file = transformers.AutoTokenizer.from_pretrained(folder), folder / "tokenizer.json"
+    theirs.save_pretrained(tmp_path / "alone")
+    forms = [loaded.tokenizer, theirs, tokenizers.Tokenizer.from_file(str(file)), file]
+    for index, given in enumerate([*forms, tmp_path / "alone", loaded, folder]):
+        write(loaded.model, tmp_path / str(index), tokenizer=given)
+        written = load(tmp_path / str(index), "numpy")
+        assert written.tokenizer.encode(TEXTS[0]).ids == theirs(TEXTS[0]).input_ids
+    assert written.settings == loaded.settings
+
+    for given, words in [(7, "not int"), ("tiny", "no tokenizer in tiny"), (theirs, "ulary 41")]:
+        with pytest.raises(InputError, match=words):
+            write(random_model(TINY), tmp_path / "refused", tokenizer=given)
+
+
+def test_only_an_earlier_export_is_overwritten_and_only_when_asked(copy, tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    published, out, native = copy("gpt2"), tmp_path / "out", tmp_path / "native"
+    export(published, out)
+    save(random_model(TINY), native)
+    before, broken = contents(), random_model(TINY)
+    broken.output.bias[0] = np.nan
+    for model, folder, overwrite, words in [
+        (published, out, False, "not empty"),
+        (published, published, True, "did not write"),
+        (published, native, True, "did not write"),
+        (published, out / "config.json", True, "not a folder"),
+        ("tiny", out, True, "holds a tokenizer"),
+        (broken, tmp_path / "new", True, "output.bias holds NaN"),
+        (None, tmp_path / "new", True, "not NoneType"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            export(model, folder, overwrite=overwrite)
+    assert contents() == before
+
+    export(copy("bert"), out, overwrite=True)
+    assert opened(out).config.model_type == "bert"
+    assert not (out / "generation_config.json").exists()
+
+
+def test_the_command_says_what_it_has_changed(tmp_path):
+    answer = run_cli("export", "tiny", tmp_path)
+    assert answer.status == 0
+    for words in ("Exported as marian", "weights are random", "positions = 'sinusoidal_halves'"):
+        assert words in " ".join(answer.out.split())
+    assert run_cli("export", "tiny", tmp_path).status == 2
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize(
+    "name",
+    ["HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small", "google-bert/bert-base-uncased"],
+)
+def test_a_real_checkpoint_comes_back(tmp_path, name):
+    ours = load(name, "numpy")
+    save(ours, tmp_path / "ours")
+    export(tmp_path / "ours", tmp_path / "out")
+    model = transformers.AutoConfig.from_pretrained(name).architectures[0]
+    kind = getattr(transformers, model)
+    original = kind.from_pretrained(name, dtype=torch.float32)
+    written, report = kind.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not report["missing_keys"]
+    torch.testing.assert_close(written.state_dict(), original.state_dict(), rtol=0, atol=0)
+    assert not ours.config.has_decoder or load(tmp_path / "out", "numpy").settings == ours.settings
+    first, second = map(transformers.AutoTokenizer.from_pretrained, (tmp_path / "out", name))
+    assert (first(TEXTS), first.chat_template) == (second(TEXTS), second.chat_template)
