@@ -18,9 +18,9 @@ from triptych.training import train
 from triptych.training.corpus import read_corpus
 from triptych.training.dedicated import halve_the_cpu, reusing_memory
 from triptych.training.folder import RunFolder
-from triptych.training.validation import corpus_bleu
+from triptych.training.translation import corpus_bleu
 
-TEST_SET, TARGET_BLEU, TARGET_SECONDS = "test_2016_flickr", 38, 15 * 60
+TEST_SET = "test_2016_flickr"
 
 
 def main(
@@ -63,7 +63,6 @@ def main(
         "run": summary,
         "wall_seconds": seconds,  # the tokenizer, compilation, checkpoints and validation too
         TEST_SET: asdict(bleu),
-        "target_met": bleu.score >= TARGET_BLEU and seconds <= TARGET_SECONDS,
     }
     text = terminal.to_json(figures, indent=1)
     replace_file(out / f"multi30k-{impl}.json", f"{text}\n".encode())

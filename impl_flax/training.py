@@ -58,14 +58,28 @@ def make_optimizer(parameters: Parameters, settings: StepSettings) -> optax.Grad
 
 
 def train_step(
-    loss: Callable[[Parameters], Array],
+    loss: Callable[[Parameters, Array], Array],
     optimizer: optax.GradientTransformation,
     learning_rate: Float[Array, ""],
+    settings: StepSettings,
     parameters: Parameters,
     moments: optax.OptState,
 ) -> tuple[Float[Array, ""], Parameters, optax.OptState]:
-    """Returns the loss from before the update, and the new parameters and moments."""
-    value, gradients = jax.value_and_grad(loss)(parameters)
+    """Return the loss from before the update, and the new parameters and moments.
+
+    `loss(parameters, n)` is the share of micro-batch n. Their gradients add up to the batch's.
+    """
+
+    def add(total: Parameters, part: Array) -> tuple[Parameters, Array]:
+        share, gradients = jax.value_and_grad(loss)(parameters, part)
+        return jax.tree.map(jnp.add, total, gradients), share
+
+    zeros = jax.tree.map(jnp.zeros_like, parameters)
+    gradients, shares = jax.lax.scan(add, zeros, jnp.arange(settings.micro_batches))
+    if settings.clip_norm:
+        # PyTorch adds 1e-6 to the norm, and optax.clip_by_global_norm does not.
+        factor = jnp.minimum(1, settings.clip_norm / (optax.tree.norm(gradients) + 1e-6))
+        gradients = jax.tree.map(lambda gradient: factor * gradient, gradients)
     directions, moments = optimizer.update(gradients, moments, parameters)
     parameters = jax.tree.map(lambda p, step: p - learning_rate * step, parameters, directions)
-    return value, parameters, moments
+    return shares.sum(), parameters, moments

@@ -59,13 +59,25 @@ def make_optimizer(
 
 
 def train_step(
-    loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer, learning_rate: float
+    loss: Callable[[int], Tensor],
+    optimizer: torch.optim.Optimizer,
+    learning_rate: float,
+    settings: StepSettings,
 ) -> Float[Tensor, ""]:
-    """Update the parameters in place. Returns the loss from before the update."""
-    value = loss()
-    value.backward()
+    """Update the parameters in place, and return the loss from before that.
+
+    `loss(n)` is the share of micro-batch n. Their gradients add up to the batch's.
+    """
+    shares = []
+    for part in range(settings.micro_batches):
+        share = loss(part)
+        share.backward()
+        shares.append(share.detach())
+    if settings.clip_norm:
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        nn.utils.clip_grad_norm_(parameters, settings.clip_norm)
     for group in optimizer.param_groups:
         group["lr"] = learning_rate
     optimizer.step()
     optimizer.zero_grad()
-    return value.detach()
+    return torch.stack(shares).sum()

@@ -66,6 +66,8 @@ class StepSettings:
     epsilon: float = 1e-9
     weight_decay: float = 0.0  # decoupled, and on matrices only
     seed: int = 0
+    clip_norm: float | None = None  # the most that the gradient of all weights together may have
+    micro_batches: int = 1  # how many parts of a batch are differentiated one after another
 
 
 def has_no_gradient(config: TransformerConfig, name: str) -> bool:

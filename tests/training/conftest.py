@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from tests.training.support import Project
+from tests.training.support import LanguageProject, Project
 
 
 @pytest.fixture
@@ -13,6 +13,20 @@ def project(tmp_path):
 def unbroken(tmp_path_factory):
     """The folder of the recipe's twelve steps, taken by PyTorch in one go, dropout on."""
     project = Project(tmp_path_factory.mktemp("unbroken"))
+    run = project.train()
+    assert run.status == 0, run.err
+    return project.path / "run"
+
+
+@pytest.fixture
+def language(tmp_path):
+    return LanguageProject(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def unbroken_language(tmp_path_factory):
+    """As `unbroken`, for a language model, with clipping and two micro-batches."""
+    project = LanguageProject(tmp_path_factory.mktemp("unbroken_language"))
     run = project.train()
     assert run.status == 0, run.err
     return project.path / "run"

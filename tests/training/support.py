@@ -29,6 +29,11 @@ num_decoder_layers = 1
 max_len = 32
 tie_embeddings = "all"
 """
+LANGUAGE_RECIPE = (
+    "context_length = 16\nclip_norm = 0.5\nmicro_batches = 2\n"
+    + RECIPE.replace("num_encoder_layers = 1", "num_encoder_layers = 0")
+    + 'norm = "rms"\npositions = "rotary"\ngated_feed_forward = true\n'
+)
 
 
 class Project:
@@ -54,6 +59,17 @@ class Project:
 
     def train(self, *more, out="run"):
         return run_cli(*self.arguments(*more, out=out))
+
+
+class LanguageProject(Project):
+    """The same folder, for a decoder with modern parts that learns the targets as one text."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.text = "".join(f"{line}\n" for line in self.lines["tgt"])
+        self.lines = {"corpus": self.lines["tgt"]}
+        (path / "corpus").write_text(self.text, encoding="utf-8")
+        (path / "recipe.toml").write_text(LANGUAGE_RECIPE)
 
 
 def latest(run):

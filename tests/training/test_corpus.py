@@ -3,12 +3,13 @@ import gzip
 import pytest
 
 from tests.training.support import assert_same_run
+from triptych.text.tokenization import JsonTokenizer
 from triptych.training.corpus import Corpus, PairCounts, encode_corpus, read_corpus
 from triptych.training.subwords import END_ID, SMALLEST_VOCABULARY, train_tokenizer
 from triptych.training.toy import toy_corpora
 from triptych_specs.errors import InputError
 
-BYTES_ONLY = train_tokenizer(["a"], SMALLEST_VOCABULARY)
+BYTES_ONLY = JsonTokenizer(train_tokenizer(["a"], SMALLEST_VOCABULARY))
 
 
 def read_lines(path):
@@ -64,7 +65,7 @@ def test_empty_and_over_long_pairs_are_skipped_and_counted():
     encoded = encode_corpus(corpus, BYTES_ONLY, longest=6)
     assert encoded.counts == PairCounts(kept=2, empty=2, too_long=2)
     assert (encoded.text.sources, encoded.text.targets) == (["abcd", "b"], ["A", "F"])
-    assert BYTES_ONLY.decode_batch(encoded.targets) == ["A", "F"]
+    assert [*map(BYTES_ONLY.decode, encoded.targets)] == ["A", "F"]
 
 
 def test_a_line_of_megabytes_is_skipped_without_being_tokenized(project, unbroken):

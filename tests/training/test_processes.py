@@ -103,7 +103,9 @@ def test_distributed_data_parallel_reaches_the_weights_of_one_process(project, u
 
 
 @pytest.mark.slow
-def test_jax_distributed_reaches_the_weights_of_one_process(project, unbroken):
+@pytest.mark.parametrize("fixtures", [("project", "unbroken"), ("language", "unbroken_language")])
+def test_jax_distributed_reaches_the_weights_of_one_process(request, fixtures):
+    project, unbroken = map(request.getfixturevalue, fixtures)
     if not all(is_loopback(x[4][0]) for x in socket.getaddrinfo(socket.gethostname(), None)):
         pytest.skip(
             "JAX's CPU collectives listen on the host name's address, which is not loopback"
@@ -112,8 +114,15 @@ def test_jax_distributed_reaches_the_weights_of_one_process(project, unbroken):
         address = f"{LOOPBACK}:{probe.getsockname()[1]}"
     common = ["--impl=flax", f"--coordinator={address}", "--processes=2"]
     first, _ = run_together(project, [[*common, f"--process-id={n}"] for n in "01"], [{}, {}])
-    assert b"bleu" in first
+    assert b"tokens_per_second" in first
     assert_same_run(project.path / "run", unbroken, tolerance=1e-10)
+
+
+@pytest.mark.slow
+def test_two_processes_train_a_language_model_in_micro_batches(language, unbroken_language, ranks):
+    first, _ = run_together(language, [[], []], ranks)
+    assert b"bits_per_byte" in first
+    assert_same_run(language.path / "run", unbroken_language, tolerance=1e-10)
 
 
 @pytest.mark.skipif(len(usable_cores()) < 2, reason="one core is not shared out")

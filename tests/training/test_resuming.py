@@ -100,7 +100,7 @@ def test_sigterm_does_not_wait_for_the_last_validation_which_resuming_makes_up(
         pytest.fail("the validation went on")
 
     with monkeypatch.context() as patch:
-        patch.setattr("triptych.training.validation.Validator.translate", terminated)
+        patch.setattr("triptych.training.translation.Translation.generate", terminated)
         assert project.train().status == 143
     assert_same_run(project.path / "run", unbroken)
     assert project.train("--resume").status == 0

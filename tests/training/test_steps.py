@@ -1,5 +1,7 @@
 """The training steps, against PyTorch's own loss and optimiser on one sentence pair at a time."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -25,7 +27,9 @@ TARGETS = [[15, 2], [16, 17, 18, 2], [19, 20, 2], [21, 22, 23, 24, 25, 2], [26, 
 RATES = [1e-2, 3e-3, 1e-3]
 
 
-def plain_training(config=CONFIG, weights=WEIGHTS, sources=SOURCES, targets=TARGETS):
+def plain_training(
+    config=CONFIG, weights=WEIGHTS, sources=SOURCES, targets=TARGETS, clip_norm=None
+):
     model = impl_torch.Transformer.from_weights(config, weights)
     groups = [{"params": [p], "weight_decay": 0.3 * (p.ndim == 2)} for p in model.parameters()]
     optimizer, losses = torch.optim.AdamW(groups, betas=(0.8, 0.9), eps=1e-6), []
@@ -41,6 +45,8 @@ def plain_training(config=CONFIG, weights=WEIGHTS, sources=SOURCES, targets=TARG
         loss = F.cross_entropy(torch.cat(logits), labels, label_smoothing=0.2)
         optimizer.zero_grad()
         loss.backward()
+        if clip_norm:
+            assert torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm) > clip_norm
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.step()
@@ -48,13 +54,15 @@ def plain_training(config=CONFIG, weights=WEIGHTS, sources=SOURCES, targets=TARG
     return losses, model.to_weights()
 
 
+@pytest.mark.parametrize(("clip_norm", "micro_batches"), [(None, 1), (0.1, 3)])
 @pytest.mark.parametrize("impl", TRAINABLE)
-def test_packed_and_tuned_steps_are_those_of_plain_training(impl):
+def test_packed_and_tuned_steps_are_those_of_plain_training(impl, clip_norm, micro_batches):
     assert BATCH.tgt.sentences.max() > 1, "some row must be shared"
     assert not BATCH.tgt.sentences[-1].any(), "and one must be all padding"
-    expected_losses, expected_weights = plain_training()
+    expected_losses, expected_weights = plain_training(clip_norm=clip_norm)
+    settings = replace(SETTINGS, clip_norm=clip_norm, micro_batches=micro_batches)
     with trainer_class(impl, "float64") as make:
-        trainer = make(CONFIG, TrainingState.start(WEIGHTS), SETTINGS)
+        trainer = make(CONFIG, TrainingState.start(WEIGHTS), settings)
         losses = [trainer.step(BATCH, rate) for rate in RATES]
         state = trainer.state()
     assert losses == pytest.approx(expected_losses, abs=1e-11)

@@ -27,6 +27,7 @@ class Metrics(BaseModel):
     seconds: Figure | None = None
     validation_loss: Figure | None = None
     bleu: Figure | None = None
+    bits_per_byte: Figure | None = None
     bleu_signature: str | None = None
     impl: str | None = None
     hardware: str | None = None

@@ -55,6 +55,12 @@ class Tokenizer(ABC):
         """The ids of a text in the decoder's language."""
         return self.encode(text).ids
 
+    @abstractmethod
+    def encode_all(
+        self, texts: list[str], target: bool = False, special_tokens: bool = True
+    ) -> list[list[int]]:
+        """The ids of many texts, on all cores. A `target` is in the decoder's language."""
+
     def encode_chat(self, messages: Messages) -> list[int]:
         """The ids of a conversation, up to where the assistant's answer starts."""
         raise InputError(NO_CHAT_TEMPLATE)
@@ -112,6 +118,13 @@ class JsonTokenizer(Tokenizer):
         finally:
             self._tokenizer.no_truncation()
         return Encoding.marked(encoding.ids, encoding.type_ids, encoding.special_tokens_mask)
+
+    def encode_all(
+        self, texts: list[str], target: bool = False, special_tokens: bool = True
+    ) -> list[list[int]]:
+        self._tokenizer.encode_special_tokens = self._is_from_a_run
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=special_tokens)
+        return [encoding.ids for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)

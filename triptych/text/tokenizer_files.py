@@ -75,6 +75,12 @@ class PublishedTokenizer(Tokenizer):
         check_text(text)
         return self._call(text_target=text)["input_ids"]
 
+    def encode_all(
+        self, texts: list[str], target: bool = False, special_tokens: bool = True
+    ) -> list[list[int]]:
+        side = {"text_target" if target else "text": texts}
+        return self._call(**side, add_special_tokens=special_tokens)["input_ids"]
+
     def encode_chat(self, messages: Messages) -> list[int]:
         if not self._theirs.chat_template:
             raise InputError(NO_CHAT_TEMPLATE)
@@ -197,6 +203,12 @@ class SavedTokenizer(PublishedTokenizer):
 
     def encode_target(self, text: str) -> list[int]:
         return self.encode(text).ids
+
+    def encode_all(
+        self, texts: list[str], target: bool = False, special_tokens: bool = True
+    ) -> list[list[int]]:
+        encoder = super() if self._settings.get("split_special_tokens") else self._backend
+        return encoder.encode_all(texts, target, special_tokens)
 
     def encode_chat(self, messages: Messages) -> list[int]:
         if not self._settings:

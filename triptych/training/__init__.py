@@ -1,4 +1,4 @@
-"""Training a translation model in PyTorch or Flax. See docs/training.md."""
+"""Training a translation model or a language model, in PyTorch or Flax. See docs/training.md."""
 
 from triptych.training.run import train
 

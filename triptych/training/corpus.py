@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 from triptych.system.textfiles import read_lines
+from triptych.text.tokenization import Tokenizer
 from triptych_specs.errors import InputError
 
 _CHARACTERS_PER_TOKEN = 1000  # far more than any line's mean
@@ -79,15 +78,13 @@ def encode_corpus(corpus: Corpus, tokenizer: Tokenizer, longest: int) -> Encoded
     """Tokenize, skipping the pairs that have an empty side or one of over `longest` tokens."""
     filled = corpus.without_empty_pairs()
     text = filled.without_endless_pairs(longest)
-    plain = Tokenizer.from_str(tokenizer.to_str())
-    plain.encode_special_tokens = True  # a "</s>" in the corpus is text, and ends nothing
     sources, targets = (
         [
-            encoding.ids
+            ids
             for start in range(0, len(side), _LINES_AT_ONCE)
-            for encoding in plain.encode_batch_fast(side[start : start + _LINES_AT_ONCE])
+            for ids in tokenizer.encode_all(side[start : start + _LINES_AT_ONCE], is_target)
         ]
-        for side in (text.sources, text.targets)
+        for side, is_target in ((text.sources, False), (text.targets, True))
     )
     fits = [max(map(len, pair)) <= longest for pair in zip(sources, targets, strict=True)]
     empty = len(corpus.sources) - len(filled.sources)

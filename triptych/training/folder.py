@@ -112,7 +112,8 @@ class RunFolder:
             file.write(f"{to_json(record)}\n".encode())
 
     def has_validation(self, step: int) -> bool:
-        return any(record["step"] == step and "bleu" in record for _, record in self._records())
+        records = (record for _, record in self._records() if record["step"] == step)
+        return any("validation_loss" in record for record in records)
 
     def save(self, snapshot: Snapshot, generation: GenerationSettings) -> None:
         """Add a checkpoint. Then the old ones go, and any later ones of an overwritten run."""
@@ -170,13 +171,14 @@ class RunFolder:
         replace_file(self.path / "latest", f"checkpoints/{checkpoint.name}\n".encode())
 
     def _discard(self, checkpoint: Path) -> None:
+        ours = snapshots.own_files(checkpoint)
         if checkpoint.is_symlink():  # it was moved elsewhere, to be kept
             checkpoint.unlink()
-        elif {path.name for path in checkpoint.iterdir()} <= set(snapshots.FILES):
+        elif {path.name for path in checkpoint.iterdir()} <= set(ours):
             # Hidden first, so that half of one is never taken for a checkpoint.
             shutil.rmtree(checkpoint.rename(scratch_in(self._checkpoints)))
         else:  # somebody's notes stay where they were put
-            for name in snapshots.FILES:
+            for name in ours:
                 (checkpoint / name).unlink(missing_ok=True)
 
     @contextmanager

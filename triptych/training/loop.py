@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
-from triptych.generation.settings import GenerationSettings
+from triptych.loading.loaded import LoadedModel
 from triptych.output.terminal import Progress
 from triptych.system.hardware import describe_hardware
 from triptych.training.folder import RunFolder
-from triptych.training.packing import Packer
 from triptych.training.processes import Processes
-from triptych.training.result import Validation
+from triptych.training.result import Scores
 from triptych.training.snapshots import Snapshot
-from triptych.training.steps import Trainer
+from triptych.training.steps import Trainer, mean_loss
 from triptych.training.stopping import Received, deferred_signals, stop
-from triptych.training.validation import Validator, corpus_bleu
+from triptych.training.task import Task
 from triptych_specs.errors import InputError
+from triptych_specs.training import PackedBatch
 
 _SECONDS_BETWEEN_REPORTS = 2
 
@@ -28,15 +28,13 @@ class Loop:
 
     snapshot: Snapshot
     trainer: Trainer
-    packer: Packer
-    validator: Validator
-    generation: GenerationSettings
+    task: Task
     group: Processes
     folder: RunFolder | None
     progress: Progress
     _received: Received = field(init=False)
 
-    def run(self) -> Validation | None:
+    def run(self) -> Scores | None:
         with deferred_signals() as self._received:
             validation = self._report() if self._is_finished() else self._train()
         if self._received.number:  # after the last step, which is saved
@@ -46,12 +44,12 @@ class Loop:
     def _is_finished(self) -> bool:
         return self.snapshot.state.step == self.snapshot.recipe.steps
 
-    def _report(self) -> Validation | None:
+    def _report(self) -> Scores | None:
         """The metrics have the last validation already, unless a signal cut it short."""
         step = self.snapshot.state.step
         return self._validate(log=self.folder is not None and not self.folder.has_validation(step))
 
-    def _train(self) -> Validation | None:
+    def _train(self) -> Scores | None:
         start, recipe, validation = self.snapshot, self.snapshot.recipe, None
         for step, standing in self._steps():
             validating = step % recipe.validate_every == 0 or step == recipe.steps
@@ -66,7 +64,7 @@ class Loop:
                 validation = self._validate() if validating and not stopping else None
             finally:  # a validation that fails costs no training
                 if self.folder and (saving or stopping):
-                    self.folder.save(self.snapshot, self.generation)
+                    self.folder.save(self.snapshot, self.task.generation)
             if stopping:
                 stop(stopping)
         return validation
@@ -74,7 +72,7 @@ class Loop:
     def _steps(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """Take and report each step that is left. Yields it, and what it changes in a snapshot."""
         start, recipe = self.snapshot, self.snapshot.recipe
-        batches = self.packer.shuffled(recipe.seed, start.position)
+        batches = self.task.batches.shuffled(recipe.seed, start.position)
         seconds, tokens, reported = start.seconds, start.tokens, -math.inf
         impl = self.group.impl
         first_line = {"impl": impl, "hardware": describe_hardware(impl, self.group.device)}
@@ -98,33 +96,38 @@ class Loop:
 
     def _check_weights(self, step: int) -> None:
         """A step's loss is from before its update, so it cannot vouch for the weights after it."""
-        loss = self.trainer.loss(self.validator.batches[0])
+        loss = self._loss(self.task.held_out[0])
         if not math.isfinite(loss):
             self._diverge(step, loss)
 
-    def _validate(self, log: bool = True) -> Validation | None:
+    def _validate(self, log: bool = True) -> Scores | None:
         """None in all processes but the first, and if a signal comes meanwhile."""
-        step, text = self.snapshot.state.step, self.validator.text
+        step = self.snapshot.state.step
         self.progress(f"step {step:,}: validating")
-        loss = self.validator.loss(self.trainer)
+        loss = mean_loss(self._loss, self.task.held_out)  # every process takes its share
         if self.folder is None:
             return None
-        translations, where = [], (self.group.impl, self.group.device)
-        for translation in self.validator.translate(self.snapshot, self.generation, *where):
+        texts = []
+        for text in self.task.generate(self._model_for_generating()):
             if self._received.number:  # whoever sends SIGTERM does not wait long
                 return None
-            translations.append(translation)
-        bleu = corpus_bleu(translations, text.targets)
-        self.progress(f"step {step:,}: validation loss {loss:.3f}, BLEU {bleu.score:.1f}")
-        example = {
-            "source": text.sources[0],
-            "translation": translations[0],
-            "reference": text.targets[0],
-        }
-        validation = Validation(loss, bleu.score, bleu.signature, example)
+            texts.append(text)
+        scores = self.task.score(loss, texts)
+        self.progress(f"step {step:,}: {scores}")
         if log:
-            self._log(step, **validation.metrics())
-        return validation
+            self._log(step, **scores.metrics())
+        return scores
+
+    def _loss(self, batch: PackedBatch) -> float:
+        return self.trainer.loss(batch, self.task.smooths_validation)
+
+    def _model_for_generating(self) -> LoadedModel:
+        """On the CPU it is NumPy's, which judges both frameworks alike and compiles nothing."""
+        now, device = self.snapshot, self.group.device
+        impl = "numpy" if device == "cpu" else self.group.impl
+        return LoadedModel.from_weights(
+            now.config, now.state.weights, now.tokenizer, self.task.generation, impl, device
+        )
 
     def _log(self, step: int, **values: Any) -> None:
         if self.folder:

@@ -27,6 +27,8 @@ _FROM_THE_TOKENIZER = ("src_vocab_size", "tgt_vocab_size", "src_pad_id", "tgt_pa
 _MAY_CHANGE_ON_RESUMING = (
     "steps",
     "learning_rate",
+    "clip_norm",
+    "micro_batches",
     "validate_every",
     "checkpoint_every",
     "num_beams",
@@ -41,7 +43,10 @@ class Recipe(Validated):
 
     vocab_size: Annotated[int, Field(ge=SMALLEST_VOCABULARY, le=1_000_000)] = 37_000
     longest_sentence: Annotated[int, Field(ge=2)] = 128
+    context_length: Annotated[int, Field(ge=2)] = 1024
+    validation_bytes: PositiveInt = 100_000
     batch_tokens: Annotated[int, Field(ge=1, le=MOST_BATCH_TOKENS)] = 25_000
+    micro_batches: PositiveInt = StepSettings.micro_batches
 
     steps: PositiveInt = 100_000
     learning_rate: PositiveFloat = 7e-4
@@ -52,6 +57,7 @@ class Recipe(Validated):
     beta2: Fraction = StepSettings.beta2
     epsilon: PositiveFloat = StepSettings.epsilon
     weight_decay: NonNegativeFloat = StepSettings.weight_decay
+    clip_norm: PositiveFloat | None = StepSettings.clip_norm
     init_scale: PositiveFloat = 1.0
     seed: NonNegativeInt = 0
     dtype: Literal["float32", "float64"] = "float32"
@@ -70,24 +76,29 @@ class Recipe(Validated):
         return self.learning_rate * (self.steps + 1 - step) / (self.steps + 1 - self.warmup_steps)
 
     def step_settings(self) -> StepSettings:
-        return StepSettings(
-            self.label_smoothing, self.beta1, self.beta2, self.epsilon, self.weight_decay, self.seed
-        )
+        return StepSettings(**{key: getattr(self, key) for key in StepSettings.__annotations__})
 
     def config(self, vocab_size: int | None = None) -> TransformerConfig:
-        """The model, for the vocabulary that the tokenizer really reached."""
+        """The model, for the vocabulary that was learned. A pretrained one has its own."""
         size = vocab_size or self.vocab_size
         vocabulary = zip(_FROM_THE_TOKENIZER, (size, size, PAD_ID, PAD_ID), strict=True)
-        return make_config(self.model | dict(vocabulary))
+        return make_config(dict(vocabulary) | self.model)
 
 
 def make_recipe(
-    base: str | os.PathLike[str] | Recipe, model: ModelName | None, overrides: Mapping[str, Any]
+    base: str | os.PathLike[str] | Recipe,
+    model: ModelName | None,
+    overrides: Mapping[str, Any],
+    pretrained: bool = False,
 ) -> Recipe:
-    """A shipped recipe or a file, with another model if given, and keys of either overridden."""
+    """A shipped recipe or a file, with another model if given, and keys of either overridden.
+
+    A `pretrained` model keeps its vocabulary. Any other gets that of the tokenizer to be learned.
+    """
     fields = dict(base if isinstance(base, Recipe) else _read(base))
     if model is not None:
-        fields["model"] = load_config(model).model_dump(exclude=set(_FROM_THE_TOKENIZER))
+        left_out = set() if pretrained else set(_FROM_THE_TOKENIZER)
+        fields["model"] = load_config(model).model_dump(exclude=left_out)
     of_model = {key: overrides[key] for key in overrides if key in TransformerConfig.model_fields}
     for key in overrides.keys() - of_model.keys() - (Recipe.model_fields.keys() - {"model"}):
         hint = did_you_mean(key, [*Recipe.model_fields, *TransformerConfig.model_fields])
@@ -95,10 +106,13 @@ def make_recipe(
     fields |= {key: overrides[key] for key in overrides if key not in of_model}
     recipe = Recipe(**fields | {"model": fields["model"] | of_model})
 
-    for key in recipe.model.keys() & _FROM_THE_TOKENIZER:
-        raise InputError(f"{key} comes from the tokenizer that the run learns: set vocab_size")
-    if len(recipe.config().stacks) < 2:
-        raise InputError("translation needs a model with both an encoder and a decoder")
+    if pretrained:
+        for key in overrides.keys() & {*_FROM_THE_TOKENIZER, "vocab_size", "init_scale"}:
+            raise InputError(f"{key} cannot be set, because --from gives the weights and tokenizer")
+    else:
+        for key in recipe.model.keys() & _FROM_THE_TOKENIZER:
+            raise InputError(f"{key} comes from the tokenizer that the run learns: set vocab_size")
+    recipe.config()
     GenerationSettings(num_beams=recipe.num_beams, length_penalty=recipe.length_penalty)
     return recipe
 

@@ -4,20 +4,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
-from safetensors.numpy import load_file, save
-from tokenizers import Tokenizer
+import tokenizers
+from pydantic import NonNegativeFloat, NonNegativeInt
+from safetensors.numpy import load_file
 
-from triptych.checkpoints.native import config_json, write_checkpoint
+from triptych.checkpoints.native import FILE_NAMES, config_json, write_checkpoint
+from triptych.checkpoints.origin import Origin
+from triptych.checkpoints.tensors import write_tensors
 from triptych.generation.settings import GenerationSettings
+from triptych.loading.sources import Source, resolve
 from triptych.output.terminal import to_json
 from triptych.sizing.needs import bytes_to_hold
 from triptych.system.atomic import replace_file, writing_files
 from triptych.system.config_files import read_table
 from triptych.system.memory import require_memory
-from triptych.text.tokenization import JsonTokenizer
+from triptych.text.tokenization import JsonTokenizer, Tokenizer
 from triptych.training.packing import Position
 from triptych.training.recipe import Recipe
 from triptych.training.state import TrainingState
@@ -44,21 +47,36 @@ class Damaged(InputError):
 
 
 @dataclass(frozen=True)
+class Pretrained:
+    """What a run keeps of the checkpoint that it started from. It is all in memory."""
+
+    name: str
+    tokenizer: Tokenizer
+    generation: GenerationSettings
+    origin: Origin | None
+
+    @classmethod
+    def of(cls, source: Source, name: str) -> Self:
+        if source.tokenizer is None:
+            raise InputError(f"{source.name} has no tokenizer, so it cannot read text")
+        source.tokenizer.encode("a")  # its files are parsed on first use
+        return cls(name, source.tokenizer, source.settings(), source.origin())
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """All that a run needs to go on, except for the text."""
 
     recipe: Recipe
-    files: list[str] | None  # source, target and the validation pair; None for the toy task
+    config: TransformerConfig
+    files: list[str] | None  # a corpus; or source, target and the validation pair; or the toy task
     digest: str  # of the training text
     tokenizer: Tokenizer
     state: TrainingState
     position: Position
+    pretrained: Pretrained | None = None
     seconds: float = 0  # spent in training steps so far
     tokens: int = 0  # trained on so far
-
-    @property
-    def config(self) -> TransformerConfig:
-        return self.recipe.config(self.tokenizer.get_vocab_size())
 
 
 class _TrainingJson(Validated):
@@ -67,9 +85,11 @@ class _TrainingJson(Validated):
     position: dict[str, Any]
     seconds: NonNegativeFloat
     tokens: NonNegativeInt
-    files: Annotated[list[str], Field(min_length=4, max_length=4)] | None
+    files: list[str] | None
     digest: str
     recipe: dict[str, Any]
+    started_from: str | None = None
+    contents: list[str] | None = None  # of the checkpoint's folder
 
 
 def folder_name(step: int) -> str:
@@ -93,19 +113,30 @@ def is_ours(path: Path) -> bool:
     return False
 
 
+def own_files(path: Path) -> list[str]:
+    """The names of what a run wrote here. A pretrained model's tokenizer and heads add some."""
+    more: set[str] = set()
+    with suppress(InputError, TypeError):
+        more = FILE_NAMES & {*read_table(path / "training.json").get("contents", ())}
+    return [*sorted(more - {*FILES}), *FILES]
+
+
 def write_snapshot(path: Path, snapshot: Snapshot, generation: GenerationSettings) -> None:
     state = snapshot.state
     moments = {f"{kind}.{n}": x for kind in _MOMENTS for n, x in getattr(state, kind).items()}
-    with writing_files(path, "training.json") as new:
-        tokenizer = JsonTokenizer(snapshot.tokenizer)
-        write_checkpoint(new, snapshot.config, state.weights, tokenizer, generation)
-        (new / "optimizer.safetensors").write_bytes(save(moments))
-        (new / "training.json").write_bytes(_training_json(snapshot))
+    origin = snapshot.pretrained.origin if snapshot.pretrained else None
+    with writing_files(path, "training.json", obsolete=own_files(path)) as new:
+        write_checkpoint(
+            new, snapshot.config, state.weights, snapshot.tokenizer, generation, origin
+        )
+        write_tensors(new / "optimizer.safetensors", moments)
+        contents = [file.name for file in new.iterdir()]
+        (new / "training.json").write_bytes(_training_json(snapshot, contents))
 
 
 def rewrite_settings(path: Path, snapshot: Snapshot, generation: GenerationSettings) -> None:
     """Store the recipe anew, and leave the tensors."""
-    replace_file(path / "training.json", _training_json(snapshot))
+    replace_file(path / "training.json", _training_json(snapshot, own_files(path)))
     replace_file(path / "config.json", config_json(snapshot.config, generation).encode())
 
 
@@ -121,13 +152,24 @@ def read_snapshot(path: Path) -> Snapshot:
         stored = _TrainingJson(**table)
         recipe, position = Recipe(**stored.recipe), Position(**stored.position)
         require_at_least(0, **asdict(position))
-        recipe.config()
+        config = recipe.config()
+        if stored.files is not None and len(stored.files) != (4 if config.has_encoder else 1):
+            raise ValueError(f"its files are {stored.files}")
         if stored.step != step_of(path):
             raise ValueError(f"its step is {stored.step}")
-    with _using(path / "tokenizer.json") as file:
-        tokenizer = Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+    tokenizer: Tokenizer
+    if stored.started_from is None:
+        with _using(path / "tokenizer.json") as file:
+            subwords = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+        tokenizer, pretrained = JsonTokenizer(subwords), None
+        config = recipe.config(subwords.get_vocab_size())
+    else:
+        try:
+            pretrained = Pretrained.of(resolve(path), stored.started_from)
+        except InputError as error:
+            raise Damaged(str(error)) from None
+        tokenizer = pretrained.tokenizer
 
-    config = recipe.config(tokenizer.get_vocab_size())
     require_memory(bytes_to_hold(config, recipe.dtype, copies=3))
     with _using(path / "model.safetensors") as file:
         weights = dict(checked_weights(config, load_file(file)))
@@ -136,8 +178,8 @@ def read_snapshot(path: Path) -> Snapshot:
         parts = ({n: tensors[f"{kind}.{n}"] for n in weight_shapes(config)} for kind in _MOMENTS)
         first, second = (dict(checked_weights(config, part)) for part in parts)
     state = TrainingState(weights, first, second, stored.step)
-    so_far = stored.seconds, stored.tokens
-    return Snapshot(recipe, stored.files, stored.digest, tokenizer, state, position, *so_far)
+    text, so_far = (stored.files, stored.digest), (stored.seconds, stored.tokens)
+    return Snapshot(recipe, config, *text, tokenizer, state, position, pretrained, *so_far)
 
 
 @contextmanager
@@ -156,7 +198,7 @@ def _using(file: Path) -> Iterator[Path]:
         raise Damaged(f"{file} is cut off or damaged: {cause}") from None
 
 
-def _training_json(snapshot: Snapshot) -> bytes:
+def _training_json(snapshot: Snapshot, contents: list[str]) -> bytes:
     table = {
         "format_version": FORMAT_VERSION,
         "step": snapshot.state.step,
@@ -164,4 +206,7 @@ def _training_json(snapshot: Snapshot) -> bytes:
         **{key: getattr(snapshot, key) for key in ("seconds", "tokens", "files", "digest")},
         "recipe": snapshot.recipe.model_dump(),
     }
+    if snapshot.pretrained:
+        names = sorted({*contents, "training.json"})
+        table |= {"started_from": snapshot.pretrained.name, "contents": names}
     return (to_json(table, 2) + "\n").encode()

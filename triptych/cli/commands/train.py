@@ -11,14 +11,25 @@ def train(
         str | None,
         typer.Argument(metavar="[MODEL]", help=f"{MODEL_HELP} Its architecture alone is used."),
     ] = None,
-    out: Annotated[Path, typer.Option(help="The run's folder.")] = Path("runs/translator"),
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The run's folder: runs/translator, or runs/language for a corpus."),
+    ] = None,
     impl: Annotated[str, typer.Option(help="torch or flax.")] = "torch",
+    corpus: Annotated[
+        Path | None, typer.Option(help="A text to train a language model on: UTF-8, .gz, .bz2.")
+    ] = None,
+    start_from: Annotated[
+        str | None,
+        typer.Option("--from", metavar="MODEL", help="Start from its weights and tokenizer."),
+    ] = None,
     src: Annotated[Path | None, typer.Option(help="A sentence a line: UTF-8, .gz, .bz2.")] = None,
     tgt: Annotated[Path | None, typer.Option(help="Their translations, line by line.")] = None,
     val_src: Annotated[Path | None, typer.Option(help="Sentences to validate on.")] = None,
     val_tgt: Annotated[Path | None, typer.Option(help="Their translations.")] = None,
     recipe: Annotated[
-        str | None, typer.Option(help="toy, multi30k (the default with files) or a TOML file.")
+        str | None,
+        typer.Option(help="toy, multi30k, language, finetune or a TOML file; chosen by the input."),
     ] = None,
     overrides: Annotated[
         list[str] | None,
@@ -44,7 +55,7 @@ def train(
     process_id: Annotated[int, typer.Option(help="Flax: which of them this is, from 0.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Train a translation model in PyTorch or Flax. With no files, it learns a toy task."""
+    """Train or fine-tune a translator or a language model. With no files, learn a toy task."""
     from triptych import training
     from triptych.output.terminal import progress
     from triptych.system.config_files import parse_overrides
@@ -59,7 +70,9 @@ def train(
             if processes == 1:
                 halve_the_cpu(impl, device)
             result = training.train(
-                out,
+                out or Path("runs", "language" if corpus else "translator"),
+                corpus=corpus,
+                start_from=start_from,
                 src=src,
                 tgt=tgt,
                 val_src=val_src,

@@ -42,7 +42,7 @@ class FlaxTrainer:
         mesh = Mesh(np.array(jax.devices(device)), ("rows",))
         self._shards = mesh.size
         self._whole = NamedSharding(mesh, PartitionSpec())
-        self._by_rows = NamedSharding(mesh, PartitionSpec("rows"))
+        self._by_rows = NamedSharding(mesh, PartitionSpec(None, "rows"))
 
         self._dtype = next(iter(state.weights.values())).dtype
         check_x64(self._dtype)
@@ -55,28 +55,31 @@ class FlaxTrainer:
         first, second = self._import(state.first_moments), self._import(state.second_moments)
         self._moments = adam._replace(count=count, mu=first, nu=second), decay
         self._compiled_step = self._compile(self._train_step, donate_argnums=(0, 1))
-        self._compiled_loss = self._compile(self._loss)
-        self._compiled_gradients = self._compile(jax.value_and_grad(self._loss))
+        self._compiled_loss = self._compile(self._loss, static_argnums=2)
+        self._compiled_gradients = self._compile(jax.value_and_grad(self._loss), static_argnums=2)
 
     def step(self, batch: PackedBatch, learning_rate: float) -> float:
         """Update the weights. Returns the loss per label from before the update."""
-        batch = batch.divisible_by(self._shards)
+        parts = self._settings.micro_batches
+        batch = batch.divisible_by(parts * self._shards)
         offsets = dropout_offsets(self._config, self._settings.seed, self._step)
         noise = self._noise(mask_size(self._config, batch)) if self._config.dropout else None
         rate = np.array(learning_rate, self._dtype)
         loss, self._parameters, self._moments = self._compiled_step(
-            self._parameters, self._moments, self._sharded(batch), noise, offsets, rate
+            self._parameters, self._moments, self._sharded(batch, parts), noise, offsets, rate
         )
         self._step += 1
         return float(loss)
 
-    def loss(self, batch: PackedBatch) -> float:
+    def loss(self, batch: PackedBatch, smoothed: bool = True) -> float:
         """The loss per label, dropout off."""
-        return float(self._compiled_loss(self._parameters, self._sharded(batch)))
+        smoothing = self._settings.label_smoothing if smoothed else 0.0
+        return float(self._compiled_loss(self._parameters, self._sharded(batch), smoothing))
 
     def gradients(self, batch: PackedBatch) -> tuple[float, Weights]:
         """The loss per label and its gradient for each weight, dropout off."""
-        loss, gradients = self._compiled_gradients(self._parameters, self._sharded(batch))
+        parts, smoothing = self._sharded(batch), self._settings.label_smoothing
+        loss, gradients = self._compiled_gradients(self._parameters, parts, smoothing)
         return float(loss), self._export(gradients)
 
     def state(self) -> TrainingState:
@@ -88,9 +91,12 @@ class FlaxTrainer:
     def _loss(
         self,
         parameters: Parameters,
-        batch: PackedBatch,
+        parts: PackedBatch,
+        smoothing: float,
+        part: Array | int = 0,
         dropout: Callable[[States], States] = lambda x: x,
     ) -> Float[Array, ""]:
+        """One micro-batch's share of the loss per label."""
         model = nnx.clone(self._skeleton)
         for name, parameter in parameters.items():
             setattr(*locate(model, name), nnx.Param(parameter))
@@ -100,24 +106,26 @@ class FlaxTrainer:
                 module.dropout = dropout
             if isinstance(module, MultiHeadAttention) and is_fused:
                 module.kernel = FusedKernel(self._config)
-        loss = training.summed_loss(model, batch, self._settings.label_smoothing)
-        return loss / jnp.count_nonzero(batch.last.sentences)
+        loss = training.summed_loss(model, parts.map(lambda array: array[part]), smoothing)
+        return loss / jnp.count_nonzero(parts.last.sentences)
 
     def _train_step(
         self,
         parameters: Parameters,
         moments: Any,
-        batch: PackedBatch,
+        parts: PackedBatch,
         noise: Float[Array, " noise"] | None,
         offsets: Integer[Array, " sites"],
         rate: Float[Array, ""],
     ) -> tuple[Float[Array, ""], Parameters, Any]:
+        settings = self._settings
         constants = {n: p for n, p in parameters.items() if has_no_gradient(self._config, n)}
 
-        def loss(trained: Parameters) -> Array:
-            return self._loss(trained | constants, batch, partial(_drop, noise, iter(offsets)))
+        def loss(trained: Parameters, part: Array) -> Array:
+            dropout = partial(_drop, noise, iter(offsets), part)
+            return self._loss(trained | constants, parts, settings.label_smoothing, part, dropout)
 
-        return training.train_step(loss, self._optimizer, rate, parameters, moments)
+        return training.train_step(loss, self._optimizer, rate, settings, parameters, moments)
 
     def _compile(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         def counted(*arguments: Any) -> Any:
@@ -131,8 +139,10 @@ class FlaxTrainer:
         noise = dropout_noise(self._config.dropout, self._settings.seed, size)
         return self._place(noise.astype(self._dtype), self._whole)
 
-    def _sharded(self, batch: PackedBatch) -> PackedBatch:
-        return batch.divisible_by(self._shards).map(lambda x: self._place(x, self._by_rows))
+    def _sharded(self, batch: PackedBatch, parts: int = 1) -> PackedBatch:
+        """Each array as (parts, rows, width), with each part's rows shared among the devices."""
+        batch = batch.divisible_by(parts * self._shards)
+        return batch.map(lambda x: self._place(x.reshape(parts, -1, x.shape[1]), self._by_rows))
 
     def _place(self, array: np.ndarray, sharding: NamedSharding) -> Array:
         """Every process has the whole array, and gives its own devices a copy of their part."""
@@ -145,8 +155,11 @@ class FlaxTrainer:
         return {name: np.array(array) for name, array in arrays.items()}
 
 
-def _drop(noise: Float[Array, " noise"] | None, offsets: Iterator[Array], x: States) -> States:
-    """One step's dropout: each call multiplies by the next slice of the noise."""
+def _drop(
+    noise: Float[Array, " noise"] | None, offsets: Iterator[Array], part: Array, x: States
+) -> States:
+    """One micro-batch's dropout: each call multiplies by the next slice of the noise."""
     if noise is None:
         return x
-    return x * jax.lax.dynamic_slice(noise, [next(offsets)], [x.size]).reshape(x.shape)
+    start = next(offsets) + part * x.size
+    return x * jax.lax.dynamic_slice(noise, [start], [x.size]).reshape(x.shape)

@@ -1,6 +1,7 @@
 """PyTorch's trainer. In a process group, each process takes a shard of every batch."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -44,38 +45,46 @@ class TorchTrainer:
         self._model = model = Transformer.from_weights(config, state.weights).to(device)
         self._parameters = dict(model.named_parameters())
         self._matrices = {f"{n}.weight" for n, m in model.named_modules() if type(m) is nn.Linear}
-        self._loss = _Loss(model, settings.label_smoothing, tuned)
+        self._loss = _Loss(model, tuned)
         self._shared_loss = DistributedDataParallel(self._loss) if grouped else self._loss
+        self._not_exchanging = getattr(self._shared_loss, "no_sync", nullcontext)
         self._noise = lru_cache(maxsize=8)(self._make_noise)
         self._optimizer = self._make_optimizer(state)
 
     def step(self, batch: PackedBatch, learning_rate: float) -> float:
         """Update the weights. Returns the loss per label from before the update."""
-        batch = batch.divisible_by(self._shards)
-        offsets = dropout_offsets(self._config, self._settings.seed, self._step)
+        settings, pieces = self._settings, self._settings.micro_batches * self._shards
+        batch = batch.divisible_by(pieces)
+        offsets = dropout_offsets(self._config, settings.seed, self._step).tolist()
         noise = self._noise(mask_size(self._config, batch)) if self._config.dropout else None
-        masks = None if noise is None else _Masks(noise, iter(offsets.tolist()), self._shard)
 
-        def loss() -> Tensor:
+        def loss(part: int) -> Tensor:
+            piece, is_last = part * self._shards + self._shard, part + 1 == settings.micro_batches
+            rows = self._rows(batch, piece, pieces)
+            masks = None if noise is None else _Masks(noise, iter(offsets), piece)
+            # The processes exchange their gradients once, when the last part's have been added.
+            with nullcontext() if is_last else self._not_exchanging():
+                summed = self._shared_loss(rows, settings.label_smoothing, masks)
             # DistributedDataParallel averages over the shards, and these are to be summed.
-            summed = self._shared_loss(self._own_rows(batch), masks)
             return summed / batch.num_labels * self._shards
 
         with torch.enable_grad():
-            value = training.train_step(loss, self._optimizer, learning_rate)
+            value = training.train_step(loss, self._optimizer, learning_rate, settings)
         self._step += 1
         return self._sum_over_shards(value) / self._shards
 
-    def loss(self, batch: PackedBatch) -> float:
+    def loss(self, batch: PackedBatch, smoothed: bool = True) -> float:
         """The loss per label, dropout off."""
+        rows = self._rows(batch.divisible_by(self._shards), self._shard, self._shards)
         with torch.no_grad():
-            loss = self._loss(self._own_rows(batch.divisible_by(self._shards)))
+            loss = self._loss(rows, self._settings.label_smoothing if smoothed else 0.0)
         return self._sum_over_shards(loss) / batch.num_labels
 
     def gradients(self, batch: PackedBatch) -> tuple[float, Weights]:
         """The loss per label and its gradient for each weight, dropout off."""
         with torch.enable_grad():
-            loss = self._loss(batch.map(self._tensor)) / batch.num_labels
+            summed = self._loss(batch.map(self._tensor), self._settings.label_smoothing)
+            loss = summed / batch.num_labels
             gradients = torch.autograd.grad(loss, list(self._parameters.values()))
         return loss.item(), self._export(gradients)
 
@@ -107,8 +116,8 @@ class TorchTrainer:
         noise = dropout_noise(self._config.dropout, self._settings.seed, size)
         return torch.from_numpy(noise).to(next(self._model.parameters()))
 
-    def _own_rows(self, batch: PackedBatch) -> PackedBatch:
-        return batch.map(lambda array: self._tensor(array).chunk(self._shards)[self._shard])
+    def _rows(self, batch: PackedBatch, piece: int, pieces: int) -> PackedBatch:
+        return batch.map(lambda array: self._tensor(array).chunk(pieces)[piece])
 
     def _sum_over_shards(self, loss: Float[Tensor, ""]) -> float:
         if self._shards > 1:
@@ -128,13 +137,13 @@ class TorchTrainer:
 
 
 class _Masks:
-    """One step's dropout: each call multiplies by the next slice of the noise."""
+    """Dropout for one of a batch's equal pieces: each call takes the next slice of the noise."""
 
-    def __init__(self, noise: Float[Tensor, " noise"], offsets: Iterator[int], shard: int) -> None:
-        self.noise, self.offsets, self.shard = noise, offsets, shard
+    def __init__(self, noise: Float[Tensor, " noise"], offsets: Iterator[int], piece: int) -> None:
+        self.noise, self.offsets, self.piece = noise, offsets, piece
 
     def __call__(self, x: States) -> States:
-        start = next(self.offsets) + self.shard * x.numel()
+        start = next(self.offsets) + self.piece * x.numel()
         return x * self.noise[start : start + x.numel()].view(x.shape)
 
 
@@ -148,9 +157,9 @@ class _Dropout(nn.Module):
 class _Loss(nn.Module):
     """The loss as a module, which DistributedDataParallel needs. It takes the model over."""
 
-    def __init__(self, model: Transformer, smoothing: float, tuned: bool) -> None:
+    def __init__(self, model: Transformer, tuned: bool) -> None:
         super().__init__()
-        self.model, self.smoothing, self.dropout = model, smoothing, _Dropout()
+        self.model, self.dropout = model, _Dropout()
         self.summed_loss = torch_loss.summed_loss if tuned else training.summed_loss
         for path, module in list(model.named_modules()):
             if isinstance(module, nn.Dropout):
@@ -158,6 +167,8 @@ class _Loss(nn.Module):
             elif isinstance(module, MultiHeadAttention) and tuned:
                 module.kernel = FastKernel(module.kernel, model.config)
 
-    def forward(self, batch: PackedBatch, masks: _Masks | None = None) -> Float[Tensor, ""]:
+    def forward(
+        self, batch: PackedBatch, smoothing: float, masks: _Masks | None = None
+    ) -> Float[Tensor, ""]:
         self.dropout.masks = masks
-        return self.summed_loss(self.model, batch, self.smoothing)
+        return self.summed_loss(self.model, batch, smoothing)
