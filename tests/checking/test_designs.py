@@ -168,9 +168,12 @@ def test_the_verdict_comes_first_and_the_pairing_on_request():
 @pytest.mark.slow
 @pytest.mark.parametrize("config", [config for config, _ in COVERING])
 def test_any_combination_of_parts_is_recognised(config):
+    # A source without a padding mask is a mistake, unless it is said to be meant.
+    unpadded = {"src_pad_id": None} if config.src_pad_id is None else {}
     result = check_module(
         impl_torch.Transformer(config),
         lambda m, src, tgt: m(src if config.has_encoder else None, tgt),
+        **unpadded,
     )
     assert result.ok, result
     parts = ("positions", "norm", "qk_norm", "window", "sandwich_norm", "num_experts", "logit_cap")
