@@ -78,6 +78,18 @@ def test_a_known_cause_that_an_unknown_one_mimics_is_only_a_guess():
     assert "fix" not in result.to_dict()["guesses"][0]
 
 
+@pytest.mark.slow
+def test_rotary_positions_that_count_padding_are_not_blamed_on_the_batch_axis():
+    def forward(config, weights, src, tgt):
+        return ours(config.replace(positions_skip_padding=False), weights, src, tgt)
+
+    config = LLAMA.replace(num_decoder_layers=1, tgt_pad_id=0, positions_skip_padding=True)
+    result = triptych.check(forward, config.replace(window=None))
+    assert [cause.summary for cause in result.causes] == [
+        "counts padding when it numbers positions"
+    ]
+
+
 def test_a_large_vocabulary_is_compared_in_every_column():
     def forward(config, weights, src, tgt):
         return ours(config, weights, src, tgt) * (np.arange(500) < 499)

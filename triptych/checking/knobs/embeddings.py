@@ -149,9 +149,10 @@ COUNTING = Knob(
     default=lambda config, _: "real tokens" if config.positions_skip_padding else "columns",
     cause="positions",
     does={
-        "rows": "numbers positions along the batch axis",
         "real tokens": "skips padding when it numbers positions",
         "columns": "counts padding when it numbers positions",
+        # Last, because it acts on added positions alone, and otherwise ties with "columns".
+        "rows": "numbers positions along the batch axis",
     },
     fix=lambda config: (
         "number the real tokens of each row 0, 1, 2, ..."
