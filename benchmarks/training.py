@@ -25,11 +25,11 @@ _FILLED = 0.94  # of `batch_tokens`: what packing fills in so small a sample, fo
 
 
 def prepare(arena: Arena, options: Options) -> Start:
-    recipe = make_recipe("multi30k", None, {})
+    recipe = make_recipe("multi30k-2017", None, {})  # stock layers have no modern parts
     model = Stored.of(resolve(recipe.config()), arena.scratch)
     task = training_task(model, recipe, count=2 if options.quick else 10)
     pairs = sum(len(batch.labels) for batch in task.padded)
-    title = f"the Multi30k recipe's model, training on {pairs:,} sentence pairs"
+    title = f"the multi30k-2017 recipe's model, training on {pairs:,} sentence pairs"
     return partial(arena.race, training_workload("training", title, task))
 
 

@@ -52,7 +52,7 @@ def test_the_stock_peer_has_dropout_only_where_the_paper_has_it():
 
 def test_packed_and_padded_batches_of_the_benchmark_hold_the_same_sentences(tmp_path):
     sizes = {"d_model": 8, "d_ff": 8, "vocab_size": 300, "batch_tokens": 200}
-    recipe = make_recipe("multi30k", None, sizes)
+    recipe = make_recipe("multi30k-2017", None, sizes)
     model = Stored.of(resolve(recipe.config()), tmp_path)
     task = script.training_task(model, recipe, count=2)
     workload = training_workload("", "", task)

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -118,8 +120,12 @@ def resumed(request: Request, last: Snapshot) -> tuple[Snapshot, Text]:
             "leave out --from to resume it"
         )
     model = last.config if began and request.model is None else request.model
-    base = request.recipe or last.recipe
-    recipe = make_recipe(base, model, request.overrides, pretrained=began is not None)
+    make = partial(make_recipe, model=model, overrides=request.overrides, pretrained=bool(began))
+    recipe = make(request.recipe or last.recipe)
+    if request.recipe == "multi30k":  # runs of version 0.1 knew the other one by this name
+        with suppress(InputError):
+            check_resumable(last.recipe, former := make("multi30k-2017"))
+            recipe = former
     check_resumable(last.recipe, recipe)
     if recipe.steps < last.state.step:
         raise InputError(f"steps is {recipe.steps}, but the run is at step {last.state.step}")

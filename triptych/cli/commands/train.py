@@ -29,7 +29,7 @@ def train(
     val_tgt: Annotated[Path | None, typer.Option(help="Their translations.")] = None,
     recipe: Annotated[
         str | None,
-        typer.Option(help="toy, multi30k, language, finetune or a TOML file; chosen by the input."),
+        typer.Option(help="A TOML file, or a shipped one: toy, language, multi30k, finetune."),
     ] = None,
     overrides: Annotated[
         list[str] | None,
