@@ -64,7 +64,8 @@ def _amended(table: Table, config: TransformerConfig) -> dict[str, Any]:
     """A config.json, with the keys changed that overrides have made untrue."""
     family = family_of(table)
     before, after = family.write_config(family.config), family.write_config(config)
-    return dict(table) | {key: value for key, value in after.items() if before.get(key) != value}
+    changed = {key: value for key, value in after.items() if before.get(key) != value}
+    return {"model_type": family.table["model_type"], **table, **changed}  # early BERTs name none
 
 
 def _why_not(best: Choice, choices: list[Choice]) -> str:
