@@ -42,6 +42,7 @@ FROM_SCRATCH = {
     "t5": ("t5", T5.replace(tie_embeddings="all", logit_scale=24**-0.5, activation="gelu")),
     "t5-untied": ("t5", T5.replace(tie_embeddings="none", gated_feed_forward=False)),
     "t5-tied-unscaled": ("t5", T5.replace(tie_embeddings="all")),
+    "t5-tied-decoder": ("t5", T5.replace(tie_embeddings="decoder", logit_scale=24**-0.5)),
     "t5-encoder": ("t5", T5.replace(num_decoder_layers=0)),
     "sinusoids": ("gpt2", DECODER.replace(tie_embeddings="decoder")),
     "neighbours": ("gpt_neox", DECODER.replace(positions="rotary", rotary_fraction=0.7)),
@@ -195,6 +196,24 @@ def test_a_run_translates_in_transformers_as_it_does_here(tmp_path):
     expected = [reference_tokens(*theirs, text) for text in texts]
     assert [result.tokens for result in ours.stream(texts)] == expected
     assert ours.generate(texts) == theirs[1].batch_decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"], ids=["from scratch", "fine-tuned"])
+def test_a_language_models_run_writes_in_transformers_as_it_does_here(copy, tmp_path, model_type):
+    (tmp_path / "corpus.txt").write_text("\n".join(TEXTS * 400))
+    start = ["--from", copy("gpt2")] if model_type == "gpt2" else ["--set", "d_model=32"]
+    run = ["--corpus", tmp_path / "corpus.txt", "--out", tmp_path / "run", "--steps", 3]
+    answer = run_cli("train", *run, *start)
+    assert answer.status == 0, answer
+    assert export(tmp_path / "run", tmp_path / "out").model_type == model_type
+    ours = load(tmp_path / "run", "numpy", optimize=False)
+    assert_same_outputs(ours.model, tmp_path / "out")
+    theirs = opened(tmp_path / "out"), transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert theirs[1](TEXTS[0]).input_ids == ours.tokenizer.encode(TEXTS[0]).ids
+    greedy = {"max_new_tokens": 8, "do_sample": False}
+    (result,) = load(tmp_path / "run", "numpy").stream(TEXTS[0], **greedy)
+    assert result.tokens == reference_tokens(*theirs, TEXTS[0], **greedy)
 
 
 @pytest.mark.parametrize("case", ["modern", "window", "qk-norm", "paper", "t5", "sinusoids"])

@@ -49,6 +49,7 @@ def nearest(ours: TransformerConfig, theirs: TransformerConfig) -> TransformerCo
     scales = ours.scale_embeddings != theirs.scale_embeddings
     shares = ours.shares_token_table and theirs.shares_token_table
     ties = ours.ties_output and theirs.ties_output and not scales
+    ties &= shares == theirs.shares_token_table  # or their head would read the encoder's table
     if scales or (shares, ties) != (ours.shares_token_table, ours.ties_output):
         changes["tie_embeddings"] = (("none", "decoder"), ("inputs", "all"))[shares][ties]
     return ours.replace(**changes, scale_embeddings=theirs.scale_embeddings)

@@ -57,10 +57,11 @@ def export(
     """
     folder, notes = Path(folder).expanduser(), []
     present = replaceable_files(folder, overwrite, "export", FILE_NAMES, was_exported)
+    is_stored = False
     if isinstance(model, str | os.PathLike | TransformerConfig):
         source = resolve(model, overrides)
-        parts = Parts.of_source(source)
-        notes += [] if source.has_weights else ["The weights are random: only a config was given."]
+        parts, is_stored = Parts.of_source(source), source.has_weights
+        notes += [] if is_stored else ["The weights are random: only a config was given."]
     elif overrides:
         raise InputError("overrides are for a model that is named: give them to `load`")
     else:
@@ -76,7 +77,8 @@ def export(
         notes.append("The model has no tokenizer.")
 
     config, origin = parts.config, parts.origin
-    require_memory(bytes_to_hold(config, "float32", copies=2))
+    # Stored weights are read a tensor at a time. Any others are all made or copied first.
+    require_memory(bytes_to_hold(config, "float32", copies=1 if is_stored else 2))
     choice = choose_family(config, origin.table if origin else None)
     if origin and not choice.is_original:
         origin = None
