@@ -207,8 +207,9 @@ class SavedTokenizer(PublishedTokenizer):
     def encode_all(
         self, texts: list[str], target: bool = False, special_tokens: bool = True
     ) -> list[list[int]]:
-        encoder = super() if self._settings.get("split_special_tokens") else self._backend
-        return encoder.encode_all(texts, target, special_tokens)
+        if self._settings.get("split_special_tokens"):
+            return super().encode_all(texts, target, special_tokens)
+        return self._backend.encode_all(texts, target, special_tokens)
 
     def encode_chat(self, messages: Messages) -> list[int]:
         if not self._settings:
