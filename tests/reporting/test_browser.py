@@ -145,6 +145,7 @@ def test_copying_gives_one_frameworks_code_with_its_blank_lines(visit):
         lines.first.evaluate("(line) => line.scrollIntoView({ block: 'center' })")
         lines.first.hover(position={"x": 2, "y": 5})
         tab.mouse.down()
+        lines.nth(1).hover()  # Chromium selects nothing if the page scrolls before the first move
         lines.nth(f"{first}\n{second}".count("\n")).hover(position={"x": 200, "y": 5})
         tab.mouse.up()
         tab.keyboard.press("Control+C")
