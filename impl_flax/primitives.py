@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +90,7 @@ def shapes_only(make: Callable[..., M], config: TransformerConfig) -> M:
 
     def build() -> M:
         # No number is drawn, and counting keys under a trace takes time quadratic in the depth.
-        rngs = nnx.Rngs()
+        rngs: Any = nnx.Rngs()
         rngs.default = _OneKey(0, tag="default")
         return make(config, rngs=rngs)
 
