@@ -35,6 +35,9 @@ class FastKernel(Kernel):
         """With `causal`, the future is hidden and there is no mask."""
         if self.readable is None:
             query, key, value = query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2)
+            # Most steps of decoding hide nothing, and PyTorch would convert the mask each time.
+            if mask is not None and query.shape[2] == 1 and mask.is_cpu and not mask.any():
+                mask = None
             visible = None if mask is None else ~mask
             heads = F.scaled_dot_product_attention(
                 query, key, value, visible, is_causal=causal, scale=self.scale, enable_gqa=True

@@ -36,6 +36,7 @@ class FastLinear:
         self.weight: Any
         if self.scale is not None:
             self.route = "fbgemm"
+            self.unscale = weight.new_tensor(1 / self.scale)  # a Python number is slower to use
             self.weight = fbgemm.pack(
                 weight * self.scale, None if bias is None else bias * self.scale
             )
@@ -56,7 +57,7 @@ class FastLinear:
             y = F.linear(x, self.weight, self.bias)
         else:
             y = fbgemm.linear(x, self.weight)
-            y = y.div_(self.scale) if self.scale and self.scale != 1 else y
+            y = y if self.scale == 1 else y.mul_(self.unscale)
         return y if self.activation is None else ACTIVATIONS[self.activation](y)
 
     def __reduce__(self) -> tuple[Any, ...]:

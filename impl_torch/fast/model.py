@@ -34,6 +34,8 @@ class FastTransformer(Transformer):
             for layer in getattr(self, stack).layers:
                 for attention in attentions(layer):
                     attention.kernel = FastKernel(attention.kernel, config)
+                del layer.dropout  # it does nothing here, but takes time to find that out
+                layer.dropout = _unchanged
                 maps += tune_linear_maps(layer, config, dtype)
         if config.has_decoder:
             output: Any = model.output
@@ -105,6 +107,10 @@ class FastTransformer(Transformer):
 
     def train(self, mode: bool = True) -> Self:
         return inputs.refuse_when_tuned("be trained") if mode else super().train(False)
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
 
 
 def optimize(model: Transformer, dtype: str | None = None) -> FastTransformer:
