@@ -16,7 +16,7 @@ from impl_flax import Transformer, training
 from impl_flax.attention import MultiHeadAttention
 from impl_flax.layers import States
 from impl_flax.params import locate
-from impl_flax.primitives import check_x64, named_modules
+from impl_flax.primitives import check_x64, named_modules, shapes_only
 from impl_flax.training import Parameters
 from triptych.training.dropout import dropout_noise, dropout_offsets, mask_size
 from triptych.training.state import TrainingState
@@ -46,7 +46,7 @@ class FlaxTrainer:
 
         self._dtype = next(iter(state.weights.values())).dtype
         check_x64(self._dtype)
-        self._skeleton = nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0)))
+        self._skeleton = shapes_only(Transformer, config)
         self._parameters = self._import(state.weights)
         self._noise = lru_cache(maxsize=8)(self._make_noise)
         self._optimizer = training.make_optimizer(self._parameters, settings)
