@@ -258,6 +258,12 @@ def test_a_tokenizer_may_be_given_in_any_form(checkpoints, tmp_path, write):
             write(random_model(TINY), tmp_path / "refused", tokenizer=given)
 
 
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "source.spm"])
+def test_one_file_of_a_tokenizer_is_not_called_damaged(checkpoints, tmp_path, name):
+    with pytest.raises(InputError, match="only a part of a tokenizer: name its folder"):
+        export("tiny", tmp_path / "out", tokenizer=checkpoints["marian"] / name)
+
+
 def test_only_an_earlier_export_is_overwritten_and_only_when_asked(copy, tmp_path):
     def contents():
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}

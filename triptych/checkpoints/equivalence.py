@@ -72,8 +72,10 @@ def converted(
                 continue
             if use in (SOURCE, TARGET) and scale != 1:
                 yield use, weight * scale
+            elif use == HEAD and name != HEAD:  # a copy of the table that it was tied to
+                yield use, weight.T
             else:
-                yield use, weight.T if use == HEAD != name else weight
+                yield use, weight
     for name, shape in to_come.items():
         added = np.zeros(shape, weight.dtype)
         if name.endswith("positions.weight") and ours.positions != "none":

@@ -16,6 +16,7 @@ from triptych.generation.settings import GenerationSettings
 from triptych.loading.loaded import LoadedModel
 from triptych.loading.sources import Source, resolve
 from triptych.text.tokenization import JsonTokenizer, Tokenizer, reading
+from triptych.text.tokenizer_files import SETTINGS_FILES, VOCABULARY_FILES
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
 from triptych_specs.weights import Weight
@@ -81,6 +82,8 @@ def _tokenizer_and_settings(given: Any) -> tuple[Tokenizer | None, GenerationSet
         )
     path = Path(given).expanduser()
     if path.is_file():
+        if path.name in (*SETTINGS_FILES, *VOCABULARY_FILES):
+            raise InputError(f"{path} is only a part of a tokenizer: name its folder")
         with reading(path):
             return JsonTokenizer(tokenizers.Tokenizer.from_file(str(path))), None
     if path.is_dir() and not (files := Folder(path)).find("config.json"):
