@@ -3,12 +3,16 @@
 import shutil
 
 import pytest
+import tokenizers
 import torch
 import torch.nn.functional as F
+import transformers
+from safetensors.torch import load_file
 
 import triptych
 from tests.support import run_cli
 from tests.tiny_checkpoints import TEXTS, load_reference
+from tests.tiny_families import VOCABULARY, save_case
 from tests.training.support import assert_same_run, latest, losses, metrics
 from triptych.training.trainers.in_torch import TorchTrainer
 
@@ -108,6 +112,57 @@ def test_a_translator_is_fine_tuned_as_transformers_would(checkpoints, pairs, tm
     assert losses(tmp_path / "run") == pytest.approx(expected, abs=1e-4)
 
 
+def save_tokenizer(folder, template):
+    """Whole words, with the special tokens of `template` around each text."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    specials = {"pad_token": "<pad>", "eos_token": "</s>", "bos_token": "<s>", "unk_token": "<unk>"}
+    trainer = tokenizers.trainers.WordLevelTrainer(
+        vocab_size=VOCABULARY, special_tokens=[*specials.values()], show_progress=False
+    )
+    words.train_from_iterator(TEXTS, trainer)
+    words.post_processor = tokenizers.processors.TemplateProcessing(
+        single=template, special_tokens=[("</s>", 1), ("<s>", 2)]
+    )
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **specials).save_pretrained(folder)
+
+
+@pytest.mark.parametrize(("case", "template"), [("gemma2", "<s> $A"), ("t5-v1.1", "$A </s>")])
+def test_an_export_holds_what_was_trained(corpus, pairs, tmp_path, case, template):
+    """Gemma stores each gain less 1, and the first checkpoint's gains are kept beside the run."""
+    start, run, out = (tmp_path / name for name in ("start", "run", "out"))
+    has_encoder = save_case(case, start).config.is_encoder_decoder
+    save_tokenizer(start, template)
+    overrides = {"steps": 2, "learning_rate": 0.1, "batch_tokens": 32}
+    files = pairs if has_encoder else {"corpus": corpus}
+    triptych.train(run, start_from=start, overrides=overrides, **files)
+    triptych.export(run, out)
+
+    before, after = (load_file(folder / "model.safetensors") for folder in (start, out))
+    assert before.keys() == after.keys()
+    assert [name for name in before if torch.equal(before[name], after[name])] == []
+    model, tokenizer = load_reference(out, attn_implementation="eager")
+    ours, ids = triptych.load(run, "numpy"), tokenizer(TEXTS[0], return_tensors="pt").input_ids
+    assert ours.tokenizer.encode(TEXTS[0]).ids == ids[0].tolist()
+    expected = model(ids, **{"decoder_input_ids": ids} if has_encoder else {}).logits.detach()
+    logits = ours.model(ids.numpy() if has_encoder else None, ids.numpy())
+    assert abs(logits - expected.numpy()).max() < 1e-5 * expected.abs().max()
+
+
+def test_a_start_token_opens_every_window_also_after_resuming(corpus, tmp_path, monkeypatch):
+    save_case("llama", tmp_path / "start")
+    save_tokenizer(tmp_path / "start", "<s> $A")
+    batches, step = [], TorchTrainer.step
+    monkeypatch.setattr(
+        TorchTrainer, "step", lambda self, *given: batches.append(given[0]) or step(self, *given)
+    )
+    run = tmp_path / "run"
+    triptych.train(run, corpus=corpus, start_from=tmp_path / "start", overrides={"steps": 1})
+    triptych.train(run, resume=True, overrides={"steps": 2})
+    assert [set(batch.tgt.ids[:, 0]) for batch in batches] == [{2}, {2}]
+    assert not any(2 in batch.labels for batch in batches)
+
+
 def test_a_run_resumes_without_the_model_that_it_started_from(checkpoints, corpus, tmp_path):
     start = shutil.copytree(checkpoints["gpt2"], tmp_path / "start")
     common = ["train", "--from", start, "--corpus", corpus, "--set=schedule=inverse_sqrt"]
@@ -140,6 +195,7 @@ def test_a_run_starts_from_another_run(project, unbroken):
         ("bert", ["--src=a"], ["an encoder alone"]),
         ("gpt2", ["--src=a"], ["a decoder alone", "--corpus"]),
         ("bart", ["--corpus=corpus"], ["has an encoder"]),
+        ("bart", [], ["give --src, --tgt, --val-src, --val-tgt"]),
         ("modern", ["--corpus=corpus"], ["no weights to start from"]),
         ("gpt2", ["--corpus=corpus", "modern"], ["choose one"]),
         ("gpt2", ["--corpus=corpus", "--set=vocab_size=500"], ["vocab_size cannot be set"]),

@@ -2,7 +2,9 @@
 
 import gzip
 import itertools
+import json
 import math
+import os
 import tracemalloc
 import unicodedata
 
@@ -12,7 +14,7 @@ from scipy.special import log_softmax
 
 import triptych
 from tests.support import run_cli
-from tests.training.support import assert_same_run, metrics
+from tests.training.support import assert_same_run, latest, metrics
 from triptych.text.tokenization import JsonTokenizer
 from triptych.training.packing import Position
 from triptych.training.subwords import SMALLEST_VOCABULARY, train_tokenizer
@@ -70,6 +72,40 @@ def test_a_run_goes_to_flax_and_to_other_micro_batches_even_with_dropout(
     assert in_flax.json["compilations"] == 2
     language.train("--resume", "--set=micro_batches=1")
     assert_same_run(language.path / "run", unbroken_language, tolerance=1e-10)
+
+
+def test_the_only_run_resumes_without_being_named(language, monkeypatch):
+    monkeypatch.chdir(language.path)
+    run_cli("train", "--corpus=corpus", "--recipe=recipe.toml", "--steps=1")
+    assert run_cli("train", "--resume", "--steps=2").status == 0
+    assert latest(language.path / "runs/language").name == "step-0000002"
+
+
+def test_an_interrupted_run_says_how_to_resume_it(monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("triptych.training.train", interrupted)
+    assert "--resume --out 'my run'" in run_cli("train", "--out=my run").err
+
+
+def test_a_recipes_clipping_can_be_switched_off(language):
+    language.train("--steps=1", "--set=clip_norm=none")
+    stored = json.loads((latest(language.path / "run") / "training.json").read_text())
+    assert stored["recipe"]["clip_norm"] is None
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_refused_without_waiting_for_it(language):
+    os.mkfifo(language.path / "pipe")
+    refused = run_cli("train", "--corpus", language.path / "pipe", "--out", language.path / "run")
+    refused.assert_refused("a pipe", "save the text in a file")
+
+
+@pytest.mark.parametrize("argument", ["corpus", "start_from"])
+def test_a_list_of_names_is_refused(tmp_path, argument):
+    with pytest.raises(triptych.InputError, match=f"{argument} must be one name or path"):
+        triptych.train(tmp_path / "run", **{argument: ["a", "b"]})
 
 
 def test_a_run_does_not_resume_on_other_text(language):
@@ -150,6 +186,14 @@ def test_a_model_that_expects_a_start_token_gets_it_in_every_window():
         (["--corpus=short"], ["has 4 bytes of text"]),
         (["--corpus=corpus", "--set=micro_batches=999"], ["micro_batches is 999", "rows"]),
         (["--corpus=corpus", "--set=clip_norm=-1"], ["clip_norm"]),
+        (["--corpus=corpus", "--recipe=finetune"], ["num_encoder_layers to 0"]),
+        (["--corpus=corpus", "--set=context_length=999"], ["999, but max_len only"]),
+        (
+            ["--corpus=corpus", "--set=context_length=20", "--set=batch_tokens=19"],
+            ["20, but batch_tokens only 19"],
+        ),
+        (["--corpus=src", "--corpus=corpus"], ["one file, not 2"]),
+        (["--corpus", "src", "corpus"], ["corpus is not TOML", "--corpus, as one file"]),
     ],
     ids=str,
 )

@@ -10,17 +10,14 @@ from typing import Any, get_args
 from triptych.system.textfiles import refuse_other_formats
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
+from triptych_specs.validated import Validated
 
 LARGEST_FILE = 200_000_000  # bytes
 DEEPEST = 100
 
 _NESTS = (dict, list)
+_NONES = ("none", "None", "null")
 _LONG_DOTTED_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*){{{DEEPEST}}}""")
-_OPTIONAL_FIELDS = [
-    name
-    for name, field in TransformerConfig.model_fields.items()
-    if type(None) in get_args(field.annotation)
-]
 
 
 def read_table(path: Path) -> dict[str, Any]:
@@ -44,10 +41,13 @@ def read_table(path: Path) -> dict[str, Any]:
 
 
 def make_config(fields: Mapping[str, Any]) -> TransformerConfig:
-    """A config from written fields, where "none" stands for None, which TOML lacks."""
-    fields = dict(fields)
-    fields |= {key: None for key in _OPTIONAL_FIELDS if fields.get(key) in ("none", "None", "null")}
-    return TransformerConfig(**fields)
+    return TransformerConfig(**with_nones(TransformerConfig, fields))
+
+
+def with_nones(kind: type[Validated], fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Written fields, where "none" stands for the None of an optional one, which TOML lacks."""
+    optional = (key for key, x in kind.model_fields.items() if type(None) in get_args(x.annotation))
+    return {**fields, **{key: None for key in optional if fields.get(key) in _NONES}}
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from triptych.loading.sources import ModelName, resolve
+from triptych.loading.sources import ModelName, load_config, resolve
 from triptych.output.terminal import Progress
 from triptych.sizing.needs import bytes_to_train
 from triptych.system.memory import require_memory
@@ -40,6 +40,9 @@ class Request:
     overrides: Mapping[str, Any]
 
     def __post_init__(self) -> None:
+        for name, given in {"corpus": self.corpus, "start_from": self.start_from}.items():
+            if not isinstance(given, str | os.PathLike | None):
+                raise InputError(f"{name} must be one name or path, not a {type(given).__name__}")
         if self.corpus is not None and self.has_pairs:
             raise InputError("--corpus trains a language model and --src a translator: choose one")
         if self.model is not None and self.start_from is not None:
@@ -63,9 +66,10 @@ class Request:
                 "and a language model a decoder"
             )
         if self.corpus is not None and config.has_encoder:
+            advice = "choose another" if self.start_from else "set num_encoder_layers to 0"
             raise InputError(
                 "this model has an encoder, and --corpus trains a decoder alone: "
-                "choose one such as modern, or train it on pairs with --src and --tgt"
+                f"{advice}, or train it on pairs with --src and --tgt"
             )
         if self.corpus is None and not config.has_encoder and (self.has_pairs or not before):
             raise InputError(
@@ -74,17 +78,18 @@ class Request:
             )
         if self.corpus is not None:
             return [_absolute(self.corpus)]
-        if not self.has_pairs:
-            return before
+        if not self.has_pairs and (before or self.start_from is None):
+            return before  # None is the toy task, which nobody means to fine-tune on
         if missing := ", ".join(flag for flag, file in self.pairs.items() if file is None):
-            raise InputError(f"training on files needs all four of them: give {missing} too")
+            too = " too" if self.has_pairs else ""
+            raise InputError(f"training on files needs all four of them: give {missing}{too}")
         return [_absolute(file) for file in self.pairs.values() if file is not None]
 
 
 def started(request: Request, progress: Progress) -> tuple[Snapshot, Text]:
     """Step 0 of a new run. The model is judged first, by its config alone."""
     name, base = request.start_from, request.recipe or request.default_recipe
-    model = request.model if name is None else _config_of_checkpoint(name)
+    model = _architecture(request.model) if name is None else _config_of_checkpoint(name)
     recipe = make_recipe(base, model, request.overrides, pretrained=name is not None)
     config = recipe.config(SMALLEST_VOCABULARY)
     files = request.files(config)
@@ -145,6 +150,17 @@ def require_room(
 
 def _read(files: list[str] | None, recipe: Recipe) -> Text:
     return RunningText(files[0], recipe) if files and len(files) == 1 else Pairs(files)
+
+
+def _architecture(model: ModelName | None) -> TransformerConfig | None:
+    try:
+        return None if model is None else load_config(model)
+    except InputError as error:
+        # A text lands here from `train notes.txt`, and from `--corpus *.txt`.
+        is_file = isinstance(model, str) and os.path.isfile(model)  # noqa: PTH113 (a long name)
+        if is_file and not str(model).endswith((".toml", ".json", ".safetensors", ".bin")):
+            raise InputError(f"{error}. A text goes after --corpus, as one file") from None
+        raise
 
 
 def _config_of_checkpoint(name: File) -> TransformerConfig:

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from triptych.generation.settings import GenerationSettings
 from triptych.loading.sources import ModelName, load_config
-from triptych.system.config_files import make_config, read_table
+from triptych.system.config_files import make_config, read_table, with_nones
 from triptych.training.subwords import PAD_ID, SMALLEST_VOCABULARY
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
@@ -104,7 +104,7 @@ def make_recipe(
         hint = did_you_mean(key, [*Recipe.model_fields, *TransformerConfig.model_fields])
         raise InputError(f"unknown key {key!r}{hint}")
     fields |= {key: overrides[key] for key in overrides if key not in of_model}
-    recipe = Recipe(**fields | {"model": fields["model"] | of_model})
+    recipe = Recipe(**with_nones(Recipe, fields) | {"model": fields["model"] | of_model})
 
     if pretrained:
         for key in overrides.keys() & {*_FROM_THE_TOKENIZER, "vocab_size", "init_scale"}:
@@ -112,7 +112,10 @@ def make_recipe(
     else:
         for key in recipe.model.keys() & _FROM_THE_TOKENIZER:
             raise InputError(f"{key} comes from the tokenizer that the run learns: set vocab_size")
-    recipe.config()
+    limits = {"max_len": recipe.config().max_len, "batch_tokens": recipe.batch_tokens}
+    for key, limit in limits.items():  # a recipe's length gives way to these, but not a chosen one
+        if "context_length" in overrides and recipe.context_length > limit:
+            raise InputError(f"context_length is {recipe.context_length}, but {key} only {limit}")
     GenerationSettings(num_beams=recipe.num_beams, length_penalty=recipe.length_penalty)
     return recipe
 
@@ -131,4 +134,4 @@ def _read(name: str | os.PathLike[str]) -> Recipe:
     path = RECIPES[name] if isinstance(name, str) and name in RECIPES else Path(name).expanduser()
     if not path.suffix and not path.exists():
         raise InputError(f"recipe must be {', '.join(RECIPES)} or a TOML file, not {str(name)!r}")
-    return Recipe(**read_table(path))
+    return Recipe(**with_nones(Recipe, read_table(path)))

@@ -44,6 +44,11 @@ class TextCorpus:
     """
 
     def __init__(self, path: Path, validation_bytes: int) -> None:
+        if path.is_fifo() or path.is_char_device():
+            raise InputError(
+                f"{path} is a pipe or a device, and a corpus is read several times: "
+                "save the text in a file"
+            )
         self._passages = partial(_passages, path, _LONGEST_PASSAGE)
         digest, sizes = hashlib.sha256(), []
         for passage in map(str.encode, self._passages()):

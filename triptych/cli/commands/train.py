@@ -1,9 +1,12 @@
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from triptych.cli.options import MODEL_HELP, Json, emit
+from triptych.output.terminal import printable, progress
+from triptych_specs.errors import InputError
 
 
 def train(
@@ -17,7 +20,8 @@ def train(
     ] = None,
     impl: Annotated[str, typer.Option(help="torch or flax.")] = "torch",
     corpus: Annotated[
-        Path | None, typer.Option(help="A text to train a language model on: UTF-8, .gz, .bz2.")
+        list[Path] | None,  # so that a second one does not silently replace the first
+        typer.Option(help="One text to train a language model on: UTF-8, .gz, .bz2."),
     ] = None,
     start_from: Annotated[
         str | None,
@@ -29,7 +33,7 @@ def train(
     val_tgt: Annotated[Path | None, typer.Option(help="Their translations.")] = None,
     recipe: Annotated[
         str | None,
-        typer.Option(help="A TOML file, or a shipped one: toy, language, multi30k, finetune."),
+        typer.Option(help="A TOML file, or toy, language, multi30k, multi30k-2017 or finetune."),
     ] = None,
     overrides: Annotated[
         list[str] | None,
@@ -57,11 +61,13 @@ def train(
 ) -> None:
     """Train or fine-tune a translator or a language model. With no files, learn a toy task."""
     from triptych import training
-    from triptych.output.terminal import progress
     from triptych.system.config_files import parse_overrides
     from triptych.training.dedicated import halve_the_cpu, reusing_memory
     from triptych.training.stopping import Terminated
 
+    if corpus and len(corpus) > 1:
+        raise InputError(f"--corpus takes one file, not {len(corpus)}: join them first")
+    out = out or _usual_folder(has_corpus=bool(corpus), resume=resume and src is None)
     given = {
         key: value for key, value in {"steps": steps, "seed": seed}.items() if value is not None
     }
@@ -70,8 +76,8 @@ def train(
             if processes == 1:
                 halve_the_cpu(impl, device)
             result = training.train(
-                out or Path("runs", "language" if corpus else "translator"),
-                corpus=corpus,
+                out,
+                corpus=corpus[0] if corpus else None,
                 start_from=start_from,
                 src=src,
                 tgt=tgt,
@@ -90,7 +96,14 @@ def train(
                 progress=report,
             )
     except (KeyboardInterrupt, Terminated) as stop:
-        typer.echo("interrupted: --resume goes on from the last checkpoint", err=True)
+        again = printable(shlex.join(["--resume", "--out", str(out)]))
+        typer.echo(f"interrupted: {again} goes on from the last checkpoint", err=True)
         raise typer.Exit(143 if isinstance(stop, Terminated) else 130) from None
     if result is not None:
         emit(result, as_json)
+
+
+def _usual_folder(has_corpus: bool, resume: bool) -> Path:
+    language, translator = Path("runs/language"), Path("runs/translator")
+    is_the_only_run = language.exists() and not translator.exists()
+    return language if has_corpus or (resume and is_the_only_run) else translator
