@@ -3,14 +3,15 @@
 import re
 import runpy
 import sys
+import textwrap
 
 import pytest
 
 import triptych
-from tests.support import ROOT
+from tests.support import ROOT, run_cli
 
 PAGES = ["README.md", *(f"docs/{page}.md" for page in ("architecture", "config", "checkpoints"))]
-PAGES += ["docs/generation.md", "docs/porting.md"]
+PAGES += ["docs/generation.md", "docs/porting.md", "docs/learn.md"]
 _HUB_ID = re.compile(r'"(facebook|distilbert|google-bert|HuggingFaceTB|sentence-transformers)/')
 
 
@@ -46,6 +47,31 @@ def test_a_snippet_prints_what_its_comments_say(name, code, tmp_path, monkeypatc
     assert capsys.readouterr().out.splitlines() == promised != []
 
 
+@pytest.mark.parametrize(
+    ("number", "cause"),
+    list(enumerate(["future-mask", "attention-scale", "layer-norm-variance", "rotary"], start=1)),
+)
+def test_an_exercise_is_marked_wrong_until_its_answer_is_put_in(number, cause, tmp_path):
+    page, code = ((ROOT / name).read_text() for name in ("docs/learn.md", "examples/exercises.py"))
+    command = re.findall(r"triptych check examples/exercises.py:(.*)", page)[number - 1].split()
+    wrong, right = re.search(rf"^\| {number} \| `(.*?)` \| `(.*?)`", page, re.M).groups()
+
+    def mark(name, text):
+        (tmp_path / name).write_text(text)
+        return run_cli("check", f"{tmp_path / name}:{command[0]}", *command[1:], "--json")
+
+    assert [found["id"] for found in mark("attempt.py", code).json["causes"]] == [cause]
+    assert mark("answer.py", code.replace(wrong, right)).status == 0
+
+
+def test_the_readme_quotes_the_three_implementations_as_they_are():
+    readme = (ROOT / "README.md").read_text()
+    quotes = re.findall(r"^# (impl_\w+/\w+\.py)\n((?:\w.*\n)+)", readme, re.M)
+    assert len(quotes) == 3
+    for file, lines in quotes:
+        assert textwrap.indent(lines, "    ") in (ROOT / file).read_text()
+
+
 def test_every_exported_name_is_there_and_documented():
     for name in triptych.__all__:
         assert getattr(triptych, name).__doc__
@@ -53,5 +79,10 @@ def test_every_exported_name_is_there_and_documented():
 
 def test_every_link_in_the_docs_leads_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+        for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / link if link else page
+            assert target.exists(), f"{page.name}: {link}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+                assert anchor in anchors, f"{page.name}: {link}#{anchor}"
