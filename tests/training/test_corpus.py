@@ -86,3 +86,7 @@ def test_the_toy_task_validates_on_pairs_that_it_does_not_train_on():
     training, validation = toy_corpora()
     assert len(validation.sources) == 200
     assert not set(training.sources) & set(validation.sources)
+
+
+def test_a_token_that_is_one_space_is_shown_as_a_space():
+    assert [BYTES_ONLY.piece(token) for token in BYTES_ONLY.encode("a b").ids] == [*" a b", "</s>"]

@@ -133,7 +133,9 @@ class JsonTokenizer(Tokenizer):
         name = self._tokenizer.id_to_token(token_id) or f"<{token_id}>"
         if name.startswith("▁"):  # sentencepiece's space, which a decoder drops from a first token
             return name.replace("▁", " ")
-        return self._tokenizer.decode([token_id], skip_special_tokens=False) or name
+        # A run's decoder drops a leading space too, and byte-level vocabularies spell that as "Ġ".
+        text = self._tokenizer.decode([token_id], skip_special_tokens=False)
+        return text or name.replace("Ġ", " ")
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self._tokenizer.to_str(), encoding="utf-8")
