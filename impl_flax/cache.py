@@ -4,7 +4,7 @@ A token's keys and values never change once it has been read, and attention is t
 tokens meet. So the real decoder runs on the new tokens alone, with kernels that remember.
 
 JAX compiles a function anew for each shape. So every size here is rounded up to one of a few, the
-mask hides what is spare, and the slot to write is a value and not a shape.
+mask hides the spare slots, and the place to write is passed as a number, which changes no shape.
 """
 
 from functools import partial
@@ -33,7 +33,7 @@ class _Slots(NamedTuple):
 
 
 class CachedKernel:
-    """Keeps the keys and values that it is given, and attends to all of them so far."""
+    """Stores each call's keys and values, and attends to all that it has stored so far."""
 
     def __init__(self, slots: _Slots | None, start: int, kernel: Kernel) -> None:
         self.slots, self.start, self.kernel = slots, start, kernel
@@ -62,7 +62,8 @@ class CachedKernel:
 class Cache:
     """A decoder that remembers. It takes and returns NumPy arrays, so one search serves all three.
 
-    It starts with `room` slots for each row. `source` holds the arguments of `model.encode`.
+    A slot holds one token's key and value, and each row starts with `room` slots. `source` holds
+    the arguments of `model.encode`.
     """
 
     def __init__(self, model: Transformer, room: int, **source: np.ndarray) -> None:
@@ -89,7 +90,10 @@ class Cache:
         mask: Bool[np.ndarray, "batch 1 new all"],
         last: int,
     ) -> Float[np.ndarray, "batch last vocab"]:
-        """Read new tokens, which `mask` lets see some of all so far. Predict after the `last`."""
+        """Read new tokens, and return the logits of the `last` few of them.
+
+        `mask` has a column for every token so far: those in the cache, and then the new ones.
+        """
         (batch, new), start = tokens.shape, mask.shape[-1] - tokens.shape[1]
         self.rows = self.rows or round_up(batch, bits=2)
         # A prompt gets spare tokens. They are hidden, and later steps overwrite them.
@@ -105,12 +109,12 @@ class Cache:
         )
         states = self.decoder(*arrays, self.memory, self.src_mask)
         if self.memory is not None and self.memory.size:
-            self.memory = self.memory[:, :0]  # it has been read: later steps bring no new keys
+            self.memory = self.memory[:, :0]  # its keys are stored now, so later steps pass none
         states = _take(states, np.arange(new - last, new), axis=1) if new > last else states
         return np.asarray(self.model.predict(states))[:batch]
 
     def keep(self, rows: Integer[np.ndarray, " kept"]) -> None:
-        """Go on with these rows alone."""
+        """Keep these rows of the batch and drop the others, which have ended."""
         if len(rows) <= self.rows // 2:  # a smaller gain is not worth a compilation
             self.rows = round_up(len(rows), bits=2)
         kept = grow(rows, (self.rows,))

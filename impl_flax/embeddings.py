@@ -36,7 +36,7 @@ def sinusoids(positions: Ids, config: TransformerConfig) -> Vectors:
 
 
 def look_up(table: Float[Array, "rows d_model"], ids: Ids) -> Vectors:
-    """The table's rows. Compiled code cannot refuse a bad id, so that gives NaN."""
+    """The table's rows. Compiled code cannot refuse a bad id, so such an id gives NaN."""
     # Calling nnx.Embed would read -1 as the last row, and round float64 weights to float32.
     ids = jnp.asarray(ids).astype(int)
     return table.at[ids].get(mode="fill", fill_value=math.nan, wrap_negative_indices=False)

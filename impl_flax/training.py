@@ -67,7 +67,7 @@ def train_step(
 ) -> tuple[Float[Array, ""], Parameters, optax.OptState]:
     """Return the loss from before the update, and the new parameters and moments.
 
-    `loss(parameters, n)` is the share of micro-batch n. Their gradients add up to the batch's.
+    `loss(parameters, n)` is micro-batch n's share of the loss. The shares' gradients are added up.
     """
 
     def add(total: Parameters, part: Array) -> tuple[Parameters, Array]:

@@ -17,7 +17,7 @@ from triptych_specs.parts import attentions, replaced, with_kernels
 
 
 class CachedKernel:
-    """Keeps the keys and values that it is given, and attends to all of them so far."""
+    """Stores each call's keys and values, and attends to all that it has stored so far."""
 
     def __init__(self, room: int, kernel: Kernel) -> None:
         self.room, self.kernel, self.filled = room, kernel, 0
@@ -37,7 +37,7 @@ class CachedKernel:
         if not self.slots or end > self.room:
             self.make_room(end, key)
         for slots, new in zip(self.slots, (key, value), strict=True):
-            slots[:, :, start:end] = new.swapaxes(1, 2)  # a head's keys lie together
+            slots[:, :, start:end] = new.swapaxes(1, 2)  # by head, which is quicker to read
         if self.positions is not None and key_positions is not None:
             key_positions = np.concatenate([self.positions, key_positions], axis=1)
         self.filled, self.positions = end, key_positions
@@ -62,7 +62,8 @@ class CachedKernel:
 class Cache:
     """A decoder that remembers. It takes and returns NumPy arrays, so one search serves all three.
 
-    It starts with `room` slots for each row. `source` holds the arguments of `model.encode`.
+    A slot holds one token's key and value, and each row starts with `room` slots. `source` holds
+    the arguments of `model.encode`.
     """
 
     def __init__(self, model: Transformer, room: int, **source: ndarray) -> None:
@@ -85,14 +86,17 @@ class Cache:
         mask: Bool[ndarray, "batch 1 new all"],
         last: int,
     ) -> Float[ndarray, "batch last vocab"]:
-        """Read new tokens, which `mask` lets see some of all so far. Predict after the `last`."""
+        """Read new tokens, and return the logits of the `last` few of them.
+
+        `mask` has a column for every token so far: those in the cache, and then the new ones.
+        """
         states = self.decoder(tokens, mask, positions, self.memory, self.src_mask)
-        if self.memory is not None:  # it has been read: later steps bring no new keys from it
+        if self.memory is not None:  # its keys are stored now, so later steps pass none of it
             self.memory = self.memory[:, :0]
         return self.model.predict(states[:, -last:])
 
     def keep(self, rows: Integer[ndarray, " kept"]) -> None:
-        """Go on with these rows alone."""
+        """Keep these rows of the batch and drop the others, which have ended."""
         for layer in self.layers:
             for attention in attentions(layer):
                 attention.kernel.keep(rows)

@@ -35,7 +35,7 @@ def sinusoids(positions: Ids, config: TransformerConfig) -> Vectors:
 
 
 def look_up(table: Float[Tensor, "rows d_model"], ids: Ids) -> Vectors:
-    """The table's rows. Compiled code cannot refuse a bad id, so that gives NaN."""
+    """The table's rows. Compiled code cannot refuse a bad id, so such an id gives NaN."""
     ids = torch.as_tensor(ids).long()
     outside = (ids < 0) | (ids >= len(table))
     return F.embedding(ids.masked_fill(outside, 0), table).masked_fill(outside[..., None], math.nan)

@@ -66,7 +66,7 @@ def train_step(
 ) -> Float[Tensor, ""]:
     """Update the parameters in place, and return the loss from before that.
 
-    `loss(n)` is the share of micro-batch n. Their gradients add up to the batch's.
+    `loss(n)` is micro-batch n's share of the loss. The shares' gradients are added up.
     """
     shares = []
     for part in range(settings.micro_batches):
