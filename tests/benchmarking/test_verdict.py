@@ -52,7 +52,8 @@ def test_it_says_when_compiling_pays(seconds, outcome):
 
 def test_a_winner_that_starts_slowly_must_catch_up_with_all_the_others():
     run = race(steady("flax", 1, first=8), steady("near", 1.5, first=7), steady("far", 2))
-    assert verdict(run).endswith("With its first call of 8.00 s, it leads after about 7 calls.")
+    ending = "Its first call takes 8.00 s, so in total time it leads only after about 7 calls."
+    assert verdict(run).endswith(ending)
 
 
 def test_the_same_number_of_calls_is_not_given_twice():

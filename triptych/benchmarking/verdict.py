@@ -53,7 +53,8 @@ def _slow_start(fastest: Entry, others: list[Entry]) -> Iterator[str]:
     if last_caught == _WITHOUT_COMPILER.get(fastest.name):
         return  # the sentence on torch.compile says the same
     if calls > 1 and first > _SLOW_START * median(fastest):
-        yield f"With its first call of {format_seconds(first)}, it leads after {_about(calls)}."
+        start = f"Its first call takes {format_seconds(first)}"
+        yield f"{start}, so in total time it leads only after {_about(calls)}."
 
 
 def _compiling(timed: list[Entry]) -> Iterator[str]:

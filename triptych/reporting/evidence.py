@@ -65,7 +65,7 @@ def _masks(comparison: Comparison, batch: Batch) -> Evidence:
     }
     method = "The masks of this run's input, cell by cell against the definition."
     if not any(x is not None and x.any() for x in (batch.src_padding, batch.tgt_padding)):
-        method += " This input has no padding: that takes two texts of unequal length."
+        method += " This input has no padding. To test that too, give texts of unequal length."
     return Evidence(method, findings)
 
 

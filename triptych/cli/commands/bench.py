@@ -20,13 +20,17 @@ def bench(
     new_tokens: Annotated[
         int | None, typer.Option(help="Time generating this many tokens, not a forward pass.")
     ] = None,
-    num_beams: Annotated[int, typer.Option(help="With --new-tokens.")] = 1,
+    num_beams: Annotated[int, typer.Option(help="Beams to search with, for --new-tokens.")] = 1,
     train: Annotated[
         bool, typer.Option("--train", help="Time a training step, beside nn.Transformer.")
     ] = False,
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAMES", help="Some contestants: tuned, or torch,flax-written."),
+        typer.Option(
+            metavar="NAMES",
+            help="Time only these, joined by commas: a library (torch, flax, numpy), "
+            "a kind (written, compiled, tuned) or both (flax-tuned).",
+        ),
     ] = None,
     bfloat16: Annotated[
         bool, typer.Option("--bfloat16", help="Add PyTorch and Flax in bfloat16.")
@@ -37,7 +41,7 @@ def bench(
     threads: Annotated[int | None, typer.Option(help="Cores to use. [default: all]")] = None,
     device: Device = "cpu",
     rounds: Annotated[int, typer.Option(help="Turns that each contestant takes.")] = 5,
-    time_limit: Annotated[float, typer.Option(help="Seconds for each one's calls.")] = 600,
+    time_limit: Annotated[float, typer.Option(help="Seconds allowed to each contestant.")] = 600,
     out: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Write bench.json, .md and .svg here.")
     ] = None,
@@ -45,7 +49,10 @@ def bench(
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Time one model in PyTorch, Flax and NumPy, as written and as tuned."""
+    """Time one model in PyTorch, Flax and NumPy, and say which is fastest.
+
+    Each runs as written and as tuned, and PyTorch's forward pass also under torch.compile.
+    """
     from triptych import benchmarking
     from triptych.benchmarking.results import make_folder
     from triptych.output import terminal

@@ -33,7 +33,10 @@ def train(
     val_tgt: Annotated[Path | None, typer.Option(help="Their translations.")] = None,
     recipe: Annotated[
         str | None,
-        typer.Option(help="A TOML file, or toy, language, multi30k, multi30k-2017 or finetune."),
+        typer.Option(
+            help="A TOML file, or toy, language, language-2017, multi30k, multi30k-2017 "
+            "or finetune."
+        ),
     ] = None,
     overrides: Annotated[
         list[str] | None,
