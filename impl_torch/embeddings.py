@@ -19,7 +19,7 @@ def count_positions(
 ) -> Ids:
     """Each token's position: 0, 1, 2 and so on, unless others were given."""
     if given is not None:
-        return torch.as_tensor(given).to(torch.long, copy=True)
+        return torch.as_tensor(given).to(torch.long, copy=True)  # the cache keeps them
     if config.positions_skip_padding:
         return ((~padding[:, 0, 0]).cumsum(dim=1) - 1).clamp(min=0)
     return torch.arange(padding.shape[-1], device=padding.device)[None]

@@ -40,7 +40,9 @@ class Packing:
         # For attention, each row's tokens move to its start: then padding is always in the future.
         lengths = real.sum(axis=1, keepdims=True)
         columns = np.arange(round_up(int(lengths.max()), bits=3, step=4))
+        # Where the real tokens lie among the given rows, and among the aligned ones.
         self.real, aligned = _indices(real), _indices(columns < lengths)
+        # Which packed token fills each place of an aligned row. The mask hides the spare ones.
         spread = (lengths.cumsum(axis=0) - lengths + columns).clip(max=len(self.real) - 1)
         self.mask = (np.arange(len(self.real)) >= lengths.sum())[None, None, None]
         self.alignment = _Alignment(spread, aligned, (columns >= lengths)[:, None, None])

@@ -26,7 +26,9 @@ class Packing:
         # For attention, each row's tokens move to its start: then padding is always in the future.
         lengths = real.sum(axis=1, keepdims=True)
         columns = np.arange(max(lengths.max(), 1))
+        # Where the real tokens lie among the given rows, and among the aligned ones.
         self.real, self.aligned = _indices(real), _indices(columns < lengths)
+        # Which packed token fills each place of an aligned row. The mask hides the spare ones.
         self.spread = (lengths.cumsum(axis=0) - lengths + columns).clip(max=len(self.real) - 1)
         self.mask = padding.ravel()[self.real][None, None, None]
         self.aligned_mask = (columns >= lengths)[:, None, None]

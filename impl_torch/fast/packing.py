@@ -29,7 +29,9 @@ class Packing:
         # For attention, each row's tokens move to its start: then padding is always in the future.
         lengths = real.sum(dim=1, keepdim=True)
         columns = torch.arange(max(int(lengths.max()), 1), device=real.device)
+        # Where the real tokens lie among the given rows, and among the aligned ones.
         self.real, self.aligned = _indices(real), _indices(columns < lengths)
+        # Which packed token fills each place of an aligned row. The mask hides the spare ones.
         self.spread = (lengths.cumsum(dim=0) - lengths + columns).clamp(max=len(self.real) - 1)
         self.mask = padding.flatten()[self.real][None, None, None]
         self.aligned_mask = (columns >= lengths)[:, None, None]

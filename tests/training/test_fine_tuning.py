@@ -86,7 +86,6 @@ def test_smollm2_is_fine_tuned_as_transformers_would(corpus, tmp_path, monkeypat
     in_torch, in_flax, expected = fine_tune_three_ways(
         "HuggingFaceTB/SmolLM2-135M-Instruct", corpus, tmp_path / "run", monkeypatch, overrides
     )
-    print(in_torch, in_flax, expected, sep="\n")
     assert expected[-1] < expected[0] - 0.5
     assert in_torch == pytest.approx(expected, abs=1e-4)
     assert in_flax == pytest.approx(expected, abs=1e-4)
@@ -184,9 +183,10 @@ def test_a_run_resumes_without_the_model_that_it_started_from(checkpoints, corpu
 
 
 def test_a_run_starts_from_another_run(project, unbroken):
-    first = project.train("--from", unbroken, "--steps=1", "--set=learning_rate=1e-30").json
+    first = project.train("--from", unbroken, "--steps=1", "--set=learning_rate=1e-30")
     loss = metrics(unbroken)[-1]["validation_loss"]
-    assert first["validation"]["loss"] == pytest.approx(loss, abs=1e-12)
+    assert first.json["validation"]["loss"] == pytest.approx(loss, abs=1e-12)
+    assert f"step 0: validation loss {loss:.3f}" in first.err
 
 
 @pytest.mark.parametrize(

@@ -27,10 +27,16 @@ def verdict(race: Race) -> str:
     sentences = []
     if alike or not coarser:
         second = (alike or timed[1:])[0]
-        sentences.append(f"{fastest.label} is the fastest{scope}: {_lead(fastest, second)}.")
+        sentences.append(f"{_name(fastest)} is the fastest{scope}: {_lead(fastest, second)}.")
     if coarser:
-        sentences.append(f"In less precision, {coarser[0].label} is {_lead(coarser[0], fastest)}.")
+        sentences.append(f"In less precision, {_name(coarser[0])} is {_lead(coarser[0], fastest)}.")
     return " ".join([*sentences, *_slow_start(fastest, alike), *_compiling(timed)])
+
+
+def _name(entry: Entry) -> str:
+    """A label's comma would end the clause that it stands in."""
+    library, _, variant = entry.label.partition(", ")
+    return f"{library} ({variant})" if variant else library
 
 
 def _lead(faster: Entry, slower: Entry) -> str:
@@ -43,7 +49,7 @@ def _lead(faster: Entry, slower: Entry) -> str:
             False: "which is within the noise",
             None: f"but it takes {FEWEST_ROUNDS} rounds to tell that from noise",
         }[exceeds_noise(faster, slower)]
-    return f"{lead.value:.2f}× as fast as {slower.label}, {noise}"
+    return f"{lead.value:.2f}× as fast as {_name(slower)}, {noise}"
 
 
 def _slow_start(fastest: Entry, others: list[Entry]) -> Iterator[str]:
@@ -70,7 +76,7 @@ def _compiling(timed: list[Entry]) -> Iterator[str]:
                 outcome = f"pays after {_about(calls)}"
             else:
                 outcome = f"would pay after {_about(calls)}, but its gain may be noise"
-            yield f"Against {pair[1].label}, torch.compile {outcome}."
+            yield f"Against {_name(pair[1])}, torch.compile {outcome}."
 
 
 def _about(calls: int) -> str:

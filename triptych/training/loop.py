@@ -51,6 +51,8 @@ class Loop:
 
     def _train(self) -> Scores | None:
         start, recipe, validation = self.snapshot, self.snapshot.recipe, None
+        if start.pretrained and start.state.step == 0:
+            self._validate(log=False)  # so that one sees what the training has changed
         for step, standing in self._steps():
             validating = step % recipe.validate_every == 0 or step == recipe.steps
             saving = step % recipe.checkpoint_every == 0 or step == recipe.steps
