@@ -13,21 +13,19 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float, Integer
 
 from impl_flax import Transformer, training
-from impl_flax.attention import MultiHeadAttention
 from impl_flax.layers import States
 from impl_flax.params import locate
 from impl_flax.primitives import check_x64, named_modules, shapes_only
 from impl_flax.training import Parameters
 from triptych.training.dropout import dropout_noise, dropout_offsets, mask_size
 from triptych.training.state import TrainingState
-from triptych.training.trainers.flax_kernel import FusedKernel
 from triptych_specs.config import TransformerConfig
 from triptych_specs.training import PackedBatch, StepSettings, has_no_gradient
 from triptych_specs.weights import Weights
 
 
 class FlaxTrainer:
-    """With `tuned`, attention's kernel is fused. Without it, XLA compiles quickly."""
+    """Without `tuned`, XLA compiles quickly and optimises little."""
 
     def __init__(
         self,
@@ -100,12 +98,9 @@ class FlaxTrainer:
         model = nnx.clone(self._skeleton)
         for name, parameter in parameters.items():
             setattr(*locate(model, name), nnx.Param(parameter))
-        is_fused = self._tuned and not self._config.adjusts_scores
         for _, module in list(named_modules(model)):
             if hasattr(module, "dropout"):
                 module.dropout = dropout
-            if isinstance(module, MultiHeadAttention) and is_fused:
-                module.kernel = FusedKernel(self._config)
         loss = training.summed_loss(model, parts.map(lambda array: array[part]), smoothing)
         return loss / jnp.count_nonzero(parts.last.sentences)
 
