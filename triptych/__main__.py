@@ -1,3 +1,3 @@
-from triptych.cli import main
+from triptych.cli import run
 
-main()
+run()

@@ -1,6 +1,8 @@
 """The command line. Each module in `commands` is one command: the function of the same name."""
 
+import atexit
 import functools
+import gc
 import importlib
 import io
 import os
@@ -21,6 +23,15 @@ BAD_INPUT = 2
 BROKEN_PIPE = 141  # as a shell reports it
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory", re.IGNORECASE)  # PyTorch, XLA
+
+
+def run() -> NoReturn:
+    """The program, which has its process to itself."""
+    # The frameworks make many objects that live to the end. Searching them for garbage, as
+    # they are imported and again at exit, would slow down a short command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    main()
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
