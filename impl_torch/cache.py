@@ -22,7 +22,7 @@ class CachedKernel:
 
     def __init__(self, room: int, kernel: Kernel) -> None:
         self.room, self.kernel, self.filled = room, kernel, 0
-        self.slots: list[Float[Tensor, "batch kv_heads room d_head"]] = []  # of keys and values
+        self.slots: list[Float[Tensor, "batch room kv_heads d_head"]] = []  # of keys and values
         self.positions: Integer[Tensor, "batch filled"] | None = None
 
     def __call__(
@@ -38,24 +38,25 @@ class CachedKernel:
         if not self.slots or end > self.room:
             self.make_room(end, key)
         for slots, new in zip(self.slots, (key, value), strict=True):
-            slots[:, :, start:end] = new.swapaxes(1, 2)  # by head, which is quicker to read
+            slots[:, start:end] = new
         if self.positions is not None and key_positions is not None:
             key_positions = torch.cat([self.positions, key_positions], dim=1)
         self.filled, self.positions = end, key_positions
-        key, value = (slots[:, :, :end].swapaxes(1, 2) for slots in self.slots)
+        key, value = (slots[:, :end] for slots in self.slots)
         return self.kernel(query, key, value, mask, query_positions, key_positions)
 
     def make_room(self, needed: int, like: PerKey) -> None:
         """The room doubles when it runs out, so that keys are seldom copied."""
         self.room = self.room if needed <= self.room else max(needed, 2 * self.room)
         (batch, _, heads, d_head), before = like.shape, self.slots
-        self.slots = [like.new_empty(batch, heads, self.room, d_head) for _ in range(2)]
+        by_head = batch, heads, self.room, d_head  # in memory, because that is quicker to read
+        self.slots = [like.new_empty(by_head).swapaxes(1, 2) for _ in range(2)]
         for slots, old in zip(self.slots, before, strict=False):
-            slots[:, :, : self.filled] = old[:, :, : self.filled]
+            slots[:, : self.filled] = old[:, : self.filled]
 
     def keep(self, rows: Integer[Tensor, " kept"]) -> None:
         for slots in self.slots:
-            slots[: len(rows), :, : self.filled] = slots[rows, :, : self.filled]
+            slots[: len(rows), : self.filled] = slots[rows, : self.filled]
         self.slots = [slots[: len(rows)] for slots in self.slots]
         self.positions = None if self.positions is None else self.positions[rows]
 

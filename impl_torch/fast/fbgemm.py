@@ -45,9 +45,9 @@ def unpack(packed: Any) -> tuple[Float[Tensor, "d_out d_in"], Float[Tensor, " d_
 
 
 def linear(x: Float[Tensor, "*rows d_in"], packed: Any) -> Float[Tensor, "*rows d_out"]:
-    # Asking the packed matrix whether it overrides the operator takes longer than a small product.
+    # Both `_op` and this context skip questions to the packed matrix that outlast a small product.
     with torch._C.DisableTorchFunction():
-        return torch.ops.quantized.linear_dynamic_fp16.default(x, packed)
+        return torch.ops.quantized.linear_dynamic_fp16.default._op(x, packed)
 
 
 @cache

@@ -51,13 +51,13 @@ class FastLinear:
         return self._multiply(x.to(self.dtype)).to(x.dtype) if self.products else self._multiply(x)
 
     def _multiply(self, x: Float[Tensor, "*rows d_in"]) -> Float[Tensor, "*rows d_out"]:
-        if self.route == "onednn":
-            return onednn.linear(x, self.weight, self.bias, self.activation)
-        if self.route == "plain":
-            y = F.linear(x, self.weight, self.bias)
-        else:
+        if self.route == "fbgemm":
             y = fbgemm.linear(x, self.weight)
             y = y if self.scale == 1 else y.mul_(self.unscale)
+        elif self.route == "onednn" and onednn.is_quicker(x):
+            return onednn.linear(x, self.weight, self.bias, self.activation)
+        else:
+            y = F.linear(x, self.weight.to_dense(), self.bias)
         return y if self.activation is None else ACTIVATIONS[self.activation](y)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ _ACTIVATIONS = {
     "gelu_tanh": ("gelu", "tanh"),
     "silu": ("swish", ""),
 }
-_TYPICAL_ROWS = 32
+_TYPICAL_ROWS, _MANY_ROWS = 32, 1024
 
 
 def pack(weight: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "d_out d_in"]:
@@ -34,6 +34,13 @@ def linear(
     """activation(x W^T + b), without gradients. The matrix may be packed or not."""
     name, variant = _ACTIVATIONS[activation]
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, name, [], variant)
+
+
+def is_quicker(x: Float[Tensor, "*rows d_in"]) -> bool:
+    """With AVX2, `F.linear` has the better kernel, and many rows make up for unpacking a matrix."""
+    if x.numel() < _MANY_ROWS * x.shape[-1] or x.dtype != torch.float32:
+        return True
+    return torch.backends.cpu.get_cpu_capability() != "AVX2"
 
 
 @cache

@@ -188,6 +188,13 @@ def test_pytorch_takes_a_plain_route_without_its_private_operators(monkeypatch):
     assert tuned_error(get_backend("torch"), TINY, random_batch(TINY, 3, 7, 5)) < 1e-5
 
 
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+def test_pytorch_agrees_on_whichever_route_many_rows_take(capability, monkeypatch):
+    monkeypatch.setattr(impl_torch.fast.onednn, "_MANY_ROWS", 10)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    assert tuned_error(get_backend("torch"), TINY, random_batch(TINY, 3, 7, 5)) < 1e-5
+
+
 def rounded_to(dtype, config):
     """Weights as a 16-bit checkpoint holds them, with a few very small ones."""
     weights = {name: x * 10.0 ** (-6 * (x > 0.3)) for name, x in init_weights(config).items()}
