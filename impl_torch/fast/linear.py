@@ -37,9 +37,8 @@ class FastLinear:
         if self.scale is not None:
             self.route = "fbgemm"
             self.unscale = weight.new_tensor(1 / self.scale)  # a Python number is slower to use
-            self.weight = fbgemm.pack(
-                weight * self.scale, None if bias is None else bias * self.scale
-            )
+            scaled = weight if self.scale == 1 else weight * self.scale  # a copy may be large
+            self.weight = fbgemm.pack(scaled, None if bias is None else bias * self.scale)
         elif is_large and onednn.works(self.dtype):
             self.route, self.weight = "onednn", onednn.pack(weight.to(self.dtype))
         else:
