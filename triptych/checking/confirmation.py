@@ -42,9 +42,11 @@ class Confirmation:
         ):
             return "it does not hold with other random weights"
         causes = _causes_between(self.variant, rest)
+        # Thousands of rivals are tried, and the simplest witness refutes nearly all of them.
+        tests = [*witnesses, *self.matched]
         for rival in self.search.alternatives(rest, witnesses[-1]):
             is_other = causes.isdisjoint(_causes_between(rival, rest))
-            if is_other and all(self.comparison.matches(rival, probe) for probe in self.matched):
+            if is_other and all(self.comparison.matches(rival, probe) for probe in tests):
                 return "another cause fits the same probes"
         return None
 

@@ -77,9 +77,8 @@ class Search:
         return self.simplified(variant)
 
     def alternatives(self, start: Variant, probe: Probe) -> Iterator[Variant]:
-        """The variants that are one change or one fitted number away, and match the probe."""
-        children = self._children(start, probe, self._changes_for(probe, probe.focus))
-        yield from (child for child in children if self.comparison.matches(child, probe))
+        """The variants one change or one fitted number away, which might match the probe."""
+        yield from self._children(start, probe, self._changes_for(probe, probe.focus))
         yield from fitted(self.comparison, start, probe, probe.focus)
 
     def simplified(self, variant: Variant) -> Variant:
