@@ -1,6 +1,7 @@
 """What `compare` needs for real models: a layer at a time, token by token, and ties."""
 
 import tracemalloc
+from dataclasses import replace
 from importlib import import_module
 
 import numpy as np
@@ -14,6 +15,7 @@ from triptych import compare, init_weights, save
 from triptych.comparing import pieces
 from triptych.comparing.forward import Runner
 from triptych.comparing.gaps import measure_gap, padding_of
+from triptych.comparing.rounding import all_round_alike
 from triptych.running.backends import get_backend
 from triptych.running.batches import random_batch
 from triptych.sizing.needs import FRAMEWORKS
@@ -183,3 +185,21 @@ def test_one_implementation_that_rounds_worse_than_the_others_fails(without_flax
     monkeypatch.setitem(impl_numpy.layers.ACTIVATIONS, "relu", relu_in_half_precision)
     result = compare(TINY)
     assert (result.ok, result.dtype) == (False, "float32")
+
+
+@pytest.mark.parametrize(
+    ("step", "error", "alike"),
+    [
+        ("decoder.layers.0.feed_forward", 5e-4, True),
+        ("decoder.layers.0.feed_forward", 5e-2, False),
+        ("output", 5e-4, False),
+    ],
+)
+def test_rounding_may_grow_a_layer_earlier_in_one_of_them(without_flax, step, error, alike):
+    result = compare(TINY)
+    outcomes = {
+        impl: replace(outcome, errors=outcome.errors | {"decoder.layers.1.feed_forward": 1e-3})
+        for impl, outcome in result.implementations.items()
+    }
+    outcomes["torch"].errors[step] = error
+    assert all_round_alike(replace(result, implementations=outcomes)) == alike

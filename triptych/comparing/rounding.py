@@ -1,13 +1,12 @@
 """When float32 cannot decide: a router ties, or the model itself magnifies rounding."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from triptych.comparing.gaps import padding_of
-from triptych.comparing.result import ALIKE, Findings, layer_of
+from triptych.comparing.result import ALIKE, Findings
 from triptych.running.agreement import TOLERANCES
 from triptych.running.backends import HostArray
 from triptych.running.batches import Batch
@@ -45,17 +44,22 @@ def first_tie(
 
 
 def all_round_alike(findings: Findings) -> bool:
-    """Whether each error that is out of tolerance has its like in that layer in all three.
+    """Whether each error that is out of tolerance has its like in all three.
 
-    One of them is the reference's own code, so such an error is the dtype's and no fault's.
+    One of them is the reference's own code, so such an error is the dtype's and no fault's. The
+    layer in which rounding first grows is a matter of chance, so an intermediate is held against
+    all the intermediates, and an output against the outputs.
     """
     outcomes, tolerance = findings.implementations.values(), findings.tolerance
-    worst: list[dict[str, float]] = [defaultdict(float) for _ in outcomes]
-    for by_layer, outcome in zip(worst, outcomes, strict=True):
-        for step, error in outcome.errors.items():
-            by_layer[layer_of(step)] = max(by_layer[layer_of(step)], error)
+
+    def least_worst(is_output: bool) -> float:
+        return min(
+            max(error for _, step, error in outcome.measured() if (step == "output") == is_output)
+            for outcome in outcomes
+        )
+
+    limits = {is_output: ALIKE * least_worst(is_output) for is_output in (False, True)}
     beyond = [(x, e) for o in outcomes for _, x, e in o.measured() if e > tolerance.at(x)]
     return bool(beyond) and all(
-        math.isfinite(error) and error <= ALIKE * min(each[layer_of(step)] for each in worst)
-        for step, error in beyond
+        math.isfinite(error) and error <= limits[step == "output"] for step, error in beyond
     )
