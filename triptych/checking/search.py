@@ -13,7 +13,6 @@ from triptych.checking.fitting import fitted
 from triptych.checking.knobs import all_changes, changed, defaults, groups, without
 from triptych.checking.knobs.embeddings import TOKEN_SCALE
 from triptych.checking.knobs.knob import RARE, Change, Knob, Variant, at
-from triptych.checking.knobs.masks import PAD_ID
 from triptych.checking.knobs.tensors import ON_TENSORS, SKIPPED, SOURCE
 from triptych.checking.knobs.wiring import NORM_FIRST, RESIDUAL
 from triptych.checking.probes import Probe, is_blank
@@ -153,7 +152,7 @@ class Search:
 
     def _is_worth_pairing(self, start: Variant, change: Change, probe: Probe) -> bool:
         here = self.comparison.fit(start, probe)
-        if _is_far_fetched(change) or self.comparison.work > self._limit:
+        if self.comparison.work > self._limit:
             return False
         # Another change may bring its sites into play, or take away the norm that hides a scale.
         if not _is_in_play(change, here) or all(knob is TOKEN_SCALE for knob, _ in change):
@@ -202,16 +201,12 @@ class Search:
             sites = {site for _, site in defaults(self.config) if in_focus(site)}
             active = {n for n, w in probe.weights.items() if not is_blank(w) and w.flat[0] != 1}
             changes = [c for c in self.changes if any(shows(*key, x) for key, x in c.items())]
-            if probe.config != self.config:  # it has other pad ids
-                changes.sort(key=lambda change: all(knob is not PAD_ID for knob, _ in change))
             self._focused[probe, focus] = changes
         return self._focused[probe, focus]
 
     def _best(self, variants: list[Variant], probes: list[Probe]) -> Variant:
         """The one closest on the other probes. Isolating ones cost little, so they go first."""
         variants = sorted(variants, key=_cost)[:MOST_TIES]
-        if cut := next((v for v in variants if (RESIDUAL, "none") in groups(v)), None):
-            probes = list(dict.fromkeys(self.probes(cut) + probes))  # its probes see past the cut
         for whole in (False, True):
             totals = dict.fromkeys(range(len(variants)), 0.0)
             for probe in (probe for probe in probes if probe.whole == whole):
@@ -275,17 +270,7 @@ def _is_hopeless(probe: Probe, failed: list[Probe]) -> bool:
     if probe.whole:
         return probe in failed or len(failed) > 1 or not all(other.whole for other in failed)
     place, places = probe.focus[0], [other.focus[0] for other in failed]
-    if place.startswith("encoder") and any("cross" in other for other in places):
-        return True  # the encoder is seen through cross-attention
     if "." not in place:  # the probes of embeddings and norms each test something else
         return probe in failed or places.count(place) > 1
     kind = place.rpartition(".")[2]
     return place in places or sum(other.endswith(kind) for other in places) > 1
-
-
-def _is_far_fetched(change: Change) -> bool:
-    """Whether a change takes a tensor from another layer."""
-    return any(
-        knob is SOURCE and value and (site.stack, site.layer) != (value.stack, value.layer)
-        for (knob, site), value in change.items()
-    )
