@@ -35,10 +35,10 @@ class FastLinear(nnx.Module):
 
 
 def tune_linear_maps(layer: nnx.Module, dtype: str | None) -> None:
-    """Replace each of a layer's linear maps."""
+    """Replace a layer's linear maps. A small one is quickest as it is."""
     for module in [module for _, module in named_modules(layer) if type(module) is not nnx.Linear]:
         for name, part in [*vars(module).items()]:
-            if isinstance(part, nnx.Linear):
+            if isinstance(part, nnx.Linear) and (dtype or part.kernel.size > _SMALL_MATRIX):
                 setattr(module, name, FastLinear(transposed(part), part.bias, dtype))
 
 

@@ -134,9 +134,9 @@ class FastTransformer(Transformer):
 
     def _check_call(self, *arguments: Any) -> None:
         """Packing reads the padding's values, which `jit` and `grad` do not have."""
-        check_x64(self.witness.dtype)
-        arrays = (self.witness.get_value(), *arguments)
-        if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        witness = self.witness.get_raw_value()
+        check_x64(witness.dtype)
+        if any(isinstance(array, jax.core.Tracer) for array in (witness, *arguments)):
             inputs.refuse_when_tuned("be differentiated or compiled again")
 
 
