@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 import triptych
 from triptych import TransformerConfig
-from triptych.checking.port import Forward
+from triptych.verify.check.port import Forward
 from triptych_specs.weights import Weights
 
 LLAMA = triptych.load_config(

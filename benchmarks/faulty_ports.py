@@ -10,7 +10,7 @@ import numpy as np
 from numpy import ndarray
 from scipy.special import erf, log_softmax, softmax
 
-from triptych.checking.port import Forward
+from triptych.verify.check.port import Forward
 from triptych_specs.config import Stack, TransformerConfig
 from triptych_specs.weights import Weights
 

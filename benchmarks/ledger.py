@@ -6,8 +6,8 @@ from benchmarks import WORKLOADS
 from triptych.benchmarking.merging import merged, pooled, require_same_machine
 from triptych.benchmarking.records import Race
 from triptych.benchmarking.results import Results
-from triptych.output.terminal import to_json
 from triptych.system.atomic import replace_file
+from triptych.system.terminal import to_json
 
 
 class Ledger:

@@ -10,8 +10,8 @@ from triptych.benchmarking.contest import Workload
 from triptych.benchmarking.forward import build_forward, forward_workload
 from triptych.benchmarking.generating import Generation, Rows, build_generation, generation_workload
 from triptych.benchmarking.models import Stored, ours
-from triptych.loading.sources import Source, resolve
-from triptych.running.batches import random_batch
+from triptych.models.running.batches import random_batch
+from triptych.models.sources import Source, resolve
 from triptych_specs.errors import InputError
 
 FORWARD = [*ours(build_forward, "tuned"), NN_FUSED, MARIAN]

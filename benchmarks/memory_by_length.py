@@ -10,8 +10,8 @@ from triptych.benchmarking.contest import Contestant, Kind, Runner, Seat
 from triptych.benchmarking.forward import Forward, build_forward, forward_workload
 from triptych.benchmarking.models import Stored, ours
 from triptych.benchmarking.records import Race
-from triptych.loading.sources import resolve
-from triptych.running.batches import random_batch
+from triptych.models.running.batches import random_batch
+from triptych.models.sources import resolve
 
 LENGTHS, QUICK_LENGTHS = (512, 2048, 5120), (256, 512)
 LONGEST_AS_WRITTEN = 2048

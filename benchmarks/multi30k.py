@@ -11,13 +11,13 @@ from typing import Annotated
 import typer
 
 import triptych
-from triptych.output import terminal
+from triptych.system import terminal
 from triptych.system.atomic import replace_file
 from triptych.system.hardware import describe_hardware, versions
 from triptych.training import train
 from triptych.training.corpus import read_corpus
-from triptych.training.dedicated import halve_the_cpu, reusing_memory
 from triptych.training.folder import RunFolder
+from triptych.training.process_settings import halve_the_cpu, reusing_memory
 from triptych.training.translation import corpus_bleu
 
 TEST_SET = "test_2016_flickr"

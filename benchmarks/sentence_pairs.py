@@ -9,8 +9,8 @@ from benchmarks.suite import Options, Start, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.forward import forward_workload
 from triptych.benchmarking.models import Stored
-from triptych.loading.sources import resolve
-from triptych.running.batches import make_batch
+from triptych.models.running.batches import make_batch
+from triptych.models.sources import resolve
 
 CONTESTANTS = lineups.FORWARD
 

@@ -23,7 +23,7 @@ from triptych.benchmarking.machine import start_results
 from triptych.benchmarking.records import Entry, Race
 from triptych.benchmarking.results import Results, load_results, make_folder
 from triptych.benchmarking.tables import describe_machine, terminal_race, terminal_speedups
-from triptych.output import terminal
+from triptych.system import terminal
 from triptych_specs.errors import InputError, did_you_mean, require_at_least
 
 Start = Callable[[list[Contestant]], Race]

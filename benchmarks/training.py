@@ -8,7 +8,7 @@ from benchmarks.suite import Options, Start, main
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.models import Stored
 from triptych.benchmarking.training import TRAINERS, Training, training_workload
-from triptych.loading.sources import resolve
+from triptych.models.sources import resolve
 from triptych.training.packing import Packer, assemble
 from triptych.training.recipe import Recipe, make_recipe
 from triptych.training.subwords import END_ID, START_ID

@@ -36,7 +36,7 @@ def imports_set_aside():
 @pytest.fixture(params=["torch", "flax", "numpy"])
 def backend(request):
     """Each implementation in turn."""
-    from triptych.running.backends import get_backend
+    from triptych.models.running.backends import get_backend
 
     backend = get_backend(request.param)
     with backend.running():

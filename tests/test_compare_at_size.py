@@ -12,33 +12,35 @@ import impl_torch
 from tests.configs import GENERATED
 from tests.support import TINY
 from triptych import compare, init_weights, save
-from triptych.comparing import pieces
-from triptych.comparing.forward import Runner
-from triptych.comparing.gaps import measure_gap, padding_of
-from triptych.comparing.rounding import all_round_alike
-from triptych.running.backends import get_backend
-from triptych.running.batches import random_batch
-from triptych.sizing.needs import FRAMEWORKS
+from triptych.models.costs.needs import FRAMEWORKS
+from triptych.models.running.backends import get_backend
+from triptych.models.running.batches import random_batch
+from triptych.verify.compare import pieces
+from triptych.verify.compare.forward import Runner
+from triptych.verify.compare.gaps import measure_gap, padding_of
+from triptych.verify.compare.rounding import all_round_alike
 from triptych_specs.layers import layer_groups
 from triptych_specs.weights import RandomWeights
 
 
 @pytest.fixture
 def numpy_alone(monkeypatch):
-    monkeypatch.setattr(import_module("triptych.comparing.compare"), "IMPLEMENTATIONS", ["numpy"])
+    monkeypatch.setattr(
+        import_module("triptych.verify.compare.compare"), "IMPLEMENTATIONS", ["numpy"]
+    )
 
 
 @pytest.fixture
 def without_flax(monkeypatch):
     names = ["torch", "numpy"]
-    monkeypatch.setattr(import_module("triptych.comparing.compare"), "IMPLEMENTATIONS", names)
+    monkeypatch.setattr(import_module("triptych.verify.compare.compare"), "IMPLEMENTATIONS", names)
 
 
 @pytest.fixture
 def by_layers(monkeypatch):
     """Even for a tiny model, and with its vocabulary in several ranges."""
     monkeypatch.setattr(pieces, "OUTPUT_NUMBERS", 500)
-    module = import_module("triptych.comparing.compare")
+    module = import_module("triptych.verify.compare.compare")
     monkeypatch.setattr(module, "plan", lambda *_: (True, 0))
 
 

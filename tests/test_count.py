@@ -11,9 +11,9 @@ import impl_torch
 from tests.configs import GENERATED, VARIANTS
 from tests.support import preset, run_cli
 from triptych import count
-from triptych.generation.beam_cache import BeamCache
-from triptych.running.backends import get_backend
-from triptych.running.batches import random_batch
+from triptych.models.generation.beam_cache import BeamCache
+from triptych.models.running.backends import get_backend
+from triptych.models.running.batches import random_batch
 from triptych_specs.parts import attentions
 
 BIASES = dict.fromkeys(["attention_bias", "feed_forward_bias", "output_bias"], True)

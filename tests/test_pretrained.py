@@ -8,10 +8,10 @@ import torch
 from tests.support import run_cli
 from tests.tiny_checkpoints import TEXTS, load_reference, reference_output, reference_tokens
 from triptych import count, load
-from triptych.loading.sources import resolve
-from triptych.loading.text_batches import teacher_forced_batch
-from triptych.running.agreement import step_error
-from triptych.running.backends import IMPLEMENTATIONS, get_backend
+from triptych.models.running.backends import IMPLEMENTATIONS, get_backend
+from triptych.models.sources import resolve
+from triptych.models.text_batches import teacher_forced_batch
+from triptych.verify.agreement import step_error
 
 pytestmark = pytest.mark.pretrained
 

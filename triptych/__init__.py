@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from triptych.benchmarking import bench
-    from triptych.checking import assert_matches, check, check_module
-    from triptych.comparing import compare
     from triptych.counting import count
-    from triptych.diffing import assert_same, capture, check_cache, diff
-    from triptych.loading.exporting import export
-    from triptych.loading.loaded import load
-    from triptych.loading.saving import save
-    from triptych.loading.sources import load_config
-    from triptych.reporting import report, show
+    from triptych.models.export import export
+    from triptych.models.load import load
+    from triptych.models.save import save
+    from triptych.models.sources import load_config
+    from triptych.page import report, show
     from triptych.training import train
+    from triptych.verify.check import assert_matches, check, check_module
+    from triptych.verify.compare import compare
+    from triptych.verify.diff import assert_same, capture, check_cache, diff
     from triptych_specs.config import TransformerConfig
     from triptych_specs.errors import InputError
     from triptych_specs.weights import init_weights
@@ -23,23 +23,23 @@ if TYPE_CHECKING:
 _HOMES = {
     "InputError": "triptych_specs.errors",
     "TransformerConfig": "triptych_specs.config",
-    "assert_matches": "triptych.checking",
-    "assert_same": "triptych.diffing",
+    "assert_matches": "triptych.verify.check",
+    "assert_same": "triptych.verify.diff",
     "bench": "triptych.benchmarking",
-    "capture": "triptych.diffing",
-    "check": "triptych.checking",
-    "check_cache": "triptych.diffing",
-    "check_module": "triptych.checking",
-    "compare": "triptych.comparing",
+    "capture": "triptych.verify.diff",
+    "check": "triptych.verify.check",
+    "check_cache": "triptych.verify.diff",
+    "check_module": "triptych.verify.check",
+    "compare": "triptych.verify.compare",
     "count": "triptych.counting",
-    "diff": "triptych.diffing",
-    "export": "triptych.loading.exporting",
+    "diff": "triptych.verify.diff",
+    "export": "triptych.models.export",
     "init_weights": "triptych_specs.weights",
-    "load": "triptych.loading.loaded",
-    "load_config": "triptych.loading.sources",
-    "report": "triptych.reporting",
-    "save": "triptych.loading.saving",
-    "show": "triptych.reporting",
+    "load": "triptych.models.load",
+    "load_config": "triptych.models.sources",
+    "report": "triptych.page",
+    "save": "triptych.models.save",
+    "show": "triptych.page",
     "train": "triptych.training",
 }
 

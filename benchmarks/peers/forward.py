@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.peers.positions import position_table
 from triptych.benchmarking.contest import Contestant, Runner, Seat
 from triptych.benchmarking.forward import Forward, torch_compiled
-from triptych.checkpoints.families import family_of
+from triptych.models.checkpoints.families import family_of
 from triptych_specs.config import TransformerConfig
 
 # The paper's design at any size, with one table for source, target and output.

@@ -2,7 +2,7 @@
 
 from triptych.benchmarking.contest import Contestant, Runner, Seat
 from triptych.benchmarking.generating import Generation, Rows
-from triptych.running.batches import pad_rows
+from triptych.models.running.batches import pad_rows
 
 
 def build_transformers(task: Generation, seat: Seat) -> Runner:

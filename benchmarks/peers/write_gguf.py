@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from triptych.loading.sources import Source, resolve
+from triptych.models.sources import Source, resolve
 from triptych_specs.weights import Weight
 
 FILE = "model.gguf"

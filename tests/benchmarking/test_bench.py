@@ -15,8 +15,8 @@ from triptych.benchmarking.generating import (
 )
 from triptych.benchmarking.models import Stored, ours
 from triptych.benchmarking.profiling import profile
-from triptych.loading.sources import resolve
-from triptych.running.batches import make_batch
+from triptych.models.running.batches import make_batch
+from triptych.models.sources import resolve
 
 BATCH = make_batch(TINY, {"encoder": [[3, 4, 5], [6]], "decoder": [[7, 8], [9]]})
 

@@ -17,8 +17,8 @@ from triptych.benchmarking import load_results
 from triptych.benchmarking.contest import choose, parse_only
 from triptych.benchmarking.forward import forward_workload
 from triptych.benchmarking.models import Stored
-from triptych.loading.sources import resolve
-from triptych.running.batches import random_batch
+from triptych.models.running.batches import random_batch
+from triptych.models.sources import resolve
 from triptych_specs.errors import InputError
 
 PAPER = TINY.replace(tgt_vocab_size=37, tie_embeddings="all", output_bias=False)

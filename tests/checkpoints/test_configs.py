@@ -7,8 +7,8 @@ import pytest
 import transformers
 
 from triptych import InputError, load_config
-from triptych.checkpoints.families import FAMILIES, family_of
-from triptych.checkpoints.files import Folder
+from triptych.models.checkpoints.families import FAMILIES, family_of
+from triptych.models.checkpoints.files import Folder
 
 # These cannot change the outputs of the model that we run, or the tokens that it generates.
 HARMLESS = {

@@ -14,8 +14,8 @@ from tests.support import TINY, run_cli
 from tests.tiny_checkpoints import FAMILIES, TEXTS, edit_json, edit_tensors, reference_tokens
 from tests.tiny_families import CASES, save_case
 from triptych import InputError, TransformerConfig, export, init_weights, load, load_config, save
-from triptych.running.agreement import step_error
 from triptych.training.subwords import train_tokenizer
+from triptych.verify.agreement import step_error
 
 SIZES = {"d_model": 24, "num_heads": 4, "d_ff": 40, "max_len": 32}
 BOTH = TransformerConfig(

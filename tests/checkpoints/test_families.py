@@ -18,10 +18,10 @@ from tests.tiny_checkpoints import (
     save_tiny,
 )
 from triptych import InputError, count, load, load_config
-from triptych.loading.sources import resolve
-from triptych.loading.text_batches import teacher_forced_batch
-from triptych.running.agreement import step_error
-from triptych.running.backends import get_backend
+from triptych.models.running.backends import get_backend
+from triptych.models.sources import resolve
+from triptych.models.text_batches import teacher_forced_batch
+from triptych.verify.agreement import step_error
 
 PAIRS = list(zip(TEXTS, TEXTS[::-1], strict=True))
 

@@ -13,9 +13,9 @@ from tests.configs import VARIANTS
 from tests.support import TINY
 from tests.tiny_checkpoints import TEXTS
 from triptych import InputError, init_weights, load, save
-from triptych.checkpoints.native import FILE_NAMES
-from triptych.loading.sources import resolve
-from triptych.running.backends import IMPLEMENTATIONS
+from triptych.models.checkpoints.native import FILE_NAMES
+from triptych.models.running.backends import IMPLEMENTATIONS
+from triptych.models.sources import resolve
 
 SAMPLE = Path(__file__).with_name("format_1")
 

@@ -11,11 +11,11 @@ from transformers import T5EncoderModel
 
 from tests.tiny_families import CASES, CONTEXT, VOCABULARY, save_case, save_config
 from triptych import count, load, load_config
-from triptych.checkpoints.families import family_of
-from triptych.loading.sources import resolve
-from triptych.running.agreement import step_error
-from triptych.running.backends import get_backend
-from triptych.running.batches import pad_rows
+from triptych.models.checkpoints.families import family_of
+from triptych.models.running.backends import get_backend
+from triptych.models.running.batches import pad_rows
+from triptych.models.sources import resolve
+from triptych.verify.agreement import step_error
 
 RANDOM = np.random.default_rng(0)
 ROWS = [RANDOM.integers(3, VOCABULARY, length).tolist() for length in (2 * CONTEXT + 5, 9, 2)]

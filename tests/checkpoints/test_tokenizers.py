@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from tests.support import run_cli
 from tests.tiny_checkpoints import TEXTS, edit_json, load_reference, reference_tokens
 from triptych import InputError, load, save
-from triptych.text.tokenization import JsonTokenizer
+from triptych.models.text.tokenization import JsonTokenizer
 from triptych.training.subwords import END_ID, SMALLEST_VOCABULARY, train_tokenizer
 
 ODD_TEXTS = [*TEXTS, ">>deu<< Größe 雪", "A </s> child [PAD] <pad> <Q>", "A CHILD , sleeps ."]

@@ -9,11 +9,11 @@ import impl_numpy
 from tests.configs import GENERATED, VARIANTS, for_each_implementation
 from tests.support import TINY, compilations
 from triptych import InputError, init_weights, load
-from triptych.generation import beam_cache
-from triptych.generation.beam_cache import BeamCache
-from triptych.running.agreement import relative_error
-from triptych.running.backends import get_backend
-from triptych.running.batches import random_batch
+from triptych.models.generation import beam_cache
+from triptych.models.generation.beam_cache import BeamCache
+from triptych.models.running.backends import get_backend
+from triptych.models.running.batches import random_batch
+from triptych.verify.agreement import relative_error
 
 
 def make_model(backend, config, tuned):

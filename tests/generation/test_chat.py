@@ -10,8 +10,8 @@ import torch
 from tests.support import run_cli
 from tests.tiny_checkpoints import TEXTS, edit_json, load_reference
 from triptych import InputError, load, save
-from triptych.generation.search import Greedy
-from triptych.output.growing import GrowingText
+from triptych.models.generation.search import Greedy
+from triptych.system.growing_text import GrowingText
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'tool' %}"

@@ -10,9 +10,9 @@ import pytest
 from tests.support import run_cli
 from tests.tiny_checkpoints import TEXTS, edit_json, load_reference, reference_tokens
 from triptych import InputError, load, save
-from triptych.generation.request import Request
-from triptych.generation.search import Sampling, top
-from triptych.generation.settings import GenerationSettings
+from triptych.models.generation.request import Request
+from triptych.models.generation.search import Sampling, top
+from triptych.models.generation.settings import GenerationSettings
 
 INPUTS = [*TEXTS, "A"]
 SETTINGS = [

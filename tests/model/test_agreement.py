@@ -14,9 +14,9 @@ import impl_numpy
 from tests.configs import COVERING, VARIANTS, for_each_implementation
 from tests.support import ROOT, TINY
 from triptych import TransformerConfig, init_weights
-from triptych.running.agreement import TOLERANCES, relative_error, step_error
-from triptych.running.backends import get_backend
-from triptych.running.batches import random_batch
+from triptych.models.running.backends import get_backend
+from triptych.models.running.batches import random_batch
+from triptych.verify.agreement import TOLERANCES, relative_error, step_error
 from triptych_specs.counts import count_parameters
 from triptych_specs.options import options_of
 from triptych_specs.shapes import walk_shapes

@@ -17,10 +17,10 @@ import impl_torch.fast
 from tests.configs import VARIANTS, for_each_implementation
 from tests.support import TINY, compilations
 from triptych import InputError, init_weights, load
-from triptych.generation.beam_cache import BeamCache
-from triptych.running.agreement import TOLERANCES, relative_error, step_error
-from triptych.running.backends import get_backend
-from triptych.running.batches import Batch, random_batch
+from triptych.models.generation.beam_cache import BeamCache
+from triptych.models.running.backends import get_backend
+from triptych.models.running.batches import Batch, random_batch
+from triptych.verify.agreement import TOLERANCES, relative_error, step_error
 from triptych_specs import tuning
 
 

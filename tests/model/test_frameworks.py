@@ -18,8 +18,8 @@ import impl_torch
 from tests.configs import VARIANTS
 from tests.support import TINY
 from triptych import InputError, init_weights
-from triptych.running.agreement import relative_error
-from triptych.running.batches import random_batch
+from triptych.models.running.batches import random_batch
+from triptych.verify.agreement import relative_error
 
 SMALL = TINY.replace(num_encoder_layers=1, num_decoder_layers=1)
 SRC, TGT = random_batch(TINY, 3, 7, 5).arguments.values()

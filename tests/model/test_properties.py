@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import TINY
 from triptych import init_weights
-from triptych.running.agreement import relative_error
+from triptych.verify.agreement import relative_error
 
 SRC = np.array([[4, 9, 2, 7, 5, 3, 8], [6, 1, 8, 2, 9, 0, 0], [3, 5, 7, 0, 0, 0, 0]])
 TGT = np.array([[1, 7, 4, 9, 2], [1, 3, 8, 0, 0], [1, 6, 0, 0, 0]])

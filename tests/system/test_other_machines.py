@@ -16,7 +16,7 @@ from tests.system.windows import imitate_files
 from tests.training.support import Project
 from triptych import InputError
 from triptych.benchmarking.arena import Arena
-from triptych.running.backends import get_backend
+from triptych.models.running.backends import get_backend
 from triptych.system import container
 from triptych.system.hardware import THREAD_COUNTS, usable_cores
 from triptych.system.memory import require_memory
@@ -141,7 +141,7 @@ def test_only_the_command_line_tunes_the_process(tmp_path, monkeypatch, environm
     monkeypatch.setattr("ctypes.CDLL", lambda *_: libc)
     monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", ""))
     monkeypatch.setattr(jax.config, "update", lambda name, _: calls.append(name))
-    monkeypatch.setattr("triptych.training.dedicated.usable_cores", lambda: [0, 1])
+    monkeypatch.setattr("triptych.training.process_settings.usable_cores", lambda: [0, 1])
     monkeypatch.setattr("triptych.training.run.trainer_class", stop_short_of_compiling)
     before = dict(environment)
     with pytest.raises(Reached):

@@ -94,7 +94,7 @@ def test_running_out_of_memory_is_no_disagreement(monkeypatch, error):
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr("triptych.comparing.compare", fail)
+    monkeypatch.setattr("triptych.verify.compare.compare", fail)
     run_cli("compare").assert_refused("not enough memory")
 
 

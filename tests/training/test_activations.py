@@ -1,4 +1,4 @@
-"""The closed forms of triptych/sizing/activations.py, against what PyTorch really holds."""
+"""The closed forms of triptych/models/costs/activations.py, against what PyTorch really holds."""
 
 from functools import partial
 from weakref import WeakSet
@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from impl_torch import Transformer
 from tests.configs import GENERATED
 from tests.support import TINY, preset
-from triptych.sizing.activations import saved_activations, working_bytes
+from triptych.models.costs.activations import saved_activations, working_bytes
 
 VARIANTS = {
     "paper": {},

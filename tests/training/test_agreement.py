@@ -9,10 +9,10 @@ import pytest
 from tests.configs import COVERING
 from tests.support import TINY, run_cli
 from triptych import compare
-from triptych.comparing import gradients, lockstep
-from triptych.output.terminal import quiet
-from triptych.running.batches import random_batch
+from triptych.models.running.batches import random_batch
+from triptych.system.terminal import quiet
 from triptych.training.steps import trainer_class
+from triptych.verify.compare import gradients, lockstep
 from triptych_specs.weights import init_weights
 
 SHALLOW = {"num_encoder_layers": 1, "num_decoder_layers": 1}

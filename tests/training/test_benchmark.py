@@ -10,12 +10,12 @@ from tests.support import TINY, run_cli
 from triptych.benchmarking.models import Stored
 from triptych.benchmarking.stock_training import StockTrainer
 from triptych.benchmarking.training import training_workload
-from triptych.comparing.objective import with_labels
-from triptych.loading.sources import resolve
-from triptych.running.batches import random_batch
+from triptych.models.running.batches import random_batch
+from triptych.models.sources import resolve
 from triptych.training.recipe import make_recipe
 from triptych.training.state import TrainingState
 from triptych.training.trainers.in_torch import TorchTrainer
+from triptych.verify.compare.objective import with_labels
 from triptych_specs.training import StepSettings
 from triptych_specs.weights import init_weights
 

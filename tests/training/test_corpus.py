@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from tests.training.support import assert_same_run
-from triptych.text.tokenization import JsonTokenizer
+from triptych.models.text.tokenization import JsonTokenizer
 from triptych.training.corpus import Corpus, PairCounts, encode_corpus, read_corpus
 from triptych.training.subwords import END_ID, SMALLEST_VOCABULARY, train_tokenizer
 from triptych.training.toy import toy_corpora

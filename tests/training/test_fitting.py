@@ -7,7 +7,7 @@ import impl_torch
 import triptych
 from tests.support import TINY, run_cli
 from triptych.counting.fitting import parse_bytes
-from triptych.sizing.training import Setup
+from triptych.models.costs.training import Setup
 
 
 @pytest.mark.parametrize(

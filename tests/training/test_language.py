@@ -15,7 +15,7 @@ from scipy.special import log_softmax
 import triptych
 from tests.support import run_cli
 from tests.training.support import assert_same_run, latest, metrics
-from triptych.text.tokenization import JsonTokenizer
+from triptych.models.text.tokenization import JsonTokenizer
 from triptych.training.packing import Position
 from triptych.training.subwords import SMALLEST_VOCABULARY, train_tokenizer
 from triptych.training.text_corpus import TextCorpus

@@ -13,9 +13,9 @@ from typing import Any, Self
 from triptych.benchmarking.contest import Contestant, Seat, Workload
 from triptych.benchmarking.process import Process, Withdrawn
 from triptych.benchmarking.records import Entry, Race
-from triptych.output.terminal import Progress, quiet
-from triptych.running.backends import get_backend
+from triptych.models.running.backends import get_backend
 from triptych.system.hardware import usable_cores
+from triptych.system.terminal import Progress, quiet
 from triptych_specs.errors import InputError, first_few, require_at_least, require_at_most
 
 MOST_ROUNDS = 10_000

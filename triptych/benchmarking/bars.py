@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from triptych.benchmarking.ratios import format_seconds
 from triptych.benchmarking.records import Race
-from triptych.output.terminal import format_bytes
+from triptych.system.terminal import format_bytes
 
 
 @dataclass(frozen=True)

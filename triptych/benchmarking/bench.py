@@ -11,13 +11,13 @@ from triptych.benchmarking.machine import start_results
 from triptych.benchmarking.models import Stored, ours
 from triptych.benchmarking.results import Results
 from triptych.benchmarking.training import TRAINERS, Training, training_workload
-from triptych.comparing.objective import with_labels
-from triptych.generation.settings import GenerationSettings
-from triptych.loading.sources import ModelName, resolve
-from triptych.output.terminal import Progress, quiet
-from triptych.running.batches import Batch, random_batch
-from triptych.sizing.needs import bytes_to_bench, bytes_to_decode, bytes_to_train
+from triptych.models.costs.needs import bytes_to_bench, bytes_to_decode, bytes_to_train
+from triptych.models.generation.settings import GenerationSettings
+from triptych.models.running.batches import Batch, random_batch
+from triptych.models.sources import ModelName, resolve
 from triptych.system.memory import require_memory
+from triptych.system.terminal import Progress, quiet
+from triptych.verify.compare.objective import with_labels
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, require_at_least
 from triptych_specs.options import require_options

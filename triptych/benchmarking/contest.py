@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from triptych.running.backends import Backend, device_for, get_backend
+from triptych.models.running.backends import Backend, device_for, get_backend
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
 from triptych_specs.options import options_of

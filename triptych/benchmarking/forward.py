@@ -10,10 +10,10 @@ import numpy as np
 
 from triptych.benchmarking.contest import Kind, Runner, Seat, Workload
 from triptych.benchmarking.models import Stored
-from triptych.running.agreement import TOLERANCES, relative_error
-from triptych.running.backends import HostArray
-from triptych.running.batches import Batch
-from triptych.sizing.costs import forward_flops
+from triptych.models.costs.formulas import forward_flops
+from triptych.models.running.backends import HostArray
+from triptych.models.running.batches import Batch
+from triptych.verify.agreement import TOLERANCES, relative_error
 from triptych_specs.config import TransformerConfig
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from triptych.benchmarking.contest import Kind, Runner, Seat, Workload
 from triptych.benchmarking.models import Stored
-from triptych.generation.settings import GenerationSettings
-from triptych.loading.loaded import LoadedModel
-from triptych.sizing.costs import decoding_flops, forward_flops
+from triptych.models.costs.formulas import decoding_flops, forward_flops
+from triptych.models.generation.settings import GenerationSettings
+from triptych.models.load import LoadedModel
 from triptych_specs.config import TransformerConfig
 
 Rows = list[list[int]]

@@ -17,9 +17,9 @@ from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Contestant, Runner, Seat, Workload
 from triptych.benchmarking.records import Machine
 from triptych.benchmarking.results import Results
-from triptych.running.agreement import TOLERANCES, relative_error
-from triptych.running.backends import LABELS, HostArray
+from triptych.models.running.backends import LABELS, HostArray
 from triptych.system.hardware import cpu_name, versions
+from triptych.verify.agreement import TOLERANCES, relative_error
 
 _LIBRARIES = {"torch": "torch", "flax": "jax", "numpy": "numpy"}
 _MATRIX_SIZES = {"cpu": 1024, "cuda": 4096}

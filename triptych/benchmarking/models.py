@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from triptych.benchmarking.contest import IMPORTS, Contestant, Kind, Runner, Seat
-from triptych.checkpoints.native import write_checkpoint
-from triptych.loading.loaded import LoadedModel, load
-from triptych.loading.sources import Source, resolve
-from triptych.running.backends import IMPLEMENTATIONS, LABELS, device_for
+from triptych.models.checkpoints.native import write_checkpoint
+from triptych.models.load import LoadedModel, load
+from triptych.models.running.backends import IMPLEMENTATIONS, LABELS, device_for
+from triptych.models.sources import Source, resolve
 from triptych_specs.config import TransformerConfig
 
 _ADJECTIVES: dict[Kind, str] = {

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from triptych.benchmarking.bars import bars_of, longest_usual
 from triptych.benchmarking.records import Race, Run
-from triptych.output.terminal import printable
+from triptych.system.terminal import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

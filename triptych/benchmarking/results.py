@@ -13,10 +13,10 @@ from triptych.benchmarking.ratios import ratio
 from triptych.benchmarking.records import FORMAT_VERSION, Run
 from triptych.benchmarking.tables import markdown, terminal
 from triptych.benchmarking.verdict import verdict
-from triptych.output.display import Displayable
-from triptych.output.terminal import to_json
 from triptych.system.atomic import writing_files
 from triptych.system.config_files import read_table
+from triptych.system.display import Displayable
+from triptych.system.terminal import to_json
 from triptych_specs.errors import InputError
 
 _FILES = ("bench.json", "bench.md", "bench.svg")

@@ -10,8 +10,8 @@ from triptych.benchmarking.limits import Limit, limit_of
 from triptych.benchmarking.ratios import format_seconds, median, ratio
 from triptych.benchmarking.records import Entry, Machine, Race, Run
 from triptych.benchmarking.verdict import verdict
-from triptych.output.terminal import format_bytes, heading, printable, table
-from triptych.running.backends import IMPLEMENTATIONS, LABELS
+from triptych.models.running.backends import IMPLEMENTATIONS, LABELS
+from triptych.system.terminal import format_bytes, heading, printable, table
 
 Rows = list[dict[str, str]]
 

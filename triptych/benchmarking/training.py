@@ -8,13 +8,13 @@ from typing import Any
 
 from triptych.benchmarking.contest import IMPORTS, Contestant, Runner, Seat, Workload
 from triptych.benchmarking.models import Stored
-from triptych.comparing.objective import SETTINGS, reference_loss
-from triptych.running.agreement import TOLERANCES
-from triptych.running.backends import LABELS
-from triptych.sizing.costs import training_flops
-from triptych.training.dedicated import halve_the_cpu, reusing_memory
+from triptych.models.costs.formulas import training_flops
+from triptych.models.running.backends import LABELS
+from triptych.training.process_settings import halve_the_cpu, reusing_memory
 from triptych.training.state import TrainingState
 from triptych.training.steps import TRAINABLE, mean_loss, trainer_class
+from triptych.verify.agreement import TOLERANCES
+from triptych.verify.compare.objective import SETTINGS, reference_loss
 from triptych_specs.options import CLASSIC
 from triptych_specs.training import PackedBatch
 

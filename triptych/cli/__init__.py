@@ -15,8 +15,8 @@ from typing import Annotated, NoReturn
 import typer
 
 from triptych.cli import commands
-from triptych.output.terminal import printable
 from triptych.system.hardware import PREALLOCATE, thread_limits
+from triptych.system.terminal import printable
 from triptych_specs.errors import InputError
 
 BAD_INPUT = 2

@@ -27,7 +27,7 @@ class Result(Protocol):
 
 def emit(result: Result, as_json: bool) -> None:
     """Print a result on standard output."""
-    from triptych.output.terminal import console, to_json
+    from triptych.system.terminal import console, to_json
 
     if as_json:
         print(to_json(result.to_dict(), indent=2))

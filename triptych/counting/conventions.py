@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from triptych.sizing.costs import active_parameters
+from triptych.models.costs.formulas import active_parameters
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import count_parameters
 from triptych_specs.errors import InputError

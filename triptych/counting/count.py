@@ -12,10 +12,10 @@ from triptych.counting.figures import Figures, StoredTensors
 from triptych.counting.fitting import MOST_DEVICES, devices_needed, largest_batches, parse_bytes
 from triptych.counting.rows import parameter_rows
 from triptych.counting.tables import TABLES, render
-from triptych.loading.sources import ModelName, Source, resolve
-from triptych.output.display import Displayable
-from triptych.sizing import costs
-from triptych.sizing.training import Setup
+from triptych.models.costs import formulas
+from triptych.models.costs.training import Setup
+from triptych.models.sources import ModelName, Source, resolve
+from triptych.system.display import Displayable
 from triptych_specs.counts import count_parameters
 from triptych_specs.errors import InputError, require_at_least, require_at_most
 from triptych_specs.options import CLASSIC, MODERN, require_options
@@ -72,8 +72,8 @@ def count(
     require_options(config, OPTIONS, "count")
     src_len, tgt_len = choose_lengths(config, src_len, tgt_len, DEFAULT_LENGTH, DEFAULT_LENGTH)
     sizes = (config, batch_size, src_len, tgt_len)
-    forward = costs.forward_flops(*sizes)
-    dtypes = costs.BYTES_PER_NUMBER
+    forward = formulas.forward_flops(*sizes)
+    dtypes = formulas.BYTES_PER_NUMBER
     largest = fewest = None
     if budget is not None:
         largest = {d: largest_batches(setup, sizes, d, budget) for d in dtypes}
@@ -92,15 +92,15 @@ def count(
         source.name,
         *sizes,
         parameters=count_parameters(config),
-        active_parameters=costs.active_parameters(config),
+        active_parameters=formulas.active_parameters(config),
         rows=list(parameter_rows(config)),
         shapes=walk_shapes(*sizes),
         flops={
             "forward": forward.total,
-            "training_step": costs.training_flops(*sizes),
-            "decoding_step": costs.decoding_flops(*sizes),
+            "training_step": formulas.training_flops(*sizes),
+            "decoding_step": formulas.decoding_flops(*sizes),
             **{f"forward_{part}": flops for part, flops in asdict(forward).items()},
-            "beyond_windows": costs.flops_beyond_windows(*sizes),
+            "beyond_windows": formulas.flops_beyond_windows(*sizes),
         },
         memory={dtype: setup.held_bytes(sizes, dtype) for dtype in dtypes},
         setup=setup,

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from triptych.counting.conventions import Convention
 from triptych.counting.rows import Row
-from triptych.sizing.activations import Activations
-from triptych.sizing.training import Setup
+from triptych.models.costs.activations import Activations
+from triptych.models.costs.training import Setup
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount, symbol_values
 from triptych_specs.shapes import Step
 
 if TYPE_CHECKING:
-    from triptych.checkpoints.stored_weights import UnusedTensor
+    from triptych.models.checkpoints.stored_weights import UnusedTensor
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from dataclasses import replace
 from decimal import Decimal
 
-from triptych.sizing.training import USES, Setup, Sizes
+from triptych.models.costs.training import USES, Setup, Sizes
 from triptych_specs.errors import InputError, require_at_least
 
 MOST_DEVICES = 2**20

@@ -9,8 +9,8 @@ from rich.padding import Padding
 from rich.text import Text
 
 from triptych.counting.figures import Figures
-from triptych.output.terminal import format_bytes, format_scaled, heading, printable, table
-from triptych.sizing.training import USES, Setup
+from triptych.models.costs.training import USES, Setup
+from triptych.system.terminal import format_bytes, format_scaled, heading, printable, table
 from triptych_specs.counts import symbol_values
 from triptych_specs.layers import layer_groups
 from triptych_specs.shapes import Shape, Step

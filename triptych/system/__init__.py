@@ -1,1 +1,1 @@
-"""This machine and its files: what it has, and reading and writing without loss."""
+"""This machine: its hardware, its terminal, and reading and writing files without loss."""

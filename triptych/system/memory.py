@@ -1,12 +1,12 @@
 """Refusing work that would not fit in memory, before anything is allocated.
 
-The estimates are in `triptych.sizing.needs`.
+The estimates are in `triptych.models.costs.needs`.
 """
 
 import psutil
 
-from triptych.output.terminal import format_bytes
 from triptych.system import container
+from triptych.system.terminal import format_bytes
 from triptych_specs.errors import InputError
 
 _SMALLER = "use a smaller model, batch or length (`triptych count` needs none)"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 
+from triptych.models.text.tokenization import Tokenizer
 from triptych.system.textfiles import read_lines
-from triptych.text.tokenization import Tokenizer
 from triptych_specs.errors import InputError
 
 _CHARACTERS_PER_TOKEN = 1000  # far more than any line's mean

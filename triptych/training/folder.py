@@ -15,9 +15,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from triptych.generation.settings import GenerationSettings
-from triptych.output.terminal import to_json
+from triptych.models.generation.settings import GenerationSettings
 from triptych.system.atomic import remove_scratch, replace_file, scratch_in
+from triptych.system.terminal import to_json
 from triptych.training import snapshots
 from triptych.training.snapshots import Damaged, Snapshot, step_of
 from triptych_specs.errors import InputError

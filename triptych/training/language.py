@@ -7,8 +7,8 @@ from typing import Any
 
 import tokenizers
 
-from triptych.generation.settings import GenerationSettings
-from triptych.loading.loaded import LoadedModel
+from triptych.models.generation.settings import GenerationSettings
+from triptych.models.load import LoadedModel
 from triptych.training.recipe import Recipe
 from triptych.training.result import LanguageScores
 from triptych.training.snapshots import Snapshot

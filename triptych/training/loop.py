@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
-from triptych.loading.loaded import LoadedModel
-from triptych.output.terminal import Progress
+from triptych.models.load import LoadedModel
 from triptych.system.hardware import describe_hardware
+from triptych.system.terminal import Progress
 from triptych.training.folder import RunFolder
 from triptych.training.processes import Processes
 from triptych.training.result import Scores

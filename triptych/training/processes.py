@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import numpy as np
 
-from triptych.running.backends import get_backend
+from triptych.models.running.backends import get_backend
 from triptych_specs.errors import InputError, require_at_least
 
 PATIENCE = timedelta(days=1)  # the others wait while the first process validates and saves

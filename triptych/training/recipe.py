@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from triptych.generation.settings import GenerationSettings
-from triptych.loading.sources import ModelName, load_config
+from triptych.models.generation.settings import GenerationSettings
+from triptych.models.sources import ModelName, load_config
 from triptych.system.config_files import make_config, read_table, with_nones
 from triptych.training.subwords import PAD_ID, SMALLEST_VOCABULARY
 from triptych_specs.config import TransformerConfig

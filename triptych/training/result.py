@@ -7,9 +7,9 @@ from typing import Any
 from rich.console import RenderableType
 from rich.table import Table
 
-from triptych.output.display import Displayable
-from triptych.output.terminal import printable
-from triptych.running.backends import LABELS
+from triptych.models.running.backends import LABELS
+from triptych.system.display import Displayable
+from triptych.system.terminal import printable
 from triptych.training.corpus import PairCounts
 from triptych.training.text_corpus import TextCounts
 

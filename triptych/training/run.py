@@ -6,15 +6,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from triptych.generation.settings import GenerationSettings
-from triptych.loading.sources import ModelName
-from triptych.output.terminal import Progress, quiet
-from triptych.training.beginning import File, Request, require_room, resumed, started
+from triptych.models.generation.settings import GenerationSettings
+from triptych.models.sources import ModelName
+from triptych.system.terminal import Progress, quiet
 from triptych.training.folder import RunFolder
 from triptych.training.loop import Loop
 from triptych.training.processes import find_processes
 from triptych.training.result import TrainingResult
 from triptych.training.snapshots import Snapshot
+from triptych.training.starting_point import File, Request, require_room, resumed, started
 from triptych.training.steps import check_trainable, trainer_class
 from triptych_specs.counts import count_parameters
 from triptych_specs.errors import InputError

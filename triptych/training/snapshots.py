@@ -10,17 +10,17 @@ import tokenizers
 from pydantic import NonNegativeFloat, NonNegativeInt
 from safetensors.numpy import load_file
 
-from triptych.checkpoints.native import FILE_NAMES, config_json, write_checkpoint
-from triptych.checkpoints.origin import Origin
-from triptych.checkpoints.tensors import write_tensors
-from triptych.generation.settings import GenerationSettings
-from triptych.loading.sources import Source, resolve
-from triptych.output.terminal import to_json
-from triptych.sizing.needs import bytes_to_hold
+from triptych.models.checkpoints.native import FILE_NAMES, config_json, write_checkpoint
+from triptych.models.checkpoints.origin import Origin
+from triptych.models.checkpoints.tensors import write_tensors
+from triptych.models.costs.needs import bytes_to_hold
+from triptych.models.generation.settings import GenerationSettings
+from triptych.models.sources import Source, resolve
+from triptych.models.text.tokenization import JsonTokenizer, Tokenizer
 from triptych.system.atomic import replace_file, writing_files
 from triptych.system.config_files import read_table
 from triptych.system.memory import require_memory
-from triptych.text.tokenization import JsonTokenizer, Tokenizer
+from triptych.system.terminal import to_json
 from triptych.training.packing import Position
 from triptych.training.recipe import Recipe
 from triptych.training.state import TrainingState

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Protocol
 
-from triptych.running.backends import get_backend
+from triptych.models.running.backends import get_backend
 from triptych.training.state import TrainingState
 from triptych_specs.errors import InputError, did_you_mean
 from triptych_specs.training import PackedBatch

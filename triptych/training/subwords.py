@@ -12,7 +12,7 @@ from tokenizers import (
     trainers,
 )
 
-from triptych.text import tokenization
+from triptych.models.text import tokenization
 from triptych_specs.errors import InputError
 
 SPECIAL_TOKENS = ["<pad>", "<s>", "</s>"]

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import tokenizers
 
-from triptych.generation.settings import GenerationSettings
-from triptych.loading.loaded import LoadedModel
+from triptych.models.generation.settings import GenerationSettings
+from triptych.models.load import LoadedModel
 from triptych.training.packing import Packer
 from triptych.training.recipe import Recipe
 from triptych.training.result import Scores

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Integer
 
+from triptych.models.text.tokenization import Tokenizer
 from triptych.system.textfiles import read_lines
-from triptych.text.tokenization import Tokenizer
 from triptych.training.subwords import require_known
 from triptych_specs.errors import InputError
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import tokenizers
 
-from triptych.generation.request import check_settings
-from triptych.generation.settings import GenerationSettings
-from triptych.loading.loaded import LoadedModel
+from triptych.models.generation.request import check_settings
+from triptych.models.generation.settings import GenerationSettings
+from triptych.models.load import LoadedModel
 from triptych.training.corpus import EncodedCorpus, encode_corpus, read_corpus
 from triptych.training.packing import Packer
 from triptych.training.recipe import Recipe

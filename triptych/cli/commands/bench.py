@@ -55,7 +55,7 @@ def bench(
     """
     from triptych import benchmarking
     from triptych.benchmarking.results import make_folder
-    from triptych.output import terminal
+    from triptych.system import terminal
 
     if out is not None:
         make_folder(out)

@@ -37,14 +37,14 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Find out whether your own Transformer is right, and if it is not, why."""
-    from triptych.capturing.crashes import in_a_command
-    from triptych.capturing.importing import imported
-    from triptych.checking import check_module
-    from triptych.checking.functions import check_source
-    from triptych.checking.modules.models import model_from
-    from triptych.loading.sources import resolve
-    from triptych.output.terminal import console, progress
+    from triptych.models.sources import resolve
     from triptych.system.config_files import parse_overrides
+    from triptych.system.terminal import console, progress
+    from triptych.verify.check import check_module
+    from triptych.verify.check.functions import check_source
+    from triptych.verify.check.modules.models import model_from
+    from triptych.verify.user_models.crashes import in_a_command
+    from triptych.verify.user_models.importing import imported
 
     fields, targets = parse_overrides(overrides or []), [target]
     if call:

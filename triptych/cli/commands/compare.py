@@ -39,8 +39,8 @@ def compare(
 ) -> None:
     """Run one model in PyTorch, Flax and NumPy, and compare every step."""
     keep_compilations()
-    from triptych import comparing
-    from triptych.output import terminal
+    from triptych.system import terminal
+    from triptych.verify import compare as comparing
 
     if pair and len(pair) != len(text or []):
         raise InputError("give one --pair for each --text")

@@ -31,11 +31,11 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Run any two models on the same input, and find the line where they part."""
-    from triptych.capturing.crashes import in_a_command
-    from triptych.capturing.importing import imported
-    from triptych.diffing.api import diff_on
-    from triptych.diffing.command_inputs import command_inputs, is_code
-    from triptych.output.terminal import progress
+    from triptych.system.terminal import progress
+    from triptych.verify.diff.api import diff_on
+    from triptych.verify.diff.command_inputs import command_inputs, is_code
+    from triptych.verify.user_models.crashes import in_a_command
+    from triptych.verify.user_models.importing import imported
 
     names = [original, port]
     given = command_inputs(names, text, inputs, tokenizer)

@@ -22,7 +22,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a model as a Hugging Face folder."""
-    from triptych.loading import exporting
+    from triptych.models import export as exporting
 
     fields = parse_overrides(overrides or [])
     result = exporting.export(

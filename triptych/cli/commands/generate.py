@@ -15,8 +15,8 @@ from triptych.system.config_files import parse_overrides
 from triptych_specs.errors import InputError, require_at_least
 
 if TYPE_CHECKING:
-    from triptych.generation.lines import Generated, Lines
-    from triptych.loading.loaded import LoadedModel
+    from triptych.models.generation.lines import Generated, Lines
+    from triptych.models.load import LoadedModel
 
 
 def generate(
@@ -55,11 +55,11 @@ def generate(
 ) -> None:
     """Generate text, with the checkpoint's own settings unless you override them."""
     keep_compilations()
-    from triptych.generation.lines import Lines
-    from triptych.generation.together import stream_together
-    from triptych.loading.loaded import load_source
-    from triptych.loading.sources import resolve
-    from triptych.running.backends import IMPLEMENTATIONS, device_for, get_backend
+    from triptych.models.generation.all_implementations import stream_together
+    from triptych.models.generation.lines import Lines
+    from triptych.models.load import load_source
+    from triptych.models.running.backends import IMPLEMENTATIONS, device_for, get_backend
+    from triptych.models.sources import resolve
     from triptych.system.textfiles import decode_lines, read_lines
 
     if text and input_file:
@@ -134,7 +134,7 @@ def _check_all(lines: "Lines", texts: Iterable[str], truncate: bool, chat: bool)
 def _print_as_generated(
     loaded: "LoadedModel", texts: Iterable[str], options: dict[str, Any]
 ) -> None:
-    from triptych.output.growing import GrowingText
+    from triptych.system.growing_text import GrowingText
 
     shown = GrowingText(sys.stdout)
     for number, result in enumerate(loaded.stream(texts, on_text=shown.grow, **options), start=1):
@@ -149,7 +149,7 @@ def _note_a_cut(number: int, result: "Generated") -> None:
 
 def _print_all(results: Iterator[dict[str, "Generated"]], total: int | None, as_json: bool) -> bool:
     """Print each line's results as they come. Returns whether the implementations all agreed."""
-    from triptych.output.terminal import ProgressBar
+    from triptych.system.terminal import ProgressBar
 
     agreed = True
     with ProgressBar(total) as bar:
@@ -166,8 +166,8 @@ def _print_all(results: Iterator[dict[str, "Generated"]], total: int | None, as_
 def _print_line(number: int, by_impl: dict[str, "Generated"], same: bool, as_json: bool) -> None:
     from dataclasses import asdict
 
-    from triptych.output.terminal import console, printable, table, to_json
-    from triptych.running.backends import LABELS
+    from triptych.models.running.backends import LABELS
+    from triptych.system.terminal import console, printable, table, to_json
 
     first = next(iter(by_impl.values()))
     if as_json:

@@ -34,8 +34,8 @@ def report(
 ) -> None:
     """Write one page with the three sources side by side, and the proof that they agree."""
     keep_compilations()
-    from triptych import reporting
-    from triptych.output import terminal
+    from triptych import page as reporting
+    from triptych.system import terminal
 
     with terminal.progress() as progress:
         result = reporting.report(

@@ -17,6 +17,6 @@ def show(
     concept: Annotated[str, typer.Argument(metavar="CONCEPT", help=_HELP)], as_json: Json = False
 ) -> None:
     """Print one concept in PyTorch, Flax and NumPy, side by side."""
-    from triptych import reporting
+    from triptych import page as reporting
 
     emit(reporting.show(concept), as_json)

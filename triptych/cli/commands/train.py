@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from triptych.cli.options import MODEL_HELP, Json, emit
-from triptych.output.terminal import printable, progress
+from triptych.system.terminal import printable, progress
 from triptych_specs.errors import InputError
 
 
@@ -65,7 +65,7 @@ def train(
     """Train or fine-tune a translator or a language model. With no files, learn a toy task."""
     from triptych import training
     from triptych.system.config_files import parse_overrides
-    from triptych.training.dedicated import halve_the_cpu, reusing_memory
+    from triptych.training.process_settings import halve_the_cpu, reusing_memory
     from triptych.training.stopping import Terminated
 
     if corpus and len(corpus) > 1:

@@ -1,5 +1,0 @@
-"""Giving all three implementations the same weights and input, and measuring how they differ."""
-
-from triptych.comparing.compare import Comparison, compare
-
-__all__ = ["Comparison", "compare"]

@@ -1,6 +1,0 @@
-"""Comparing any two models on their own weights, down to the line where they part."""
-
-from triptych.diffing.api import assert_same, capture, diff
-from triptych.diffing.caches import check_cache
-
-__all__ = ["assert_same", "capture", "check_cache", "diff"]

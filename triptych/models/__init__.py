@@ -1,0 +1,1 @@
+"""What a MODEL names: its files, tokenizer and costs, and loading, running and saving it."""

@@ -1,0 +1,63 @@
+"""The memory of a device, when a model is trained in the ways that large ones are."""
+
+from dataclasses import dataclass
+
+from triptych.models.costs.activations import Activations, saved_activations, working_bytes
+from triptych.models.costs.formulas import BYTES_PER_NUMBER, memory_bytes
+from triptych_specs.config import TransformerConfig
+from triptych_specs.counts import count_parameters, layer_items, outer_items, symbol_values
+from triptych_specs.layers import layer_groups
+
+USES = ("inference", "training")
+
+Sizes = tuple[TransformerConfig, int, int, int]  # with the batch size and the two lengths
+
+_HELD_FOR_INFERENCE = ("weights", "gathered_weights", "kv_cache")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """With its defaults, the PyTorch model as written, on one device."""
+
+    mixed_precision: bool = False  # beside 16-bit weights, Adam updates a copy in float32
+    fused_attention: bool = False  # no matrix of scores is ever whole
+    recompute: bool = False  # a layer keeps its input, and runs again going backward
+    devices: int = 1  # each holds a share of the state, and has a batch of its own
+
+    def activations(self, sizes: Sizes, dtype: str) -> Activations:
+        return saved_activations(*sizes, dtype, self.fused_attention, self.recompute)
+
+    def held_bytes(self, sizes: Sizes, dtype: str) -> dict[str, int]:
+        """On each device, by use."""
+        config, held = sizes[0], memory_bytes(*sizes, dtype)
+        cache, master = held.pop("kv_cache"), 0
+        if self.mixed_precision and BYTES_PER_NUMBER[dtype] < BYTES_PER_NUMBER["float32"]:
+            master = count_parameters(config).total * BYTES_PER_NUMBER["float32"]
+            held["adam_state"] = 2 * master
+        held["master_weights"] = master
+        gathered = _largest_unit(config) * BYTES_PER_NUMBER[dtype] * (self.devices > 1)
+        return {
+            **{use: -(-size // self.devices) for use, size in held.items()},
+            "gathered_weights": gathered,
+            "kv_cache": cache,
+            "activations": self.activations(sizes, dtype).total,
+        }
+
+    def peak_bytes(self, sizes: Sizes, dtype: str) -> dict[str, int]:
+        """The most that inference and training each hold at once."""
+        held = self.held_bytes(sizes, dtype)
+        working = working_bytes(*sizes, dtype, self.fused_attention)
+        # What is gathered has a whole gradient too, until that is shared out.
+        training = sum(held.values()) - held["kv_cache"] + held["gathered_weights"]
+        inference = sum(held[use] for use in _HELD_FOR_INFERENCE)
+        return {"inference": working + inference, "training": working + training}
+
+
+def _largest_unit(config: TransformerConfig) -> int:
+    """The parameters of the largest layer or table, which a device needs whole to run it."""
+    values = symbol_values(config)
+    groups = (group for stack in config.stacks for group in layer_groups(config, stack))
+    units = [layer_items(group.layer) for group in groups] + [
+        iter([x]) for x in outer_items(config)
+    ]
+    return max(sum(item.tally.total.evaluate(values) for item in unit) for unit in units)

@@ -1,0 +1,69 @@
+"""Running many searches over one implementation's cache, in batches of similar length."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from triptych.models.generation.beam_cache import BeamCache
+from triptych.models.generation.request import Request
+from triptych.models.generation.search import start_search
+from triptych.models.generation.settings import GenerationSettings
+from triptych.models.running.batches import pad_rows
+
+MakeCache = Callable[..., BeamCache]  # with its backend and its model bound
+
+TOKENS_PER_BATCH = 8192  # input tokens, padding included: bounds memory when inputs are long
+
+
+def decode(
+    make_cache: MakeCache,
+    requests: Sequence[Request],
+    settings: GenerationSettings,
+    watch: Callable[[list[int]], None] | None = None,
+) -> list[list[int]]:
+    """The new tokens for each request of one batch. `watch` sees a lone sequence as it grows."""
+    # Padding on the left puts every prompt's last token in the last column.
+    tokens, padding = pad_rows([request.prompt for request in requests], left=True)
+    positions = np.maximum(np.cumsum(~padding, axis=1) - 1, 0)
+    steps = max(request.max_length - len(request.prompt) for request in requests)
+    source = pad_rows([request.source for request in requests]) if requests[0].source else ()
+    width = settings.num_beams
+    cache = make_cache(
+        len(requests),
+        tokens.shape[1] + steps - 1,
+        *source,
+        beams=width,
+        prompt_length=tokens.shape[1],
+    )
+
+    searches = running = [start_search(request, settings) for request in requests]
+    while True:
+        logits = cache.step(tokens, positions, padding)
+        logits = logits.reshape(len(running), -1, logits.shape[-1])
+        parents, beams = [], []
+        for index, search in enumerate(running):
+            chosen = search.advance(logits[index])
+            if search.result is None:
+                # A search with fewer beams, after a forced token, fills its rows with repeats.
+                parents.append(index * logits.shape[1] + np.resize(chosen, width))
+                beams += [search.beams[beam % len(chosen)] for beam in range(width)]
+        running = [search for search in running if search.result is None]
+        if not running:
+            return [search.result or [] for search in searches]
+        if watch and len(requests) == width == 1:
+            watch(beams[0][len(requests[0].prompt) :])
+        cache.reorder(np.stack(parents))
+        tokens = np.array([[beam[-1]] for beam in beams])
+        positions = np.array([[len(beam) - 1] for beam in beams])
+        padding = np.zeros_like(tokens, dtype=bool)
+
+
+def batches_by_length(requests: dict[int, Request], batch_size: int) -> Iterator[list[int]]:
+    """The requests' keys in batches of similar length, the batch with the first key first."""
+    batches: list[list[int]] = []
+    for key in sorted(requests, key=lambda key: requests[key].size):
+        room = min(batch_size, TOKENS_PER_BATCH // requests[key].size)
+        if not batches or len(batches[-1]) >= room:
+            batches.append([])
+        batches[-1].append(key)
+    return iter(sorted(batches, key=min))

@@ -1,0 +1,1 @@
+"""Running any of the three implementations on NumPy arrays."""

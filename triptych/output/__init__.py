@@ -1,1 +1,0 @@
-"""Showing results and progress, in a terminal or a notebook."""

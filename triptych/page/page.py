@@ -1,0 +1,112 @@
+"""The HTML of a report. Every value is escaped, unless this package made it as markup."""
+
+import re
+from dataclasses import dataclass, replace
+from datetime import date
+from importlib.metadata import version
+
+import jinja2
+from markupsafe import Markup, escape
+
+from triptych.counting.rows import parameter_rows
+from triptych.models.running.backends import LABELS
+from triptych.models.running.batches import Batch
+from triptych.models.sources import Source
+from triptych.page import budget, grids
+from triptych.page.alignment import aliases_in, align
+from triptych.page.attention_pass import Attention, input_sizes
+from triptych.page.charts import depth_chart
+from triptych.page.concepts import CONCEPTS, concepts_of, facts_of, holds
+from triptych.page.diagram import Column
+from triptych.page.equations import typeset
+from triptych.page.evidence import Evidence, format_error, format_limit
+from triptych.page.runs import Training
+from triptych.page.sizes import parameters_of, shapes_of
+from triptych.page.speed import Speed, name_the_fastest
+from triptych.system.display import to_html
+from triptych.system.terminal import printable
+from triptych.verify.compare import Comparison
+from triptych_specs.counts import symbol_values
+from triptych_specs.shapes import walk_shapes
+
+
+@dataclass(frozen=True)
+class Findings:
+    """All that one run of `report` has to tell."""
+
+    source: Source
+    texts: list[str]  # empty for random tokens
+    batch: Batch
+    device: str
+    comparison: Comparison
+    attention: Attention
+    evidence: dict[str, Evidence]  # by concept
+
+    @property
+    def ok(self) -> bool:
+        return self.comparison.ok and all(evidence.ok for evidence in self.evidence.values())
+
+
+def render(findings: Findings, speed: list[Speed], training: Training | None) -> str:
+    comparison, config = findings.comparison, findings.source.config
+    labels = grids.label_tokens(findings.batch, findings.source.tokenizer)
+    steps = walk_shapes(config, *input_sizes(comparison))
+    template = _environment().get_template("page.html")
+    return template.render(
+        findings=findings,
+        comparison=comparison,
+        config=config,
+        concepts=concepts_of(config),
+        facts=facts_of(config),
+        steps=steps,
+        tolerance=comparison.tolerance,
+        columns=[Column(config, stack, steps) for stack in config.stacks],
+        parameter_rows=list(parameter_rows(config)),
+        symbols=symbol_values(config),
+        parameter_split=budget.parameter_split(config),
+        flop_splits=budget.flop_splits(config),
+        masks=grids.mask_grids(labels[config.stacks[-1]], config.has_decoder),
+        attention=grids.attention_maps(findings.attention, labels),
+        depth_chart=depth_chart(comparison),
+        comparison_tables=Markup(to_html(replace(comparison, read_tokens=None))),
+        speed=speed,
+        training=training,
+        today=date.today(),
+        versions={name: version(name) for name in ("triptych", "torch", "jax", "flax", "numpy")},
+    )
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("triptych.page"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        LABELS=LABELS,
+        CONCEPTS=CONCEPTS,
+        PARTS=budget.PARTS,
+        LEVELS_PER_LOG=grids.LEVELS_PER_LOG,
+        aliases_in=aliases_in,
+        name_the_fastest=name_the_fastest,
+        shapes_of=shapes_of,
+        parameters_of=parameters_of,
+    )
+    environment.tests.update(true_of=holds)
+    environment.filters.update(
+        align=align,
+        typeset=typeset,
+        error=format_error,
+        limit=format_limit,
+        thousands="{:,}".format,
+        prose=lambda text: _marked_up(text, r"`(.+?)`", r"<code>\1</code>"),
+        formula=lambda text: _marked_up(text, r"_(\w+)", r"<sub>\1</sub>"),
+    )
+    return environment
+
+
+def _marked_up(text: str, pattern: str, replacement: str) -> Markup:
+    return Markup(re.sub(pattern, replacement, str(escape(text))))

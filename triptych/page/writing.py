@@ -1,0 +1,136 @@
+"""`report`: run a model in all three implementations, and write the page."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from triptych.models.running.backends import LABELS
+from triptych.models.running.batches import random_batch
+from triptych.models.sources import ModelName, resolve
+from triptych.models.text_batches import teacher_forced_batch
+from triptych.page.attention_pass import input_sizes, trace_attention
+from triptych.page.concepts import CONCEPTS
+from triptych.page.evidence import Evidence, gather
+from triptych.page.miniature import train_miniature
+from triptych.page.page import Findings, render
+from triptych.page.runs import read_training
+from triptych.page.speed import read_speed
+from triptych.system.atomic import replace_file
+from triptych.system.display import Displayable
+from triptych.system.terminal import Progress, format_bytes, printable, quiet, table
+from triptych.verify.compare import Comparison, compare
+from triptych.verify.compare.compare import DEFAULT_TEXTS
+from triptych_specs.errors import InputError
+from triptych_specs.options import CLASSIC, MODERN, require_options
+from triptych_specs.scalars import with_python_numbers
+
+OPTIONS = CLASSIC | MODERN  # those that the concepts' equations and code are true of
+
+File = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Displayable):
+    path: Path
+    size: int  # in bytes
+    ok: bool
+    comparison: Comparison
+    evidence: dict[str, Evidence]  # by concept
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "ok": self.ok,
+            "path": str(self.path),
+            "bytes": self.size,
+            "model": self.comparison.name,
+            "concepts": {name: asdict(evidence) for name, evidence in self.evidence.items()},
+        }
+
+    def __rich__(self) -> RenderableType:
+        concepts = table("", *LABELS.values())
+        for name, evidence in self.evidence.items():
+            findings = map(evidence.findings.get, LABELS)
+            figures = (Text(x.figure, "" if x.ok else "bold red") if x else "" for x in findings)
+            if evidence.findings:
+                concepts.add_row(name, *figures)
+        verdict = ("All three agree.", "bold green") if self.ok else ("They disagree.", "bold red")
+        written = f" Wrote {printable(str(self.path))} ({format_bytes(self.size)})."
+        return Group(concepts, Text.assemble("\n", verdict, written))
+
+
+@with_python_numbers
+def report(
+    model: ModelName = "base",
+    output: File = "report.html",
+    *,
+    text: str | Sequence[str] | None = None,
+    target: str | Sequence[str] | None = None,
+    benchmarks: File | Sequence[File] = (),
+    training: File | Sequence[File] = (),
+    dtype: str = "float32",
+    seed: int = 0,
+    device: str = "cpu",
+    overrides: Mapping[str, Any] | None = None,
+    progress: Progress = quiet,
+) -> Report:
+    """Write one self-contained page: the three sources side by side, and how well they agree.
+
+    The model runs as in `compare`, and the attention maps are those of the first `text`.
+    `benchmarks` (JSON files) and `training` (run folders) each add a section. The page is written
+    even if the implementations disagree, and then says so. See docs/report.md.
+    """
+    path = Path(output).expanduser()
+    _check_output(path)
+    speed = [read_speed(file) for file in _paths(benchmarks)]
+    runs = read_training(_paths(training)) if training else None
+    source = resolve(model, overrides)
+    require_options(source.config, OPTIONS, "report")
+
+    comparison = compare(
+        model,
+        text=text,
+        target=target,
+        dtype=dtype,
+        seed=seed,
+        device=device,
+        overrides=overrides,
+        progress=progress,
+    )
+    if source.tokenizer is None:
+        texts, batch = [], random_batch(source.config, *input_sizes(comparison), seed)
+    else:
+        texts = _listed(DEFAULT_TEXTS if text is None else text)
+        batch = teacher_forced_batch(source, texts, _listed(target or ()))
+    progress("Tracing attention")
+    attention = trace_attention(source, batch, seed, comparison.by_layers)
+    trained = train_miniature(source.config, seed, device, progress)
+    evidence = {name: gather(x, comparison, batch, trained) for name, x in CONCEPTS.items()}
+    findings = Findings(source, texts, batch, device, comparison, attention, evidence)
+
+    progress("Writing the page")
+    page = render(findings, speed, runs).encode()
+    replace_file(path, page)
+    return Report(path, len(page), findings.ok, comparison, evidence)
+
+
+def _listed(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | os.PathLike) else list(values)
+
+
+def _paths(files: File | Sequence[File]) -> list[Path]:
+    return [Path(file).expanduser() for file in _listed(files)]
+
+
+def _check_output(path: Path) -> None:
+    """Refuse now what would otherwise fail after the models have run, or destroy an input."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"the output must be named .html, not {str(path)!r}")
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an over-long name)
+        raise InputError(f"cannot write {path}: it is a folder")
+    if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: {path.parent} is not a folder that can be written")

@@ -1,1 +1,0 @@
-"""Running any of the three implementations on NumPy arrays, and judging what comes out."""

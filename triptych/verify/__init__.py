@@ -1,0 +1,1 @@
+"""Verdicts: `compare`, `diff` and `check`, and what they share."""

@@ -1,0 +1,64 @@
+"""Finding the value of a knob that is a number, where no usual value fits."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from triptych.verify.check.comparison import Comparison
+from triptych.verify.check.forward import Run
+from triptych.verify.check.knobs import KNOBS, changed, defaults
+from triptych.verify.check.knobs.knob import Knob, Variant, at
+from triptych.verify.check.probes import Probe
+from triptych.verify.check.sites import Site, scopes
+
+MOST_DIGITS = 7  # all that float32 holds
+NEWTON_STEPS, SLOPE_STEP, CONVERGED = 8, 1e-4, 1e-7
+LONGEST_STEP = 1.5  # in the logarithm: far from the answer, the slope is a poor guide
+FIRST_GUESS = 10.0  # for a number that is switched off, such as a cap
+
+
+def fitted(
+    comparison: Comparison, start: Variant, probe: Probe, focus: tuple[str, ...]
+) -> Iterator[Variant]:
+    """Variants that match once a number is fitted."""
+    config, read = comparison.config, comparison.fit(start, probe).read
+    for knob in (knob for knob in KNOBS if knob.fitted and (knob.shows_late or not probe.long)):
+        every = knob.sites(config)
+        sites = [site for site in every if (knob, site) in read and site.startswith(focus)]
+        for value in _roundings(_fit(comparison, start, probe, knob, sites)) if sites else ():
+            if comparison.matches(changed(config, start, at(sites, {knob: value})), probe):
+                for scope in (*scopes(every), *knob.more_scopes(config), sites):
+                    found = changed(config, start, at(scope, {knob: value}))
+                    if comparison.matches(found, probe):
+                        yield found
+                break
+
+
+def _roundings(value: float) -> list[float]:
+    """The roundest first. Scales are often the roots of whole numbers."""
+    rounded = [float(f"{value:.{digits}g}") for digits in range(1, MOST_DIGITS + 1)]
+    roots = [math.sqrt(round(value**2)), round(value**-2) ** -0.5 if 0.01 < value < 1 else 0]
+    return [*rounded[:3], *filter(None, roots), *rounded[3:]]
+
+
+def _fit(
+    comparison: Comparison, start: Variant, probe: Probe, knob: Knob, sites: list[Site]
+) -> float:
+    """Gauss-Newton on the logarithm of one number."""
+
+    def residual(log: float) -> np.ndarray:
+        variant = {**start, **at(sites, {knob: math.exp(log)})}
+        return comparison.residual(Run(variant, probe, np.float64)).ravel()
+
+    key = (knob, sites[0])
+    log = math.log(start.get(key, defaults(comparison.config)[key]) or FIRST_GUESS)
+    for _ in range(NEWTON_STEPS):
+        here = residual(log)
+        with np.errstate(all="ignore"):
+            slope = (residual(log + SLOPE_STEP) - here) / SLOPE_STEP
+            step = -(slope @ here) / (slope @ slope)
+        if not abs(step) > CONVERGED:
+            break
+        log += float(np.clip(step, -LONGEST_STEP, LONGEST_STEP))
+    return math.exp(log)

@@ -1,0 +1,294 @@
+"""Probes that isolate one part of the model, or magnify one fault.
+
+A sublayer whose tensors are all zero adds nothing to the residual stream. So the weights alone can
+switch off all of a port but one part, and the output then shows that part, whatever is wrong with
+the others. The probes start with nothing switched on, and end with everything.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from triptych.verify.check import sites
+from triptych.verify.check.forward import Run
+from triptych.verify.check.knobs import embeddings, norms, rotary, tensors, wiring
+from triptych.verify.check.knobs.knob import Variant
+from triptych.verify.check.probes import (
+    Probe,
+    Sizes,
+    Tokens,
+    is_blank,
+    make_tokens,
+    neutral,
+    plain_ids,
+    random_weights,
+    token_rows,
+    with_tokens,
+)
+from triptych.verify.check.sites import STACKS, Site
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.weights import Weights
+
+# The size of the activations and the tolerance, which allows for cancelling the positions in
+# float32. At the first size epsilon rivals the variance; at the second, the standard deviation.
+FAINT = (5e-3, 2e-3)
+FAINTEST = (5e-5, 5e-3)
+MEDIUM = Sizes(1, 33, 29)
+HUGE = 1e7
+
+Names = tuple[str, ...]
+
+
+class ProbeSet:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        sizes: Sizes,
+        constrain: Callable[[Weights], Weights],
+        layout: str = "mixed",
+        seed: int = 0,
+    ) -> None:
+        self.config, self.sizes, self.constrain = config, sizes, constrain
+        self.layout, self.seed = layout, seed
+        self.weights = random_weights(config, seed)
+        ids = self.tokens(layout)
+        self.ordinary = Probe("random weights", config, constrain(self.weights), ids)
+        self.leading = replace(self.ordinary, label="left-padded rows", ids=self.tokens("leading"))
+        self._neutral = {name: neutral(name, weight) for name, weight in self.weights.items()}
+        self._unpadded = self.tokens("none") if layout == "mixed" else ids
+        self._made: dict[Hashable, Probe] = {}
+
+    def tokens(self, layout: str, sizes: Sizes | None = None) -> Tokens:
+        return make_tokens(self.config, sizes or self.sizes, layout, self.seed)
+
+    def whole(self, variant: Variant, other_pad_ids: bool) -> list[Probe]:
+        """The probes of the whole model. A port that matches them all agrees on short rows."""
+        probes = [self.ordinary, self._faint(variant, self.ordinary, *FAINT)]
+        if any(self.config.pad_id(stack) is not None for stack in self.config.stacks):
+            probes.append(self.leading)
+            if other_pad_ids:
+                probes.append(self._once("pad ids", self._other_pad_ids))
+        return [*probes, self.medium()]
+
+    def isolating(self, variant: Variant) -> Iterator[Probe]:
+        """Each of these needs little more than those before it."""
+        config, last = self.config, self.config.stacks[-1]
+        # A sublayer with no residual sum cuts the stream. A feed-forward can be made to bridge it.
+        cuts = [
+            s for s in sites.all_sublayers(config) if variant.get((wiring.RESIDUAL, s)) == "none"
+        ]
+        is_plain = not (config.gated_feed_forward or config.num_experts)
+        has_room = is_plain and config.d_ff >= 2 * config.d_model
+        bridges = tuple(site for site in cuts if not site.is_attention and has_room)
+        label, focus = "the embedding and the output layer alone", (last, "output")
+        bare = self.only(label, (), focus, bridges)
+        normed = self.only(f"the {last}'s norms alone", self._norms(last), focus, bridges)
+        # The first has no bridges, and so shows the cuts themselves.
+        for probe in dict.fromkeys([self.only(label, (), focus), bare]):
+            yield self._scaled_tokens(probe, HUGE, "huge token embeddings, with no sublayer on")
+        yield self._scaled_tokens(normed, HUGE, "huge token embeddings, with only the norms on")
+        yield self._scaled_tokens(bare, 0, "the positions alone")
+        yield from (bare, normed)
+        yield self._faint(variant, normed, *FAINT)
+        yield self._faint(variant, normed, *FAINTEST)
+        yield from self._sublayers(variant, bridges, set(cuts) - set(bridges))
+        yield self._faint(variant, self.ordinary, *FAINTEST)
+
+    def faint_gains(self) -> Probe:
+        """For low precision, in which tokens cannot cancel their positions."""
+
+        def make() -> Probe:
+            weights = self.constrain(_faint_vectors({}, self.ordinary.weights, FAINT[0]))
+            return replace(self.ordinary, label=f"gains of size {FAINT[0]:g}", weights=weights)
+
+        return self._once("gains", make)
+
+    def medium(self) -> Probe:
+        def make() -> Probe:
+            ids = self.tokens("none", MEDIUM if self.sizes.src_len != self.sizes.tgt_len else None)
+            label = f"a row of {max(rows.shape[1] for rows in ids.values())} tokens"
+            return replace(self.ordinary, label=label, ids=ids, optional=True)
+
+        return self._once("medium", make)
+
+    def only(
+        self,
+        label: str,
+        on: Names,
+        focus: Names,
+        bridges: tuple[Site, ...] = (),
+        ids: Tokens | None = None,
+    ) -> Probe:
+        """The tables, the output layer and the tensors whose names begin with one of `on`."""
+
+        def make() -> Probe:
+            kept = {
+                name: weight
+                for name, weight in self.weights.items()
+                if name.startswith((*on, "output")) or (".embedding." in name and weight.ndim == 2)
+            }
+            passing = self._passing(bridges) if bridges else {}
+            weights = self.constrain(self._neutral | passing | kept)
+            return Probe(label, self.config, weights, ids or self.ordinary.ids, focus, whole=False)
+
+        return self._once((bridges, label, on, focus), make)
+
+    def _sublayers(
+        self, variant: Variant, bridges: tuple[Site, ...], cuts: set[Site]
+    ) -> Iterator[Probe]:
+        """From the output backwards: what cuts the stream must stay on to show the rest."""
+        config, last = self.config, self.config.stacks[-1]
+        support: Names = ()
+        crossing = f"decoder.layers.{config.num_decoder_layers - 1}.cross_attention"
+        for stack in reversed(config.stacks):
+            if stack != last:
+                support += (f"{crossing}.",)
+                if any(site.stack == stack for site in bridges):  # no bridges, to show the cuts
+                    yield self.only("the encoder's embedding alone", support, (stack,))
+                on = support + self._norms(stack)
+                yield self.only("the encoder's norms alone", on, (stack,), bridges)
+            own = [site for site in reversed(sites.all_sublayers(config)) if site.stack == stack]
+            staged = 0  # the one layer that is sure to see the tokens
+            if cuts.isdisjoint(own):
+                layer = sites.layers_of(config, stack)[-1]
+                staged = variant.get((tensors.LAYER, layer), layer).layer  # whose tensors it reads
+                own.sort(key=lambda site: site.role == "cross_attention")  # it needs the encoder
+            for site in own:
+                focus: Names = (site, *_borrowers(variant, site))
+                if site == crossing:
+                    focus += ("encoder.embedding", "encoder.norm")
+                if support and stack == last:
+                    focus += (f"{last}.embedding", *(s for s in support if "attention" in s))
+                if site.is_attention and site.layer == staged:
+                    yield from self._attention_by_stages(variant, site, support, focus, bridges)
+                on = (*support, site, *[sites.relative_table(stack)] * site.is_attention)
+                yield self.only(f"{site} alone", on, focus, bridges)
+                if site in cuts:
+                    support += (site,)
+
+    def _attention_by_stages(
+        self, variant: Variant, site: Site, support: Names, focus: Names, bridges: tuple[Site, ...]
+    ) -> Iterator[Probe]:
+        """Constant values, then values that are averaged evenly, then scores. All unpadded."""
+
+        def stage(what: str, *on: str) -> Probe:
+            end = (*support, f"{site}.output", f"{site}_")
+            return self.only(f"the {what} of {site}", (*end, *on), focus, bridges, self._unpadded)
+
+        yield stage("output layer", f"{site}.value.bias")
+        yield stage("values", f"{site}.value")
+        if self.config.positions == "relative":
+            yield stage("relative bias", f"{site}.value", sites.relative_table(site.stack))
+        scores = stage("scores", f"{site}.value", f"{site}.query", f"{site}.key")
+        unplaced = variant.get((embeddings.POSITIONS, STACKS[site.stack] + ".embedding")) == "none"
+        may_rotate = self.config.d_rotary or unplaced or (rotary.ROTATION, site) in variant
+        if may_rotate and site.role == "self_attention":
+            yield self._first_dimension(scores, site)
+        yield scores
+
+    def _first_dimension(self, probe: Probe, site: Site) -> Probe:
+        """A head's dimension 0 turns alike under any rotary pairing, base, width or direction."""
+
+        def make() -> Probe:
+            weights, d_head = dict(probe.weights), self.config.d_head
+            for name in weights:
+                if name.startswith((f"{site}.query.", f"{site}.key.")):
+                    is_first = np.arange(weights[name].shape[-1]) % d_head == 0
+                    weights[name] = weights[name] * is_first * d_head**0.25
+                elif name.startswith((f"{site}.query_norm", f"{site}.key_norm")):
+                    weights[name] = weights[name] * (np.arange(d_head) == 0)
+            label = f"one dimension of the scores of {site}"
+            return replace(probe, label=label, weights=self.constrain(weights))
+
+        return self._once((probe, "first dimension"), make)
+
+    def _once(self, key: Hashable, make: Callable[[], Probe]) -> Probe:
+        """Results are remembered by probe, so an equal probe must be the same object."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def _norms(self, stack: Stack) -> Names:
+        return tuple(name for name in self.weights if name.startswith(stack) and "norm." in name)
+
+    def _passing(self, feed_forwards: tuple[Site, ...]) -> Weights:
+        """Matrices that return the input: f(x) - f(-x) = x for ReLU, GELU and SiLU alike."""
+        shape, d_model = (self.config.d_model, self.config.d_ff), self.config.d_model
+        both_signs = np.eye(*shape, dtype=np.float32) - np.eye(*shape, d_model, dtype=np.float32)
+        matrices = {"hidden": both_signs, "output": both_signs.T.copy()}
+        return {f"{s}.{part}.weight": x for s in feed_forwards for part, x in matrices.items()}
+
+    def _scaled_tokens(self, probe: Probe, factor: float, label: str) -> Probe:
+        def make() -> Probe:
+            stack, weights = self.config.stacks[-1], probe.weights
+            # Zeros could fill a small tied table, and then the output would show nothing.
+            if factor or not self.config.ties_output or self.config.vocab_size(stack) > 32:
+                ids = probe.ids[stack]
+                weights = with_tokens(probe, stack, ids, token_rows(probe, stack, ids) * factor)
+            return replace(probe, label=label, weights=self.constrain(weights))
+
+        return self._once((probe, label), make)
+
+    def _faint(self, variant: Variant, probe: Probe, size: float, tolerance: float) -> Probe:
+        """Every norm gets a faint input: vectors are small, and tokens cancel their positions."""
+        known = {
+            (knob, site): value
+            for (knob, site), value in variant.items()
+            if site.role == "embedding" or knob is norms.GAIN_OFFSET
+        }
+
+        def make() -> Probe:
+            # Only the first position's sinusoids are exact enough for the faintest probe.
+            sizes = self.sizes._replace(src_len=1, tgt_len=1) if size < FAINT[0] else self.sizes
+            ids = self.tokens("none", sizes)
+            for stack, rows in ids.items():
+                rows[:] = np.resize(plain_ids(self.config, stack), rows.shape[1])
+            weights = _faint_vectors(known, probe.weights, size)
+            faint = replace(probe, weights=weights, ids=ids, tolerance=tolerance)
+            run = Run(known, faint, np.float64)
+            for stack, rows in ids.items():
+                scale = run.get(embeddings.TOKEN_SCALE, STACKS[stack] + ".embedding")
+                noise = token_rows(probe, stack, rows[0]) * size * self.config.d_model**0.5
+                cancelling = (noise - run.added_to_tokens(stack)[0]) / scale
+                faint = replace(faint, weights=with_tokens(faint, stack, rows[0], cancelling))
+            label = f"activations of size {size:g}, where an epsilon matters"
+            held = self.constrain(faint.weights)  # a gain that the port lacks cannot be made faint
+            return replace(faint, label=label, weights=held, optional=sizes != self.sizes)
+
+        return self._once((probe, size, frozenset(known.items())), make)
+
+    def _other_pad_ids(self) -> Probe:
+        """A port that ignores the config's pad ids is right by luck until they change."""
+        changes = {}
+        for index, stack in enumerate(self.config.stacks):
+            if self.config.pad_id(stack) is not None:
+                ids = plain_ids(self.config, stack)
+                changes["src_pad_id" if stack == "encoder" else "tgt_pad_id"] = ids[
+                    index % len(ids)
+                ]
+        config = self.config.replace(**changes)
+        label = " and ".join(f"{field}={value}" for field, value in changes.items())
+        ids_there = make_tokens(config, self.sizes, "mixed", self.seed)
+        return replace(self.ordinary, label=label, config=config, ids=ids_there, optional=True)
+
+
+def _borrowers(variant: Variant, site: Site) -> Iterator[Site]:
+    """The sublayers of other layers that read this one's tensors."""
+    for (knob, layer), source in variant.items():
+        if knob is tensors.LAYER and site.startswith(f"{source}."):
+            yield layer + f".{site.role}"
+
+
+def _faint_vectors(variant: Variant, weights: Weights, size: float) -> Weights:
+    """Gains and biases times `size`. The output layer makes up for it."""
+    faint = {
+        name: weight * size if weight.ndim == 1 and not is_blank(weight) else weight
+        for name, weight in weights.items()
+    }
+    for (knob, site), offset in variant.items():
+        if knob is norms.GAIN_OFFSET and f"{site}.weight" in faint:
+            faint[f"{site}.weight"] = faint[f"{site}.weight"] - offset
+    return faint | {
+        name: faint[name] / size for name in {"output.weight", "output.bias"} & {*faint}
+    }

@@ -1,0 +1,88 @@
+"""What a norm computes."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+from jaxtyping import Float
+
+from triptych.verify.check import sites
+from triptych.verify.check.knobs.knob import Change, Knob, always, in_each_scope
+from triptych.verify.check.spelling import figure
+from triptych_specs.config import TransformerConfig
+
+EPSILONS = (1e-6, 1e-5, 1e-12, 1e-3, 1e-4, 1e-7, 1e-8, 1e-9, 2.0**-23)
+_REMARKS = {
+    1e-6: ", Flax's default",
+    1e-5: ", PyTorch's default",
+    1e-3: ", Keras's default",
+    2.0**-23: ", the default of nn.RMSNorm",
+}
+
+EPS = Knob(
+    sites=sites.norms,
+    default=lambda config, _: config.layer_norm_eps,
+    cause="layer-norm-eps",
+    does=lambda _, eps: (
+        f"gives its norms an epsilon of {figure(eps, 7)}"
+        + (" (or any as small)" if eps < 1e-11 else _REMARKS.get(eps, ""))
+    ),
+    fix=lambda config: f"use {figure(config.layer_norm_eps, 7)}",
+    candidates=lambda _: EPSILONS,
+    fitted=True,
+    field="layer_norm_eps",
+    deliberate=lambda eps: eps <= 1e-3,
+)
+KIND = Knob(
+    sites=sites.norms,
+    default=lambda config, _: config.norm,
+    cause="norm-kind",
+    does={
+        "rms": "does not subtract the mean in its norms, which makes them RMSNorm",
+        "layer": "subtracts the mean in its norms, which makes them LayerNorm",
+    },
+    fix="LayerNorm subtracts the mean; RMSNorm only divides by the root of the mean square",
+    field="norm",
+    settings=lambda *_: [{"norm": "rms"}, {"norm": "layer", "norm_bias": False}],
+    deliberate=always,
+)
+GAIN_OFFSET = Knob(
+    sites=sites.norms,
+    default=0,
+    cause="norm-kind",
+    does={
+        1: "multiplies by 1 + w in its norms, as Gemma does",
+        -1: "multiplies by w - 1 in its norms",
+    },
+    fix="multiply by w: our weights hold the whole gain, Gemma's too",
+    deliberate=lambda offset: offset == 1,
+)
+VARIANCE = Knob(
+    sites=sites.norms,
+    default="plain",
+    cause="layer-norm-variance",
+    does={
+        "n-1": "divides its norms' variance by n-1, as torch.var and torch.std do by default",
+        "outside": "adds its norms' epsilon outside the root",
+        "n-1 outside": "divides its norms' variance by n-1 and adds epsilon outside the root",
+        "no root": "divides by the variance in its norms, not by its root",
+    },
+    fix="divide by sqrt(variance + eps), with a variance that divides by n",
+)
+
+
+def combinations(config: TransformerConfig) -> Iterator[Change]:
+    pairs = product(("n-1", "outside", "n-1 outside"), EPSILONS[:3])
+    yield from in_each_scope(config, ({VARIANCE: how, EPS: eps} for how, eps in pairs))
+
+
+def normalise(
+    x: Float[np.ndarray, "*axes width"], kind: str, variance: str, eps: float
+) -> Float[np.ndarray, "*axes width"]:
+    width = x.shape[-1]
+    if kind == "layer":
+        x = x - np.add.reduce(x, axis=-1, keepdims=True) / width
+    square = np.vecdot(x, x)[..., None] / (width - ("n-1" in variance))
+    if "outside" in variance:
+        return x / (np.sqrt(square) + eps)
+    return x / (square + eps if variance == "no root" else np.sqrt(square + eps))

@@ -1,0 +1,90 @@
+"""One long row, on which windows, scaled frequencies and rounded positions first show."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from triptych.system.terminal import Progress
+from triptych.verify.check import measuring, sites
+from triptych.verify.check.comparison import Comparison
+from triptych.verify.check.forward import Run
+from triptych.verify.check.knobs.knob import Variant
+from triptych.verify.check.probes import Probe, Sizes
+from triptych.verify.check.search import Search
+
+LONGEST = 1100  # tokens, so that a window of 1,024 shows
+SHORTEST = 300  # that a large model is cut down to: bfloat16 counts exactly up to 256
+MOST_NUMBERS = 3e7  # in the logits, or in one attention's scores
+# Correct ports take their angles in float32, whose error grows with the position.
+TOLERANCE_PER_TOKEN = 1e-6
+
+
+@dataclass(frozen=True)
+class LongRow:
+    probe: Probe | None  # None if the port runs on no row longer than the other probes'
+    refused: int | None  # the shortest length at which it crashed or gave only NaN
+
+
+def long_row(comparison: Comparison) -> LongRow:
+    """The longest row that fits the config and the memory, and that the port runs."""
+    config, probes = comparison.config, comparison.probes
+    fitting = min(
+        MOST_NUMBERS / max(config.vocab_size("decoder"), 1),
+        (MOST_NUMBERS / config.num_heads) ** 0.5,
+    )
+    length, refused = min(config.max_len, LONGEST, max(int(fitting), SHORTEST)), None
+    while length > probes.medium().length:
+        probe = replace(
+            probes.ordinary,
+            label=f"a row of {length:,} tokens",
+            ids=probes.tokens("none", Sizes(1, length, length)),
+            tolerance=length * TOLERANCE_PER_TOKEN,
+            optional=True,
+            long=True,
+        )
+        if comparison.usable(probe):
+            return LongRow(probe, refused)
+        length, refused = 2 ** (length - 1).bit_length() // 2, length
+    return LongRow(None, refused)
+
+
+def first_wrong_position(comparison: Comparison, variant: Variant, row: Probe) -> int:
+    errors = np.abs(comparison.residual(Run(variant, row))).max(axis=1)
+    return int(np.argmax(~(errors <= comparison.tolerance(row))))
+
+
+class LongSearch(Search):
+    """A search among the few knobs that can be wrong while every short probe matches."""
+
+    def __init__(self, comparison: Comparison, progress: Progress, row: Probe) -> None:
+        measured = list(measuring.windows(comparison, row))
+        super().__init__(comparison, progress)
+        late = [c for c in self.changes if all(knob.shows_late for knob, _ in c)]
+        self.changes, self.row, self._long = [*measured, *late], row, [row]
+        if not measured:  # a part alone costs less to run, and is explained on its own
+            self._long[:0] = filter(comparison.usable, self._parts())
+
+    def probes(self, variant: Variant) -> list[Probe]:
+        return [*self.comparison.whole(variant), *self._long]
+
+    def _parts(self) -> list[Probe]:
+        probes, stack = self.comparison.probes, self.config.stacks[-1]
+        last_two = [s for s in sites.self_attentions(self.config) if s.stack == stack][:-3:-1]
+        parts = [probes.only("the embedding alone", (), (f"{stack}.embedding",))]
+        parts += [
+            probes.only(f"{s} alone", (s, sites.relative_table(stack)), (s,)) for s in last_two
+        ]
+        row = self.row
+        return [
+            replace(
+                row,
+                label=f"{row.label}, with {p.label}",
+                weights=p.weights,
+                focus=p.focus,
+                whole=False,
+            )
+            for p in parts
+        ]
+
+    def _ends_search(self, variant: Variant) -> bool:
+        return all(self.comparison.matches(variant, probe) for probe in self.probes(variant))

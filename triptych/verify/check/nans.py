@@ -1,0 +1,96 @@
+"""Where a port is NaN, and whether a query with no key accounts for it."""
+
+import numpy as np
+from jaxtyping import Bool
+
+from triptych.verify.check import sites
+from triptych.verify.check.comparison import Comparison
+from triptych.verify.check.forward import Impossible, Run
+from triptych.verify.check.knobs import masks
+from triptych.verify.check.knobs.knob import Variant, at, everywhere
+from triptych.verify.check.probes import TOLERANCE, Probe
+from triptych.verify.check.result import Cause
+from triptych_specs.config import TransformerConfig
+
+Places = dict[Probe, Bool[np.ndarray, "batch len"]]
+
+
+def nan_probes(comparison: Comparison) -> Places:
+    """The real positions at which the port is not finite."""
+    found = {}
+    for probe in comparison.probes.whole({}, not comparison.port.is_model):
+        output = comparison.output(probe)
+        if output is not None and probe.tolerance == TOLERANCE:
+            found[probe] = probe.real & ~np.isfinite(output).all(axis=2)
+    return {probe: where for probe, where in found.items() if where.any()}
+
+
+def nan_cause(
+    raw: Comparison, comparison: Comparison, variant: Variant
+) -> tuple[Cause | None, list[Probe]]:
+    """The cause, and the probes whose NaN is not where a query with no key would spread it."""
+    config, found = raw.config, nan_probes(raw)
+    if not found:
+        return None, []
+    variant = _in_every_layer(variant, comparison.config, config)
+    spreading = {**variant, **everywhere(config, {masks.EMPTY_ROW: "nan"})}
+    hiding = _hidden_queries(raw, spreading, found)
+    explained, stray = {}, []
+    for probe, expected in _spread({**hiding, **spreading}, found).items():
+        if (found[probe] & ~expected).any() and not comparison.port.row_by_row:
+            stray.append(probe)
+        elif (found[probe] & expected).any():
+            explained[probe] = found[probe]
+    if not explained:
+        return None, stray
+    probe, where = next(iter(explained.items()))
+    label = probe.label if (where & probe.defined).any() else "a source that is all padding"
+    evidence = (
+        f"on {label}, {where.sum()} real positions are NaN, all of them where the reference is "
+        f"if it {'hides padded queries too and ' * bool(hiding)}takes the softmax of a row of -inf"
+    )
+    fix = "fill with the dtype's lowest value, not -inf, or zero such a query's weights"
+    fix = "mask padded keys only, not padded queries; " * bool(hiding) + fix
+    does = "lets NaN from a query with no visible key reach real positions"
+    if raw.probes.ordinary in explained:
+        return Cause("masked-row-nan", does, evidence, fix, np.inf), stray
+    does += ", which matters only if a row begins with padding"
+    return Cause("masked-row-nan", does, evidence, fix, 0.0, deliberate=raw.port.is_model), stray
+
+
+def _spread(variant: Variant, found: Places) -> Places:
+    """The real positions at which the variant is NaN, on the probes that it can run."""
+    expected = {}
+    for probe in found:
+        try:
+            output = Run(variant, probe).output()
+        except Impossible:
+            continue
+        expected[probe] = probe.real & np.isnan(output).any(axis=2)
+    return expected
+
+
+def _hidden_queries(raw: Comparison, spreading: Variant, found: Places) -> Variant:
+    """Masks over padded queries, if they make just the port's NaN. Nothing else can show them."""
+    probe = raw.probes.ordinary
+    if probe not in found:
+        return {}
+    for scope in ((), *sites.scopes(sites.self_attentions(raw.config))):
+        hiding = at(scope, {masks.PADDING: "queries too"})
+        expected = _spread({**hiding, **spreading}, {probe: found[probe]})
+        if expected and np.array_equal(expected[probe], found[probe]):
+            return hiding
+    return {}
+
+
+def _in_every_layer(
+    variant: Variant, shallow: TransformerConfig, full: TransformerConfig
+) -> Variant:
+    """A variant that was found with one decoder layer, for the whole model."""
+    if shallow == full:
+        return variant
+    return {
+        (knob, sites.Site(site.replace("decoder.layers.0", f"decoder.layers.{index}"))): value
+        for (knob, site), value in variant.items()
+        for index in range(full.num_decoder_layers)
+    }

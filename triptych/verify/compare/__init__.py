@@ -1,0 +1,5 @@
+"""Giving all three implementations the same weights and input, and measuring how they differ."""
+
+from triptych.verify.compare.compare import Comparison, compare
+
+__all__ = ["Comparison", "compare"]

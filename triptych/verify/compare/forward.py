@@ -1,0 +1,135 @@
+"""The three forward passes, their tuned paths and their caches, against NumPy in float64."""
+
+import gc
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from triptych.models.generation.beam_cache import BeamCache
+from triptych.models.running.backends import Backend, HostArray, get_backend
+from triptych.models.running.batches import Batch
+from triptych.models.running.interface import Model
+from triptych.system.terminal import Progress
+from triptych.verify.compare.gaps import Gap, measure_gap, padding_of
+from triptych.verify.compare.pieces import Piece
+from triptych.verify.compare.rounding import router_margins
+from triptych_specs.counts import count_parameters
+
+CACHED_STEPS = 16  # the last tokens are read one at a time, and those before them at once
+_WORTH_COLLECTING = 10_000_000  # parameters: with the frameworks loaded, a collection is slow
+
+Trace = dict[str, HostArray]
+
+
+class Runner:
+    """One implementation on its way through the pieces, on its own states."""
+
+    def __init__(self, backend: Backend, dtype: str) -> None:
+        self.backend, self.dtype = backend, dtype
+        self._states: Trace = {}  # the latest of the layers' results
+
+    def build(self, piece: Piece) -> Model:
+        return self.backend.build(piece.config, piece.weights_after(self._states, self.dtype))
+
+    def trace(self, model: Model, piece: Piece) -> Trace:
+        """Under the piece's own names."""
+        arguments = self.backend.arrays(piece.batch.arguments)
+        traced = (
+            model.trace(**arguments) if piece.steps else self.backend.trace_once(model, arguments)
+        )
+        trace = {step: self.backend.numpy(value) for step, value in traced.items()}
+        trace["output"] = piece.real_output(trace["output"])
+        if piece.steps:
+            needed = [*piece.reads.values(), "decoder.embedding"]
+            self._states = {step: x for step, x in self._states.items() if step in needed}
+            self._states |= {name: trace[step] for step, name in piece.steps.items()}
+        return trace
+
+
+class Contestant(Runner):
+    """A runner that is held against the reference."""
+
+    def __init__(self, backend: Backend, dtype: str) -> None:
+        super().__init__(backend, dtype)
+        self._gaps: dict[str, dict[str, Gap]] = defaultdict(dict)  # by path, then by step
+        self._top: HostArray | float = -np.inf
+        self.likeliest: HostArray = np.zeros((), int)  # the next token, at each position
+        self.output_shape: tuple[int, ...] = ()
+        self.output_dtype = ""
+
+    def errors(self) -> dict[str, dict[str, float]]:
+        """For "traced", "tuned" and "cached", by step, in the order computed."""
+        places = {"encoder": 0, "decoder": 1, "output": 2}
+        return {
+            path: {x: gaps[x].error for x in sorted(gaps, key=lambda x: places[x.split(".")[0]])}
+            for path, gaps in self._gaps.items()
+        }
+
+    def run(self, piece: Piece, reference: Trace) -> None:
+        backend, batch, expected = self.backend, piece.batch, reference["output"]
+        model = self.build(piece)
+        trace = self.trace(model, piece)
+        for step, value in reference.items():
+            if name := piece.whole_name(step):
+                gap = measure_gap(step, trace.get(step), value, padding_of(step, batch))
+                self._note("traced", name, gap)
+        if piece.name == "output":
+            self._note_output(trace["output"], piece.vocabulary.start)
+        del trace
+
+        model, padding = backend.module().optimize(model), padding_of("output", batch)
+        output = piece.real_output(backend.numpy(model(**backend.arrays(batch.arguments))))
+        self._note("tuned", piece.name, measure_gap("output", output, expected, padding))
+        if piece.config.has_decoder:
+            output = piece.real_output(_cached_logits(backend, model, batch))
+            last = np.s_[:, -output.shape[1] :]
+            gap = measure_gap("output", output, expected[last], padding[last])
+            self._note("cached", piece.name, gap)
+
+    def _note(self, path: str, step: str, gap: Gap) -> None:
+        self._gaps[path][step] = self._gaps[path].get(step, gap) | gap
+
+    def _note_output(self, output: HostArray, first_id: int) -> None:
+        is_higher = output.max(axis=-1) > self._top
+        self.likeliest = np.where(is_higher, first_id + output.argmax(axis=-1), self.likeliest)
+        self._top = np.maximum(self._top, output.max(axis=-1))
+        self.output_shape = (*output.shape[:-1], first_id + output.shape[-1])
+        self.output_dtype = str(output.dtype)
+
+
+def run_pieces(
+    pieces: Iterable[Piece], contestants: Sequence[Contestant], progress: Progress
+) -> dict[str, float]:
+    """Returns how close each router of the reference came to choosing other experts."""
+    reference = Runner(get_backend("numpy"), "float64")
+    margins: dict[str, float] = {}
+    for piece in pieces:
+        if piece.steps:
+            progress(f"Running {piece.name} in all three")
+        else:
+            progress("Running the reference: NumPy in float64")
+        expected = reference.trace(reference.build(piece), piece)
+        for step, margin in router_margins(piece.config, expected, piece.batch).items():
+            if name := piece.whole_name(step):
+                margins[name] = margin
+        for contestant in contestants:
+            if not piece.steps:
+                progress(f"Running {contestant.backend.label} in {contestant.dtype}")
+            with contestant.backend.running(contestant.dtype):
+                contestant.run(piece, expected)
+            if count_parameters(piece.config).total > _WORTH_COLLECTING:
+                gc.collect()  # so that only one model is held at a time
+    return margins
+
+
+def _cached_logits(backend: Backend, model: Model, batch: Batch) -> HostArray:
+    """Those after each of the target's last tokens."""
+    tgt, padding = batch.arguments["tgt"], padding_of("output", batch)
+    rows, length = tgt.shape
+    source = batch.arguments.get("src"), batch.src_padding, batch.arguments.get("src_types")
+    positions = np.tile(np.arange(length), (rows, 1))  # the padding is on the right
+    ends = range(max(length - CACHED_STEPS, 1), length + 1)
+    cache = BeamCache(backend, model, rows, length, *source, prompt_length=ends[0])
+    reads = [np.s_[:, start:end] for start, end in zip([0, *ends], ends, strict=False)]
+    return np.stack([cache.step(tgt[x], positions[x], padding[x]) for x in reads], axis=1)

@@ -1,0 +1,87 @@
+"""The steps inside PyTorch's fused operations, which a port often spells out over several lines.
+
+Without them, the first line of a hand-written norm would be blamed for a slip in its last.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from triptych.models.running.backends import HostArray
+
+Steps = Iterator[HostArray]
+
+
+def _normalised(x: HostArray, axes: tuple[int, ...], eps: float) -> Steps:
+    yield (mean := x.mean(axes, keepdims=True))
+    yield mean**2
+    yield (squares := x**2)
+    yield squares.mean(axes, keepdims=True)
+    yield (centred := x - mean)
+    yield (squares := centred**2)
+    yield from _standardised(centred, squares.mean(axes, keepdims=True), eps)
+
+
+def _standardised(centred: HostArray, variance: HostArray, eps: float) -> Steps:
+    yield from (variance, np.sqrt(variance), variance + eps)
+    yield (deviation := np.sqrt(variance + eps))
+    yield 1 / deviation
+    yield centred / deviation
+
+
+def _with_gain(steps: Steps, gain: HostArray | None) -> Steps:
+    for step in steps:
+        yield step
+    if gain is not None:
+        yield step * gain
+
+
+def _layer_norm(_: Any, x: HostArray, shape: list[int], gain: Any, bias: Any, eps: float) -> Steps:
+    return _with_gain(_normalised(x, tuple(range(-len(shape), 0)), eps), gain)
+
+
+def _group_norm(_: Any, x: HostArray, *options: Any) -> Steps:
+    *_, groups, eps = options
+    return _normalised(x.reshape(len(x), groups, -1), (2,), eps)
+
+
+def _batch_norm(_: Any, x: HostArray, *options: Any) -> Steps:
+    channels = (-1,) + (1,) * (x.ndim - 2)
+    gain, _, mean, variance = (None if a is None else a.reshape(channels) for a in options[:4])
+    training, _, eps = options[4:]
+    if training:
+        yield from _with_gain(_normalised(x, (0, *range(2, x.ndim)), eps), gain)
+    else:
+        yield x - mean
+        yield from _with_gain(_standardised(x - mean, variance, eps), gain)  # type: ignore[arg-type]
+
+
+def _softmax(_: Any, x: HostArray, axis: int, *options: Any) -> Steps:
+    yield (largest := x.max(axis, keepdims=True))
+    yield (shifted := x - largest)
+    yield (powers := np.exp(shifted))
+    yield (total := powers.sum(axis, keepdims=True))
+    yield np.log(total)
+
+
+def _before_bias(result: HostArray, bias: HostArray, *operands: Any) -> Steps:
+    yield result - bias
+
+
+def _convolution(result: HostArray, x: Any, kernel: Any, bias: Any, *options: Any) -> Steps:
+    if bias is not None:
+        yield result - bias.reshape((-1,) + (1,) * (result.ndim - 2))
+
+
+# Each takes the operation's result and then its arguments.
+STEPS: dict[str, Callable[..., Steps]] = {
+    "native_layer_norm": _layer_norm,
+    "native_group_norm": _group_norm,
+    "native_batch_norm": _batch_norm,
+    "_softmax": _softmax,
+    "_safe_softmax": _softmax,
+    "_log_softmax": _softmax,
+    "addmm": _before_bias,
+    "convolution": _convolution,
+}

@@ -1,0 +1,79 @@
+"""Recording JAX, by running it eagerly and watching each primitive as it is evaluated.
+
+With `jit` disabled, `scan` and `cond` are Python too, and `vmap` and `remat` end in the same
+primitives. Unlike tracing, this also runs code that branches on its values or updates its state.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from jax._src import core, source_info_util
+from jax._src.interpreters import pxla
+
+from triptych.verify.recording.places import Sighting
+from triptych.verify.recording.tape import Tape
+
+plainly = contextlib.nullcontext
+
+
+@contextlib.contextmanager
+def recording(tape: Tape) -> Iterator[None]:
+    evaluate, thread = core.EvalTrace.process_primitive, threading.get_ident()
+
+    def process(trace: Any, primitive: Any, args: Any, params: Any, /) -> Any:
+        # A remat evaluates its own primitives one by one, and they come back here.
+        if threading.get_ident() != thread or primitive.name in ("checkpoint", "remat2"):
+            return evaluate(trace, primitive, args, params)
+        if primitive.name == "jit":
+            return list(core.eval_jaxpr(params["jaxpr"].jaxpr, params["jaxpr"].consts, *args))
+        seen = _here(tape)
+        parents = tape.operands(filter(_is_array, args), seen)
+        result = evaluate(trace, primitive, args, params)
+        results = list(result) if primitive.multiple_results else [result]
+        for number, array in enumerate(results):
+            if _is_array(array):
+                if (moved := tape.rerounded(primitive.name, parents, array)) is not None:
+                    results[number] = array = _like(array, moved)
+                tape.record(primitive.name, parents, array, seen)
+        return results if primitive.multiple_results else results[0]
+
+    with jax.disable_jit(), mock.patch.object(core.EvalTrace, "process_primitive", process):
+        yield
+
+
+def _here(tape: Tape) -> Sighting:
+    current = source_info_util.current()
+    if current.traceback is None:
+        return tape.locator.here()
+    lines = [
+        (code, source_info_util.raw_frame_to_frame(code, offset).start_line)
+        for code, offset in zip(*current.traceback.raw_frames(), strict=True)
+    ]
+    return tape.locator.here(lines, _linen_path(lines, current.name_stack))
+
+
+def _linen_path(lines: list[Any], names: Any) -> str:
+    """Linen names a scope after each module, and the outermost after the model's class."""
+    if not any("linen" in code.co_filename for code, _ in lines):
+        return ""
+    scopes = [scope.name for scope in names.stack if isinstance(scope, source_info_util.Scope)]
+    return ".".join(name.partition(".")[0] for name in scopes[1:] if name != "checkpoint")
+
+
+def _like(array: Any, values: Any) -> Any:
+    """An array that is as weakly typed as the old, so that promotion stays the same."""
+    return pxla.batched_device_put(array.aval, array.sharding, [values], [array.device], False)
+
+
+def _is_array(value: Any) -> bool:
+    is_array = isinstance(value, jax.Array | np.ndarray)
+    return (
+        is_array
+        and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended)
+        and value.dtype != jax.dtypes.float0
+    )

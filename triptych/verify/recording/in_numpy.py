@@ -1,0 +1,123 @@
+"""Recording NumPy, through a subclass of its arrays.
+
+`table[ids]` ignores the class of `ids`, and `np.asarray` drops it. So while a function is
+recorded, the arrays that it holds and those that it makes are views of that subclass too.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from triptych.verify.recording.tape import Tape
+from triptych.verify.user_models.arrays import map_arrays, named_arrays
+from triptych.verify.user_models.contents import Item, is_library_file
+
+plainly = contextlib.nullcontext
+
+_TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
+_MAKERS = """arange array asanyarray asarray ascontiguousarray empty eye full linspace ones
+    zeros""".split()  # noqa: SIM905
+_METHODS = """astype clip copy cumsum dot flatten mean ravel repeat reshape squeeze swapaxes take
+    transpose""".split()  # noqa: SIM905
+
+
+class Watched(np.ndarray):
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
+        written = args[0] if method == "at" else kwargs.get("out", [None])[0]
+        return _perform(name, getattr(ufunc, method), args, kwargs, written)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        written = args[0] if func in (np.copyto, np.put_along_axis) else kwargs.get("out")
+        return _perform(func.__name__, func, args, kwargs, written)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _perform("getitem", np.ndarray.__getitem__, (self, key), {})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _perform("setitem", np.ndarray.__setitem__, (self, key, value), {}, self)
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+
+def _method(name: str) -> Callable[..., Any]:
+    method = getattr(np.ndarray, name)
+    return lambda *args, **kwargs: _perform(name, method, args, kwargs, kwargs.get("out"))
+
+
+for _name in _METHODS:
+    setattr(Watched, _name, _method(_name))
+
+
+def watched(array: Any) -> Any:
+    return array.view(Watched) if type(array) is np.ndarray else array
+
+
+@contextlib.contextmanager
+def recording(tape: Tape, contents: Iterable[Item]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for item in contents:
+            if item.put and type(item.value) is np.ndarray:
+                stack.callback(item.put, item.value)
+                item.put(watched(item.value))
+        for name in _MAKERS:
+            stack.enter_context(mock.patch.object(np, name, _watching(getattr(np, name))))
+        stack.callback(_TAPE.reset, _TAPE.set(tape))
+        yield
+
+
+def _watching(maker: Any) -> Callable[..., Any]:
+    @functools.wraps(maker)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        if is_library_file(sys._getframe(1).f_code.co_filename):
+            return maker(*args, **kwargs)
+        return _perform(maker.__name__, maker, args, kwargs)
+
+    return make
+
+
+def _perform(name: str, function: Any, args: Any, kwargs: Any, written: Any = None) -> Any:
+    target = written
+    args, kwargs, written = map_arrays(_plain, (args, kwargs, written))
+    tape = _TAPE.get()
+    if tape is None:
+        result = function(*args, **kwargs)
+        return result if target is None or result is None else target
+    token = _TAPE.set(None)
+    try:
+        seen = tape.locator.here()
+        read = () if name.endswith("_like") else (args, {**kwargs, "out": None})
+        parents = tape.operands(_arrays(read), seen)
+        result = function(*args, **kwargs)
+        for array in _arrays(result if written is None else written):
+            moved = tape.rerounded(name, parents, array)
+            if moved is not None and (written is not None or _is_fresh(array, (args, kwargs))):
+                array[...] = moved
+            tape.record(name, parents, array, seen, in_place=written is not None)
+    finally:
+        _TAPE.reset(token)
+    return map_arrays(watched, result) if target is None or result is None else watched(target)
+
+
+def _is_fresh(array: Any, arguments: Any) -> bool:
+    """A function that we do not know may return a view of a weight, which must not be written."""
+    return array.flags.writeable and not any(
+        np.may_share_memory(array, x) for x in _arrays(arguments)
+    )
+
+
+def _plain(array: Any) -> Any:
+    return np.ndarray.view(array, np.ndarray) if isinstance(array, Watched) else array
+
+
+def _arrays(tree: Any) -> list[Any]:
+    found = (array for _, array in named_arrays(tree) if isinstance(array, np.ndarray))
+    return [array for array in found if array.dtype.kind not in "OSU"]

@@ -1,0 +1,115 @@
+"""One call of a model: plainly, or with every operation recorded."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from triptych.models.running.backends import HostArray
+from triptych.verify.recording import in_numpy
+from triptych.verify.recording.places import Locator, outermost
+from triptych.verify.recording.rounding import allowed_epsilon, jittered
+from triptych.verify.recording.tape import Jitter, Tape
+from triptych.verify.recording.values import Value
+from triptych.verify.user_models.arrays import framework_of, map_arrays, named_arrays, to_numpy
+from triptych.verify.user_models.subjects import Subject
+
+
+@dataclass(frozen=True)
+class Inputs:
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    loose: bool = False  # whether a keyword that a model does not know is passed by position
+
+    def arrays(self) -> dict[str, HostArray]:
+        named = named_arrays({**dict(enumerate(self.args)), **self.kwargs})
+        return {name: np.asarray(array) for name, array in named}
+
+    def map(self, function: Callable[[Any], Any]) -> "Inputs":
+        args, kwargs = map_arrays(function, (self.args, dict(self.kwargs)))
+        return Inputs(args, kwargs, self.loose)
+
+
+@dataclass(frozen=True)
+class Run:
+    outputs: dict[str, HostArray]
+    values: list[Value]
+    ends: dict[str, int]  # the value that each output is
+
+
+def plainly(subject: Subject) -> contextlib.AbstractContextManager[None]:
+    return _recorder(subject).plainly()
+
+
+def run_plainly(subject: Subject, inputs: Inputs) -> dict[str, HostArray]:
+    with plainly(subject):
+        return copied(subject(*inputs.args, **inputs.kwargs))
+
+
+def run_recorded(
+    subject: Subject,
+    inputs: Inputs,
+    jitter: Jitter | None = None,
+    on_count: Callable[[int], None] = lambda _: None,
+) -> Run:
+    tape = new_tape(subject, jitter, on_count)
+
+    def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if subject.framework == "numpy":
+            args, kwargs = map_arrays(in_numpy.watched, (args, kwargs))
+        for _, array in named_arrays((args, kwargs)):
+            if framework_of(array):
+                tape.add_input(array)
+        with recording(subject, tape):
+            return outermost(model, *args, **kwargs)
+
+    if jitter:
+        inputs = inputs.map(lambda array: _jittered_input(array, jitter))
+    with plainly(subject):
+        result = subject.run(call, *inputs.args, **inputs.kwargs)
+    return finished(tape, result)
+
+
+def new_tape(
+    subject: Subject, jitter: Jitter | None = None, on_count: Callable[[int], None] = lambda _: None
+) -> Tape:
+    tape = Tape(Locator(subject.contents()), jitter, on_count)
+    for path, weight in subject.weights().items():
+        if not isinstance(weight.array, np.generic):
+            tape.name_weight(path, weight.array)
+    return tape
+
+
+@contextlib.contextmanager
+def recording(subject: Subject, tape: Tape) -> Iterator[None]:
+    held = (subject.contents(),) if subject.framework == "numpy" else ()
+    with _recorder(subject).recording(tape, *held):
+        yield
+
+
+def finished(tape: Tape, result: Any) -> Run:
+    ends = {}
+    for name, array in named_arrays(result):
+        last = len(tape.values) - 1
+        is_array = framework_of(array) and not isinstance(array, np.generic)
+        index = tape.index_of(array, tape.locator.here()) if is_array else last
+        # An output that was converted outside the framework is the last thing that it computed.
+        ends[name] = last if index > last and tape.values[index].operation == "constant" else index
+    return Run(copied(result), tape.finish(), {n: index for n, index in ends.items() if index >= 0})
+
+
+def copied(result: Any) -> dict[str, HostArray]:
+    return {name: np.array(to_numpy(array)) for name, array in named_arrays(result)}
+
+
+def _recorder(subject: Subject) -> Any:
+    return importlib.import_module(f"{__package__}.in_{subject.framework}")
+
+
+def _jittered_input(array: HostArray, jitter: Jitter) -> HostArray:
+    if "float" not in array.dtype.name or not array.size:
+        return array
+    return jittered(array, allowed_epsilon(array.dtype.name, jitter.precision), jitter.seed)

@@ -1,0 +1,73 @@
+"""Undoing what a call leaves behind: random numbers drawn, running statistics, cached tables."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from triptych.verify.user_models.arrays import is_a
+
+
+@contextlib.contextmanager
+def same_randomness() -> Iterator[None]:
+    """Put the global random generators back on exit, so that the next call draws the same."""
+    python, numpy = random.getstate(), np.random.get_state()
+    torch = sys.modules.get("torch")
+    try:
+        with torch.random.fork_rng(devices=[]) if torch else contextlib.nullcontext():
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def unchanged(objects: Iterable[Any]) -> Iterator[None]:
+    """On exit, the modules and random generators among `objects` are as they were."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(same_randomness())
+        for value in objects:
+            if is_a(value, "torch.nn", "Module"):
+                _keep_torch_module(value, undo)
+            elif is_a(value, "flax.nnx", "Module"):
+                undo.callback(_refill, vars(value), dict(vars(value)))
+            elif is_a(value, "flax.nnx", "Variable"):
+                undo.callback(_put_back, value, value.get_raw_value())
+            elif is_a(value, "torch", "Generator") or isinstance(value, np.random.RandomState):
+                undo.callback(value.set_state, value.get_state())
+            elif isinstance(value, np.random.Generator):
+                undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+        yield
+
+
+def is_lazy(module: Any) -> bool:
+    """Whether a PyTorch module has yet to learn its shapes from a first call."""
+    return hasattr(module, "_initialize_hook")
+
+
+def _keep_torch_module(module: Any, undo: contextlib.ExitStack) -> None:
+    if is_lazy(module):  # its first call changes its class, which cannot be undone
+        return
+    for held in (vars(module), module._buffers):
+        undo.callback(_refill, held, dict(held))
+    for buffer in module.buffers(recurse=False):
+        if not buffer.is_meta:
+            undo.callback(_rewrite, buffer, buffer.detach().clone())
+
+
+def _refill(held: dict[str, Any], entries: dict[str, Any]) -> None:
+    held.clear()
+    held.update(entries)
+
+
+def _rewrite(buffer: Any, saved: Any) -> None:
+    if not buffer.equal(saved):
+        buffer.data.copy_(saved)
+
+
+def _put_back(variable: Any, saved: Any) -> None:
+    if variable.get_raw_value() is not saved:
+        variable.set_raw_value(saved)
