@@ -43,7 +43,17 @@ def rotate(x, positions):
 # The rest is right. Each function runs the NumPy model with one of your parts in it.
 
 
+def require_tiny(config, **settings):
+    """Another model could hide a mistake, as one that never rotates hides a wrong rotation."""
+    varied_by_check = ("src_pad_id", "tgt_pad_id", "dropout", "num_decoder_layers")
+    meant = triptych.load_config("tiny", **settings)
+    if config != meant.replace(**{field: getattr(config, field) for field in varied_by_check}):
+        options = " ".join(f"--set {field}={value}" for field, value in settings.items())
+        raise ValueError(f"this exercise is marked with {options or 'no --set'}, on the model tiny")
+
+
 def with_my_mask(config, weights, src, tgt):
+    require_tiny(config)
     model = impl_numpy.Transformer.from_weights(config, weights)
     src_mask = impl_numpy.create_padding_mask(src, config.src_pad_id)
     mask = impl_numpy.create_padding_mask(tgt, config.tgt_pad_id) | future_mask(tgt.shape[1])
@@ -56,6 +66,7 @@ def with_my_attention(config, weights, src, tgt):
         heads_first = (x.swapaxes(1, 2) for x in (query, key, value))
         return attention(*heads_first, mask).swapaxes(1, 2), None
 
+    require_tiny(config)
     return run(config, weights, src, tgt, "kernel", lambda _: kernel)
 
 
@@ -63,6 +74,7 @@ def with_my_norm(config, weights, src, tgt):
     def norm(ours):
         return functools.partial(layer_norm, gain=ours.weight, bias=ours.bias)
 
+    require_tiny(config)
     return run(config, weights, src, tgt, "norm", norm)
 
 
@@ -70,6 +82,7 @@ def with_my_rotation(config, weights, src, tgt):
     def rotary(query, key, positions):
         return rotate(query, positions), rotate(key, positions)
 
+    require_tiny(config, positions="rotary_halves")
     return run(config, weights, src, tgt, "rotary", lambda _: rotary)
 
 

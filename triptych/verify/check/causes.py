@@ -89,7 +89,8 @@ class Explanation:
         deliberate = self.port.is_model and not difference.settings and (by_design or is_harmless)
         seen = evidence(self.comparison, self.variant, rest, probe)
         places = tuple(map(str, where))
-        return Cause(said[0].cause, does, seen, fix, size, places, difference.settings, deliberate)
+        settings, faults = difference.settings, tuple(difference.named)
+        return Cause(said[0].cause, does, seen, fix, size, places, settings, deliberate, faults)
 
     def _needs_early_padding(self, difference: Difference, size: float | None) -> bool:
         """Whether a difference in a padding mask leaves right-padded rows as they are."""

@@ -45,6 +45,7 @@ class Comparison:
         self.port, self.probes, self.config = port, probes, probes.config
         self.softmax, self.noise = softmax, noise
         self.work = 0.0  # roughly in seconds, but counted, so that a check is repeatable
+        self.refusals: dict[Probe, InputError] = {}
         self._outputs: dict[Probe, Output | None] = {}
         self._targets: dict[Probe, tuple[Rows, Where]] = {}
         self._fits: dict[Probe, dict[frozenset[Key], dict[frozenset[object], Fit]]] = {}
@@ -68,11 +69,16 @@ class Comparison:
         if probe not in self._outputs:
             try:
                 self._outputs[probe] = self.port.output(probe)
-            except InputError:
+            except InputError as error:
                 if probe.whole and not probe.optional:
                     raise
-                self._outputs[probe] = None
+                self._outputs[probe], self.refusals[probe] = None, error
         return self._outputs[probe]
+
+    def is_finite(self, probe: Probe) -> bool:
+        """Whether the port, if it takes the probe, gives numbers at every real position."""
+        output = self.output(probe)
+        return output is None or bool(np.isfinite(output[probe.real]).all())
 
     def usable(self, probe: Probe) -> bool:
         """Whether the port's answer can be compared, with precision to spare."""

@@ -97,6 +97,12 @@ def diagnose(
         step, step_error = magnified_divergence(raw) if len(trace) > 1 else (None, None)
         step, step_error = (step, step_error) if step or error <= TOLERANCE else ("output", error)
         result = replace(result, first_divergence=step or "output", divergence_error=step_error)
+    if result.first_divergence is None and not port.is_model:
+        # A function was given the config, so it cannot agree while it crashes on what that allows.
+        for probe, error_there in findings.comparison.refusals.items():
+            if probe.whole:
+                error_there.args = (f"on {probe.label}, {error_there}",)
+                raise error_there
     if failure is not None:
         if not any(cause.kind == "mistake" for cause in result.causes):
             raise failure
@@ -113,7 +119,7 @@ class _Investigation:
         self.result, self.raw, self.progress = result, raw, progress
         self.prepared, self.comparison = prepared, prepared.comparison
         self.causes = list(prepared.causes)
-        self.row = LongRow(None, None)
+        self.row = LongRow(None, None, ())
 
     def run(self, start: Variant, is_draft: bool = False) -> Findings:
         if not self.prepared.comparable:
@@ -167,6 +173,7 @@ class _Investigation:
         guesses: list[Guess] = []
         left = comparison.error(variant, comparison.probes.ordinary)
         nan, stray_nan = nan_cause(self.raw, comparison, variant)
+        stray_nan = stray_nan or self._nan_on_unpadded_rows()
         confirmation = None
         if not complete:
             confirmation = Confirmation(Search(comparison, self.progress), variant, matched, failed)
@@ -209,6 +216,16 @@ class _Investigation:
             notes=tuple(self._notes(variant, longest, complete)),
         )
         return Findings(result, comparison, variant, matched, confirmation, wrong_from)
+
+    def _nan_on_unpadded_rows(self) -> list[Probe]:
+        """The probes that are NaN though a plain row is not, which no mask can account for."""
+        comparison, probes = self.comparison, self.comparison.probes
+        if comparison.noise or not comparison.is_finite(probes.medium()):
+            return []
+        # A model's longest row is not known, and JAX gives NaN beyond the end of a table.
+        rows = [self.row.probe] if comparison.port.is_model else self.row.tried
+        unpadded = [probe for probe in probes.whole({}, False) if probe.tolerance > TOLERANCE]
+        return [probe for probe in (*unpadded, *rows) if probe and not comparison.is_finite(probe)]
 
     def _sized(self, cause: Cause, usual: UsualBatch, left: float | None) -> Cause:
         """A cause that was found from behaviour, with its size."""

@@ -23,6 +23,7 @@ TOLERANCE_PER_TOKEN = 1e-6
 class LongRow:
     probe: Probe | None  # None if the port runs on no row longer than the other probes'
     refused: int | None  # the shortest length at which it crashed or gave only NaN
+    tried: tuple[Probe, ...]
 
 
 def long_row(comparison: Comparison) -> LongRow:
@@ -33,6 +34,7 @@ def long_row(comparison: Comparison) -> LongRow:
         (MOST_NUMBERS / config.num_heads) ** 0.5,
     )
     length, refused = min(config.max_len, LONGEST, max(int(fitting), SHORTEST)), None
+    tried: list[Probe] = []
     while length > probes.medium().length:
         probe = replace(
             probes.ordinary,
@@ -42,10 +44,11 @@ def long_row(comparison: Comparison) -> LongRow:
             optional=True,
             long=True,
         )
+        tried.append(probe)
         if comparison.usable(probe):
-            return LongRow(probe, refused)
+            return LongRow(probe, refused, tuple(tried))
         length, refused = 2 ** (length - 1).bit_length() // 2, length
-    return LongRow(None, refused)
+    return LongRow(None, refused, tuple(tried))
 
 
 def first_wrong_position(comparison: Comparison, variant: Variant, row: Probe) -> int:

@@ -1,7 +1,7 @@
 """What a check found."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from rich.console import Group, RenderableType
@@ -71,10 +71,16 @@ class Cause:
     where: tuple[str, ...] = ()  # trace or weight names
     settings: dict[str, Any] = field(default_factory=dict)  # the config fields that say the same
     deliberate: bool = False  # a model's own design, which no config field expresses
+    # What it is made of, for code to test: each a kind of fault and its value.
+    faults: tuple[tuple[object, object], ...] = field(default=(), repr=False, compare=False)
 
     @property
     def kind(self) -> str:
         return "choice" if self.settings or self.deliberate else "mistake"
+
+    def to_dict(self) -> dict[str, object]:
+        shown = {x.name: getattr(self, x.name) for x in fields(self) if x.repr}
+        return shown | {"kind": self.kind, "where": list(self.where)}
 
 
 @dataclass(frozen=True)
@@ -132,7 +138,7 @@ class Diagnosis(Displayable):
             what = self._spelled(unmeant) or _counted(choices, "choice") + "."
             return f"{who} differs from {meant}, but it is a correct Transformer, with {what}"
         if self.ok:
-            return f"{who} agrees with the reference, to {figure(self.error)}."
+            return f"{who} agrees with the reference, to {figure(self.error)}{self._reach}."
         if not self.causes and not self.unexplained:
             return f"{who}'s output agrees with the reference, but one of its steps does not."
         found = [_counted(n, kind) for kind, n in (("mistake", mistakes), ("choice", choices)) if n]
@@ -154,10 +160,7 @@ class Diagnosis(Displayable):
             "longest": self.longest,
             "first_divergence": self.first_divergence,
             "divergence_error": self.divergence_error,
-            "causes": [
-                asdict(cause) | {"kind": cause.kind, "where": list(cause.where)}
-                for cause in self.causes
-            ],
+            "causes": [cause.to_dict() for cause in self.causes],
             "settings": self.settings,
             "unexplained": self.unexplained and asdict(self.unexplained),
             "guesses": [asdict(guess) | {"where": list(guess.where)} for guess in self.guesses],
@@ -174,6 +177,15 @@ class Diagnosis(Displayable):
     @property
     def _who(self) -> str:
         return "the port" if self.pairing is None else "your model"
+
+    @property
+    def _reach(self) -> str:
+        """The limit of an agreement, where the config allows longer rows than were compared."""
+        if self.longest >= self.config.max_len:
+            return ""
+        is_window_unseen = (self.config.window or 0) >= self.longest
+        unseen = ", which are too short to show its window" if is_window_unseen else ""
+        return f", on rows of up to {self.longest:,} tokens{unseen}"
 
     def _spelled(self, settings: dict[str, Any]) -> str:
         return set_options(settings) if self.pairing is None else keywords(settings)
