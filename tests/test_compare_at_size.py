@@ -15,9 +15,9 @@ from triptych import compare, init_weights, save
 from triptych.models.costs.needs import FRAMEWORKS
 from triptych.models.running.backends import get_backend
 from triptych.models.running.batches import random_batch
+from triptych.verify.agreement import step_error
 from triptych.verify.compare import pieces
 from triptych.verify.compare.forward import Runner
-from triptych.verify.compare.gaps import measure_gap, padding_of
 from triptych.verify.compare.rounding import all_round_alike
 from triptych_specs.layers import layer_groups
 from triptych_specs.weights import RandomWeights
@@ -71,7 +71,9 @@ def test_the_pieces_compute_every_value_of_the_whole_model(config, sizes):
                     found[name] = value
     assert found.keys() == whole.keys()
     for step, value in whole.items():
-        assert measure_gap(step, found[step], value, padding_of(step, batch)).error < 1e-11, step
+        assert step_error(step, found[step], value, batch.src_padding, batch.tgt_padding) < 1e-11, (
+            step
+        )
 
 
 def test_a_layer_at_a_time_finds_what_one_pass_finds(checkpoints, numpy_alone, request):
@@ -112,21 +114,6 @@ def test_random_weights_are_the_same_in_any_order():
     lazy, weights = RandomWeights(TINY, 3, "float32"), init_weights(TINY, 3)
     for name in [*reversed(weights), *weights]:
         assert np.array_equal(lazy[name], weights[name])
-
-
-def test_a_huge_value_in_one_token_hides_no_error_in_another():
-    reference = np.full((1, 3, 4), 2.0)
-    reference[0, 0, 0] = 24_000
-    actual, no_padding = reference.copy(), np.zeros((1, 3), bool)
-    actual[0, 2, 1] += 0.01
-    assert measure_gap("decoder", actual, reference, no_padding).error == pytest.approx(0.005)
-    assert measure_gap("decoder", actual, reference, np.array([[0, 0, 1]], bool)).error == 0
-
-
-def test_a_token_of_zeros_is_held_against_the_others():
-    reference = np.array([[[2.0], [0.0], [3.0]]])
-    gap = measure_gap("activation", reference + 1e-8, reference, np.zeros((1, 3), bool))
-    assert gap.error == pytest.approx(1e-8 / 0.2)
 
 
 def test_nothing_is_allocated_for_the_whole_of_max_len():

@@ -84,7 +84,7 @@ class Workload:
     task: Any  # pickled, and given to every contestant
     error: Callable[[Any], float]  # of an output against the reference
     tolerance: float
-    error_measure: str = "max|a - b| / max|b| against NumPy in float64"
+    error_measure: str = "the worst token's error against NumPy in float64"
     useful_flops: int | None = None  # of one call, padding excluded
     tokens: int | None = None  # of one call, where tokens a second is the usual figure
     config: TransformerConfig | None = None

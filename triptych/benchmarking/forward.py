@@ -37,7 +37,7 @@ def forward_workload(
     exact = model.load("numpy", reference, dtype="float64").model
     error = partial(relative_error, reference=task.real(exact(**batch.arguments)))
     flops = useful_flops(model.config, batch)
-    measure = f"max|a - b| / max|b| against {'tuned ' * (reference == 'tuned')}NumPy in float64"
+    measure = f"the worst token's error against {'tuned ' * (reference == 'tuned')}NumPy in float64"
     tolerance = TOLERANCES["float32"].output
     return Workload(name, title, task, error, tolerance, measure, flops, config=model.config)
 

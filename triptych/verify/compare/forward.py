@@ -11,7 +11,7 @@ from triptych.models.running.backends import Backend, HostArray, get_backend
 from triptych.models.running.batches import Batch
 from triptych.models.running.interface import Model
 from triptych.system.terminal import Progress
-from triptych.verify.compare.gaps import Gap, measure_gap, padding_of
+from triptych.verify.agreement import padding_of, step_error
 from triptych.verify.compare.pieces import Piece
 from triptych.verify.compare.rounding import router_margins
 from triptych_specs.counts import count_parameters
@@ -52,7 +52,7 @@ class Contestant(Runner):
 
     def __init__(self, backend: Backend, dtype: str) -> None:
         super().__init__(backend, dtype)
-        self._gaps: dict[str, dict[str, Gap]] = defaultdict(dict)  # by path, then by step
+        self._errors: dict[str, dict[str, float]] = defaultdict(dict)  # by path, then by step
         self._top: HostArray | float = -np.inf
         self.likeliest: HostArray = np.zeros((), int)  # the next token, at each position
         self.output_shape: tuple[int, ...] = ()
@@ -62,33 +62,35 @@ class Contestant(Runner):
         """For "traced", "tuned" and "cached", by step, in the order computed."""
         places = {"encoder": 0, "decoder": 1, "output": 2}
         return {
-            path: {x: gaps[x].error for x in sorted(gaps, key=lambda x: places[x.split(".")[0]])}
-            for path, gaps in self._gaps.items()
+            path: {x: found[x] for x in sorted(found, key=lambda x: places[x.split(".")[0]])}
+            for path, found in self._errors.items()
         }
 
     def run(self, piece: Piece, reference: Trace) -> None:
         backend, batch, expected = self.backend, piece.batch, reference["output"]
+        paddings = batch.src_padding, batch.tgt_padding
         model = self.build(piece)
         trace = self.trace(model, piece)
         for step, value in reference.items():
             if name := piece.whole_name(step):
-                gap = measure_gap(step, trace.get(step), value, padding_of(step, batch))
-                self._note("traced", name, gap)
+                self._note("traced", name, step_error(step, trace.get(step), value, *paddings))
         if piece.name == "output":
             self._note_output(trace["output"], piece.vocabulary.start)
         del trace
 
-        model, padding = backend.module().optimize(model), padding_of("output", batch)
+        model = backend.module().optimize(model)
         output = piece.real_output(backend.numpy(model(**backend.arrays(batch.arguments))))
-        self._note("tuned", piece.name, measure_gap("output", output, expected, padding))
+        self._note("tuned", piece.name, step_error("output", output, expected, *paddings))
         if piece.config.has_decoder:
             output = piece.real_output(_cached_logits(backend, model, batch))
             last = np.s_[:, -output.shape[1] :]
-            gap = measure_gap("output", output, expected[last], padding[last])
-            self._note("cached", piece.name, gap)
+            error = step_error(
+                "output", output, expected[last], None, padding_of("output", *paddings)[last]
+            )
+            self._note("cached", piece.name, error)
 
-    def _note(self, path: str, step: str, gap: Gap) -> None:
-        self._gaps[path][step] = self._gaps[path].get(step, gap) | gap
+    def _note(self, path: str, step: str, error: float) -> None:
+        self._errors[path][step] = max(self._errors[path].get(step, 0.0), error)
 
     def _note_output(self, output: HostArray, first_id: int) -> None:
         is_higher = output.max(axis=-1) > self._top
@@ -125,7 +127,10 @@ def run_pieces(
 
 def _cached_logits(backend: Backend, model: Model, batch: Batch) -> HostArray:
     """Those after each of the target's last tokens."""
-    tgt, padding = batch.arguments["tgt"], padding_of("output", batch)
+    tgt, padding = (
+        batch.arguments["tgt"],
+        padding_of("output", batch.src_padding, batch.tgt_padding),
+    )
     rows, length = tgt.shape
     source = batch.arguments.get("src"), batch.src_padding, batch.arguments.get("src_types")
     positions = np.tile(np.arange(length), (rows, 1))  # the padding is on the right

@@ -7,8 +7,7 @@ import numpy as np
 
 from triptych.models.running.backends import HostArray
 from triptych.models.running.batches import Batch
-from triptych.verify.agreement import TOLERANCES
-from triptych.verify.compare.gaps import padding_of
+from triptych.verify.agreement import TOLERANCES, padding_of
 from triptych.verify.compare.result import ALIKE, Findings
 from triptych_specs.config import TransformerConfig
 
@@ -23,7 +22,7 @@ def router_margins(
     margins, chosen = {}, config.experts_per_token
     for step, logits in trace.items():
         if step.endswith(".router") and chosen < config.num_experts:
-            logits = np.sort(logits[~padding_of(step, batch)])
+            logits = np.sort(logits[~padding_of(step, batch.src_padding, batch.tgt_padding)])
             scales = np.maximum(np.abs(logits).max(axis=-1), np.finfo(float).tiny)
             margins[step] = float(((logits[:, -chosen] - logits[:, -chosen - 1]) / scales).min())
     return margins
