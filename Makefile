@@ -1,4 +1,5 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
@@ -31,9 +32,10 @@ test-pretrained: $(INSTALLED)
 test-browser: $(INSTALLED)
 	$(BIN)/pytest -m browser
 
-# Installs a wheel, then the last commit, with today's dependencies, and runs every command there.
+# Installs the package with today's dependencies, and runs every command there: as a wheel on this
+# Python, and from the last commit on NEWEST_PYTHON, where nothing is pinned (gigabytes of CUDA).
 test-packaging: $(INSTALLED)
-	$(BIN)/pytest -m packaging
+	NEWEST_PYTHON="$(NEWEST_PYTHON)" $(BIN)/pytest -m packaging
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -34,7 +34,7 @@ def main() -> None:
     try:
         results = load_results(given := parser.parse_args().results)
         if given == RESULTS:
-            results.save(RESULTS)  # a run that was killed has renewed only the JSON
+            results.write(RESULTS)  # a run that was killed has renewed only the JSON
         renew(results)
     except InputError as error:
         parser.error(str(error))

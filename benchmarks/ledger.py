@@ -5,7 +5,7 @@ from pathlib import Path
 from benchmarks import WORKLOADS
 from triptych.benchmarking.merging import merged, pooled, require_same_machine
 from triptych.benchmarking.records import Race
-from triptych.benchmarking.results import Results
+from triptych.benchmarking.results import Results, keep_earlier
 from triptych.system.atomic import replace_file
 from triptych.system.terminal import to_json
 
@@ -22,6 +22,8 @@ class Ledger:
 
     def add(self, race: Race) -> Race:
         """Give the workload's runs so far as one race. It writes no plot, which is slow."""
+        if not self._runs:
+            keep_earlier(self._folder)
         runs = self._runs.setdefault(race.name, [])
         runs.append(_made_by(race, self._empty.command))
         text = to_json(self.everything().to_dict(), 1)

@@ -119,7 +119,7 @@ def _run(given: argparse.Namespace) -> Results:
                 output.print(f"Run {run + 1} of {given.runs}, {_minutes(start)} so far")
         finally:
             if ledger.measured().workloads:
-                ledger.everything().save(folder)
+                ledger.everything().write(folder)
                 if given.publish:
                     document.renew(ledger.everything())
     output.print(terminal_speedups(ledger.measured()))

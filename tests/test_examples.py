@@ -21,6 +21,22 @@ def case(name, code):
     return pytest.param(name, code, id=name, marks=marks)
 
 
+# What each example must print, as a regular expression.
+PRINTS = {
+    "check_function.py": r"^The port agrees",
+    "check_stock_flax.py": r"^The port agrees",
+    "check_stock_torch.py": r"^The port agrees",
+    "check_tutorial.py": r"mistake",
+    "diff_a_port.py": r"differ",
+    "exercises.py": r"future",
+    "explain_a_count.py": r"base has 63,082,496 parameters.*\n - \w",
+    "generate_in_numpy.py": r"greedy: +\w.*4 beams: \w.*sampled: \w",
+    "look_inside.py": r"later key\.\n\[\[1\. +0\. +0\. ",
+    "move_between_frameworks.py": r"All \d+ tensors arrived unchanged",
+    "same_weights.py": r"\A(\w+ against NumPy: \d\.\de-(0[6-9]|1\d)\n){2}\Z",
+    "sentence_similarity.py": r"x",
+    "train_in_both_frameworks.py": r"x",
+}
 EXAMPLES = [case(path.name, path.read_text()) for path in sorted(ROOT.glob("examples/*.py"))]
 SNIPPETS = [
     case(f"{page}-{index}", code)
@@ -32,11 +48,11 @@ SNIPPETS = [
 
 
 @pytest.mark.parametrize(("name", "code"), EXAMPLES)
-def test_an_example_runs(name, code, tmp_path, monkeypatch, capsys):
+def test_an_example_prints_what_it_sets_out_to_show(name, code, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [name])
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-    assert capsys.readouterr().out
+    assert re.search(PRINTS[name], capsys.readouterr().out, re.S)
 
 
 @pytest.mark.parametrize(("name", "code"), SNIPPETS)

@@ -7,8 +7,8 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tomllib
-import venv
 
 import numpy as np
 import pytest
@@ -59,35 +59,31 @@ def write_project(folder):
 
 
 def run(*command, cwd=None):
-    """Without whatever would lead back to the checkout, or to its constraints."""
-    env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PIP_CONSTRAINT")}
+    """Without whatever would lead back to the checkout, and under no constraints."""
+    env = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    env["PIP_CONSTRAINT"] = os.devnull
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8")
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
-@pytest.fixture(scope="module")
-def scripts(tmp_path_factory):
-    """Those of a new environment."""
-    folder = tmp_path_factory.mktemp("environment")
-    venv.create(folder, with_pip=True)
-    return folder / ("Scripts" if os.name == "nt" else "bin")
-
-
-@pytest.fixture(params=["wheel", "git"])
-def installed(request, scripts, tmp_path_factory):
-    """The environment with Triptych in it. The two routes take turns, to install the rest once."""
-    package = f"git+{ROOT.as_uri()}"
-    if request.param == "wheel":
-        folder, left_out = tmp_path_factory.mktemp("wheel"), shutil.ignore_patterns(".*", "runs")
-        copy = shutil.copytree(ROOT, folder / "copy", ignore=left_out)
+@pytest.fixture(params=["a wheel", "the last commit, on the newest Python"])
+def installed(request, tmp_path_factory):
+    """The scripts of a new environment with Triptych in it."""
+    folder, is_wheel = tmp_path_factory.mktemp("install"), request.param == "a wheel"
+    python = sys.executable if is_wheel else os.environ.get("NEWEST_PYTHON", sys.executable)
+    run(python, "-m", "venv", folder / "environment")
+    scripts = folder / "environment" / ("Scripts" if os.name == "nt" else "bin")
+    packages = [f"git+{ROOT.as_uri()}"]
+    if is_wheel:
+        copy = shutil.copytree(ROOT, folder / "copy", ignore=shutil.ignore_patterns(".*", "runs"))
         run(scripts / "pip", "wheel", copy, "--no-deps", "--wheel-dir", folder)
-        (package,) = folder.glob("*.whl")
-    # The only pin: the newest torch might bring gigabytes of CUDA.
-    (torch,) = re.findall(r"^torch==.*", (ROOT / "constraints.txt").read_text(), re.M)
-    run(scripts / "pip", "install", "--no-compile", package, torch)
+        # The newest torch brings gigabytes of CUDA, and once is enough for that.
+        torch = re.findall(r"^torch==.*", (ROOT / "constraints.txt").read_text(), re.M)
+        packages = [*folder.glob("*.whl"), *torch]
+    run(scripts / "pip", "install", "--no-compile", *packages)
     yield scripts
-    run(scripts / "pip", "uninstall", "--yes", "triptych")
+    shutil.rmtree(folder)
 
 
 @pytest.mark.packaging

@@ -45,6 +45,11 @@ def test_the_command_times_checks_and_saves(tmp_path):
         assert entry["share_of_matmul"] == rate / machine["matmul_flops_per_second"]["NumPy"]
     assert load_results(tmp_path).to_dict() == run.json
     assert {path.name for path in tmp_path.iterdir()} == {"bench.json", "bench.md", "bench.svg"}
+    assert (race["config"]["d_ff"], race["overrides"]) == (16, {"d_ff": 16})
+    assert run.json["command"] == (
+        "triptych bench tiny --batch-size 2 --src-len 6 --tgt-len 4 --padded --only numpy "
+        "--threads 1 --rounds 1 --set d_ff=16"
+    )
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,14 @@ def test_version_1_still_loads_and_gives_its_statistics():
     assert (first["flops_per_second"], first["share_of_matmul"]) == pytest.approx((40e9, 0.4))
 
 
+def test_saving_into_one_folder_keeps_every_earlier_run(tmp_path):
+    for name in "abc":
+        results(race(entry("x", 1), name=name)).save(tmp_path)
+    folders = [*sorted((tmp_path / "earlier").iterdir()), tmp_path]
+    assert [load_results(folder).workloads[0].name for folder in folders] == ["a", "b", "c"]
+    assert "### a:" in (folders[0] / "bench.md").read_text("utf-8")
+
+
 def test_the_table_shows_figures_and_absences():
     text = " ".join(str(load_results(SAMPLE)).split())
     assert "PyTorch, tuned 300 ms 1.00× 67% 2.50 s 500 MB 3e-07 nn.Transformer 480 ms 1.60×" in text

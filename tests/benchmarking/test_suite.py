@@ -104,6 +104,7 @@ def test_publishing_runs_three_times_and_merges_and_an_interruption_loses_nothin
     saved = load_results(tmp_path)
     assert [race.name for race in saved.workloads] == ["beam_search", "small_model", "training"]
     assert saved.command == "earlier; python -m benchmarks small_model training --publish"
+    assert [load_results(x).command for x in (tmp_path / "earlier").iterdir()] == ["earlier"]
     assert page.read_text("utf-8").count("2.00× (1.00 to 3.00)") == 1
 
 

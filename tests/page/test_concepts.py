@@ -116,7 +116,7 @@ def test_only_lines_that_differ_by_more_than_a_librarys_name_stand_out(tmp_path,
 def test_an_equation_is_written_both_as_mathml_and_as_text():
     equation = typeset(r"\frac{a + b_{1}}{\sqrt{d}}<2")
     assert equation.text == "(a + b_1) / √d<2"
-    assert re.sub("</?mrow>", "", equation.mathml) == (
+    assert re.sub("</?mrow>|<mspace.*?</mspace>", "", equation.mathml) == (
         '<math displaystyle="true"><mfrac><mi>a</mi><mo>+</mo><msub><mi>b</mi><mn>1</mn></msub>'
         "<msqrt><mi>d</mi></msqrt></mfrac><mo>&lt;</mo><mn>2</mn></math>"
     )

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import tomllib
 
 import numpy as np
@@ -197,9 +198,15 @@ def test_nan_is_reported_where_it_starts_and_still_drawn(tmp_path, monkeypatch):
     page = read_page(triptych.report("tiny", tmp_path / "page.html").path)
     assert "first differs at encoder.layers.0.feed_forward.activation" in page.one("header").words
     assert (marks(page)["positions"], marks(page)["feed-forward"]) == ("✓✓✓", "✗✓✓")
-    heights = [dot.attributes["cy"] for dot in page.one("#agreement").all("circle")]
-    assert "0.0%" in heights
-    assert all(0 <= float(height[:-1]) <= 100 for height in heights)
+    chart = page.one("#agreement").one(".chart")
+    assert "∞" in [label.text for label in chart.all("text")]
+    assert "PyTorch, output: not finite" in [note.text for note in chart.all("title")]
+
+
+@trained_once
+def test_an_earlier_report_is_replaced(tmp_path, full_report):
+    path = shutil.copy(full_report.path, tmp_path / "page.html")
+    assert read_page(triptych.report("tiny", path).path).one("h1").text == "tiny"
 
 
 @pytest.mark.parametrize(
@@ -208,6 +215,7 @@ def test_nan_is_reported_where_it_starts_and_still_drawn(tmp_path, monkeypatch):
         (["-o", "missing/page.html"], ["missing", "not a folder"]),
         (["-o", "folder.html"], ["folder.html", "is a folder"]),
         (["-o", "mine.json"], ["mine.json", ".html"]),
+        (["-o", "index.html"], ["index.html would be lost"]),
         (["--text", "Hello"], ["no tokenizer"]),
         (["--benchmarks", "mine.json"], ["mine.json", "benchmark"]),
         (["--training", "mine.json"], ["mine.json", "line 1"]),
@@ -217,7 +225,8 @@ def test_nan_is_reported_where_it_starts_and_still_drawn(tmp_path, monkeypatch):
 def test_bad_input_is_refused_before_any_model_runs(tmp_path, monkeypatch, arguments, words):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "folder.html").mkdir()
-    before = {"mine.json": json.dumps({"d_model": 8}), "report.html": "an earlier page"}
+    mine = "<title>My notes · Triptych</title>Written by <code>triptych report</code> on Monday"
+    before = {"mine.json": json.dumps({"d_model": 8}), "index.html": "<!doctype html>" + mine}
     for name, text in before.items():
         (tmp_path / name).write_text(text)
     run = run_cli("report", "tiny", *arguments)
@@ -229,7 +238,7 @@ def test_bad_input_is_refused_before_any_model_runs(tmp_path, monkeypatch, argum
 def test_every_file_of_the_page_is_installed_with_the_package():
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     patterns = [*settings["tool"]["setuptools"]["package-data"]["*"], "*.py", "*.pyc"]
-    files = filter(lambda path: path.is_file(), (ROOT / "triptych" / "reporting").rglob("*"))
+    files = filter(lambda path: path.is_file(), (ROOT / "triptych" / "page").rglob("*"))
     assert [file for file in files if not any(map(file.match, patterns))] == []
 
 

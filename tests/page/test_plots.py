@@ -1,43 +1,38 @@
-import re
+import math
 
 import pytest
+from matplotlib.figure import Figure
 
-from tests.page.support import MARKUP, write_run
+from tests.page.support import MARKUP, parse, write_run
 from tests.support import ROOT
-from triptych.page.charts import Axis
-from triptych.page.runs import read_training
-from triptych.page.speed import name_the_fastest, read_speed
+from triptych.benchmarking import load_results
+from triptych.page import charts
+from triptych.page.runs import read_run, thinned
+from triptych.page.speed import grouped, name_the_fastest
 from triptych_specs.errors import InputError
 
 
-def test_a_log_axis_gives_each_decade_the_same_room_and_keeps_the_rest_at_its_ends():
-    axis = Axis("", 1e-8, 1e-4, {}, is_log=True)
-    assert [axis.place(x) for x in (0, 1e-7, 1e-6, float("inf"))] == [0, 25, 50, 100]
-
-
-def test_every_error_is_drawn_below_the_tolerance(page):
-    chart = page.one("#agreement").one(".chart")
-    [limit] = chart.all(".limit")
-    limits = [float(point.split(",")[1]) for point in limit.attributes["points"].split()][::2]
+def test_every_error_is_drawn_below_the_tolerance_and_named(page, full_report):
+    charts.draw_errors(axes := Figure().subplots(), full_report.comparison)
+    [limits] = (x.get_data().values for x in axes.patches if x.get_label() == "tolerance")
     assert len(limits) == 2 * (1 + 2) + 1  # an embedding and two layers in each stack; the output
-    for impl in ("torch", "flax", "numpy"):
-        dots = [dot for dot in chart.all("circle") if dot.attributes["class"] == impl]
-        for dot, from_the_top in zip(dots, limits, strict=True):
-            assert float(dot.attributes["cy"][:-1]) > from_the_top
+    lines = {line.get_label(): line.get_ydata() for line in axes.lines}
+    for label in ("PyTorch", "Flax", "NumPy"):
+        assert all(lines[label] < limits)
+    assert math.isclose(lines["Flax"][-1], full_report.comparison.implementations["flax"].error)
+    notes = [title.text for title in page.one("#agreement").one(".chart").all("title")]
+    assert len(notes) == 3 * len(limits)
+    assert notes[1].startswith("PyTorch, encoder.layers.0: ")
 
 
-def test_speed_has_its_hardware_and_bars_in_proportion_fastest_first(page):
+def test_speed_has_its_hardware_and_its_contestants_fastest_first(page):
     speed = page.one("#speed")
     assert "Abacus 9" in speed.text
-    bars = speed.one(".bars")
-    assert [x.text for x in bars.all("span")] == [MARKUP, "slow one", "very slow one", "wrong one"]
-    assert [x.text for x in bars.all("strong")] == ["500 ms", "2.00 s", "50.00 s", "wrong"]
-    widths = [float(re.findall(r"[\d.]+", x.attributes["style"])[0]) for x in bars.all("i")]
-    assert widths == [widths[0], 4 * widths[0], 100, 0]
-    assert speed.one(".answer").text.startswith(
-        f"{MARKUP} is the fastest: 4.00× as fast as slow one"
-    )
-    assert "growing at 4,000: 16 MB" in speed.text
+    bars, lines = ([x.text for x in chart.all("text")] for chart in speed.all(".chart"))
+    assert bars[-8:-4] == [MARKUP, "slow one", "very slow one", "wrong one"]
+    assert bars[-4:] == ["500 ms", "2.00 s", "50.00 s", "wrong"]
+    assert "growing" in lines
+    assert f"{MARKUP} is the fastest: 4.00× as fast as slow one" in speed.text
 
 
 def test_training_has_its_hardware_and_figures(page):
@@ -47,36 +42,36 @@ def test_training_has_its_hardware_and_figures(page):
 
 
 def test_a_run_that_train_wrote_is_read():
-    training = read_training([ROOT / "tests" / "training" / "run_v1"])
-    assert [step for step, _ in training.loss.series[0].points] == [1, 2, 3, 4]
+    run = read_run(ROOT / "tests" / "training" / "run_v1")
+    assert [step for step, _ in run.points("loss")] == [1, 2, 3, 4]
 
 
-def test_a_validation_curve_is_promised_only_where_a_run_has_one(page, tmp_path):
-    assert "and on the validation set" in page.one("#training").words
-    assert not read_training([write_run(tmp_path / "run", [{"step": 1, "loss": 2}])]).is_validated
+def test_any_name_of_a_run_is_in_the_legend(tmp_path):
+    run = read_run(write_run(tmp_path / "_$x$", [{"step": 1, "loss": 2}]))
+    assert "_$x$" in parse(charts.chart(charts.draw_losses, [run], 6, 3)).text
 
 
 def test_the_projects_own_results_are_grouped_with_generating_first():
-    groups = read_speed(ROOT / "benchmarks" / "results").groups
+    groups = grouped(load_results(ROOT / "benchmarks" / "results"))
     assert list(groups) == ["Generating", "A forward pass", "A training step", "Memory"]
-    assert {"greedy_single", "beam_search"} < {x.race.name for x in groups["Generating"]}
+    assert {"greedy_single", "beam_search"} < {x.name for x in groups["Generating"]}
 
 
 def test_a_group_of_workloads_names_the_fastest_in_a_sentence(benchmark_file):
-    [panel] = read_speed(benchmark_file).groups["A forward pass"]
-    assert name_the_fastest([panel, panel]) == f"{MARKUP} has the lowest time in 2 of 2 workloads."
+    [race] = grouped(load_results(benchmark_file))["A forward pass"]
+    assert name_the_fastest([race, race]) == f"{MARKUP} has the lowest time in 2 of 2 workloads."
 
 
 def test_a_long_run_is_drawn_as_means_of_neighbouring_steps(tmp_path):
     run = write_run(tmp_path / "run", [{"step": n, "loss": n % 2} for n in range(600)])
-    points = read_training([run]).loss.series[0].points
+    points = thinned(read_run(run).points("loss"))
     assert points == [(n + 0.5, 0.5) for n in range(0, 600, 2)]
 
 
 def test_half_a_line_is_skipped_at_the_end_of_a_run_and_refused_elsewhere(tmp_path):
     whole, half = '{"step": 1, "loss": 2.0}\n', '{"step": 2, "lo'
     (tmp_path / "metrics.jsonl").write_text(whole + half)
-    assert read_training([tmp_path]).loss.series[0].points == [(1, 2)]
+    assert read_run(tmp_path).points("loss") == [(1, 2)]
     (tmp_path / "metrics.jsonl").write_text(f"{whole}{half}\n{whole}")
     with pytest.raises(InputError, match="line 2"):
-        read_training([tmp_path])
+        read_run(tmp_path)

@@ -102,6 +102,7 @@ class Arena:
             useful_flops=workload.useful_flops,
             tokens=workload.tokens,
             weights_read=workload.weights_read,
+            config=workload.config and workload.config.model_dump(mode="json"),
             entries=[lane.entry for lane in lanes],
         )
 
@@ -166,7 +167,7 @@ class _Lane:
     def close(self) -> None:
         self.process.close()
 
-    def _ask(self, message: Any) -> Any:
+    def _ask(self, message: float | str | None) -> Any:
         self.process.send(message)
         return self.process.receive(self._limit)
 

@@ -1,5 +1,7 @@
 """`bench`: the three implementations on the user's own model and machine."""
 
+import inspect
+import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -57,6 +59,8 @@ def bench(
     that of NumPy in float64 gets no time. `profile` adds where tuned PyTorch's time goes, and how
     near each contestant comes to the machine's limit.
     """
+    only = only if only is None or isinstance(only, str) else ",".join(only) or None
+    options = {name: value for name, value in locals().items() if name in _OPTIONS}
     require_at_least(1, batch_size=batch_size, new_tokens=new_tokens, num_beams=num_beams)
     require_at_least(0, seed=seed)
     if train and (new_tokens is not None or bfloat16):
@@ -106,9 +110,30 @@ def bench(
             title = f"{source.name}, {search}, batch {batch_size} × {new_tokens} new tokens"
             task = Generation(stored, _inputs(batch), new_tokens, num_beams)
             workload = generation_workload("generate", title, task)
-        results = start_results(arena, contestants)
-        results.workloads.append(arena.race(workload, contestants))
+        overrides = {field: getattr(config, field, x) for field, x in (overrides or {}).items()}
+        results = start_results(arena, contestants, _command(source.name, options, overrides))
+        asked = {"command": results.command, "overrides": overrides}
+        results.workloads.append(arena.race(workload, contestants).model_copy(update=asked))
     return results
+
+
+# The keywords that are options of the command too, and their defaults.
+_OPTIONS = {
+    name: keyword.default
+    for name, keyword in inspect.signature(bench).parameters.items()
+    if name not in ("model", "overrides", "progress")
+}
+
+
+def _command(model: str, options: Mapping[str, object], overrides: Mapping[str, object]) -> str:
+    """The command that asks for the same run."""
+    words = ["triptych", "bench", model]
+    for name, value in options.items():
+        if value != _OPTIONS[name]:
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    for field, value in overrides.items():
+        words += ["--set", f"{field}={value}"]
+    return shlex.join(words)
 
 
 def _sides(batch: Batch) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Generic, Literal, TypeVar
 
 from triptych.models.running.backends import Backend, device_for, get_backend
 from triptych_specs.config import TransformerConfig
@@ -12,20 +12,23 @@ from triptych_specs.errors import InputError, did_you_mean
 from triptych_specs.options import options_of
 
 Kind = Literal["written", "compiled", "tuned", "bfloat16", "peer"]
+Task = TypeVar("Task")  # what every contestant is given
+Returned = TypeVar("Returned")  # by a timed call
+Output = TypeVar("Output")  # what is checked
 
 IMPORTS = {"torch": ("torch",), "flax": ("jax", "flax.nnx"), "numpy": ("numpy",)}
 
 
 @dataclass(frozen=True)
-class Runner:
+class Runner(Generic[Returned]):
     """`call` is timed, and returns only once its work is done. `read` is not timed.
 
     It turns what the first call returned into what the workload's `error` takes.
     """
 
-    call: Callable[[], Any]
-    read: Callable[[Any], Any] = lambda output: output
-    model: Any = None  # one of ours, which may say how it keeps its weights
+    call: Callable[[], Returned]
+    read: Callable[[Returned], object] = lambda output: output
+    model: object = None  # one of ours, which may say how it keeps its weights
 
 
 @dataclass
@@ -43,7 +46,7 @@ class Seat:
         self.for_life.enter_context(backend.running())
         return backend
 
-    def finished(self, array: Any) -> Any:
+    def finished(self, array: Returned) -> Returned:
         """The array, once it is computed: JAX and CUDA both return before that."""
         if getattr(array, "is_cuda", False):
             import torch
@@ -53,13 +56,13 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Contestant:
+class Contestant(Generic[Task]):
     """`build(task, seat)` runs in another process, so it must be picklable."""
 
     name: str
     label: str
     kind: Kind
-    build: Callable[[Any, Seat], Runner]
+    build: Callable[[Task, Seat], Runner]
     imports: tuple[str, ...]  # if one is absent, the contestant is "not installed"
     time_limit: float | None = None  # seconds for all its calls, where less than the arena's
     profiled: bool = False  # on the CPU, in one more call that is not timed
@@ -78,18 +81,18 @@ class Contestant:
 
 
 @dataclass(frozen=True)
-class Workload:
+class Workload(Generic[Output]):
     name: str
     title: str
-    task: Any  # pickled, and given to every contestant
-    error: Callable[[Any], float]  # of an output against the reference
+    task: object  # pickled, and given to every contestant
+    error: Callable[[Output], float]  # of an output against the reference
     tolerance: float
     error_measure: str = "the worst token's error against NumPy in float64"
     useful_flops: int | None = None  # of one call, padding excluded
     tokens: int | None = None  # of one call, where tokens a second is the usual figure
     config: TransformerConfig | None = None
     weights_read: int | None = None  # numbers that a call must fetch from memory, when decoding
-    equal_tokens: Callable[[Any], float] | None = None  # the share of an output's, when decoding
+    equal_tokens: Callable[[Output], float] | None = None  # the share of an output's, when decoding
 
 
 def choose(contestants: Iterable[Contestant], only: Sequence[str]) -> list[Contestant]:

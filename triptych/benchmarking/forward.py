@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -54,7 +53,7 @@ def useful_flops(config: TransformerConfig, batch: Batch) -> int:
 def build_forward(impl: str, kind: Kind, task: Forward, seat: Seat) -> Runner:
     backend = seat.backend(impl)
     model = task.model.load(impl, kind, seat.device).model
-    call: Callable[..., Any] = model
+    call: Callable[..., object] = model
     if (impl, kind) == ("flax", "written"):
         call = _jitted(model)
     elif kind == "compiled":
@@ -67,7 +66,7 @@ def build_forward(impl: str, kind: Kind, task: Forward, seat: Seat) -> Runner:
     )
 
 
-def torch_compiled(model: Any, seat: Seat) -> Callable[..., Any]:
+def torch_compiled(model: Callable[..., object], seat: Seat) -> Callable[..., object]:
     """At its best for inference: static shapes, and frozen weights, which it may prepack."""
     # Nothing that an earlier command compiled may shorten the first call.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(seat.scratch / "inductor")
@@ -78,7 +77,7 @@ def torch_compiled(model: Any, seat: Seat) -> Callable[..., Any]:
     return torch.compile(model, dynamic=False)
 
 
-def _jitted(model: Any) -> Callable[..., Any]:
+def _jitted(model: Callable[..., object]) -> Callable[..., object]:
     """The weights and inputs are arguments: XLA would fold a product of captured arrays away."""
     import jax
     from flax import nnx

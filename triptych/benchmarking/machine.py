@@ -3,7 +3,7 @@
 import copy
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -95,7 +95,7 @@ def _time_products(
 def _build_product(impl: str, product: _Product, seat: Seat, onednn: bool = False) -> Runner:
     backend = seat.backend(impl)
     left, right = map(backend.array, product.factors())
-    multiply: Any = _multiply
+    multiply: Callable[..., object] = _multiply
     facts = {}
     if impl == "flax":
         import jax

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from triptych.benchmarking.contest import IMPORTS, Contestant, Kind, Runner, Seat
+from triptych.benchmarking.contest import IMPORTS, Contestant, Kind, Runner, Seat, Task
 from triptych.models.checkpoints.native import write_checkpoint
 from triptych.models.load import LoadedModel, load
 from triptych.models.running.backends import IMPLEMENTATIONS, LABELS, device_for
@@ -56,7 +56,7 @@ class Stored:
         )
 
 
-def ours(build: Callable[[str, Kind, Any, Seat], Runner], *kinds: Kind) -> list[Contestant]:
+def ours(build: Callable[[str, Kind, Task, Seat], Runner], *kinds: Kind) -> list[Contestant]:
     """A contestant of each kind for each implementation, from `build(impl, kind, task, seat)`."""
     return [
         Contestant(

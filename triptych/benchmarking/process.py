@@ -56,7 +56,7 @@ class Process:
             )
         self.send((sys.path, cores))
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         with contextlib.suppress(ConnectionError):  # `receive` will say why it has gone
             self._connection.send_bytes(pickle.dumps(message))
 

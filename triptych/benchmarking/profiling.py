@@ -5,12 +5,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 _PACKAGES = ("impl_torch", "impl_flax", "impl_numpy", "triptych", "triptych_specs")
 
 
-def profile(call: Callable[[], Any], count: int = 5) -> dict[str, float]:
+def profile(call: Callable[[], object], count: int = 5) -> dict[str, float]:
     """The largest shares of the time. A library's time goes to the function that called it.
 
     It means nothing where work is queued and not waited for, as in JAX or on a GPU.

@@ -3,7 +3,7 @@
 import statistics
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, computed_field
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveFloat, computed_field
 
 from triptych.benchmarking.contest import Kind
 
@@ -82,6 +82,8 @@ class Race(Record):
     weights_read: Count | None = None  # numbers that a call must fetch from memory, when decoding
     runs: Count = 1
     command: str = ""  # results may be merged from several commands
+    config: dict[str, JsonValue] | None = None  # of the model, with the overrides applied
+    overrides: dict[str, JsonValue] = {}
     entries: list[Entry]
     targets: list[Target] = []
 

@@ -1,7 +1,10 @@
 """What `bench` returns, and its files."""
 
 import io
+import itertools
 import os
+import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 from rich.console import RenderableType
 
+from triptych.benchmarking.plots import plot_results
 from triptych.benchmarking.ratios import ratio
 from triptych.benchmarking.records import FORMAT_VERSION, Run
 from triptych.benchmarking.tables import markdown, terminal
@@ -42,15 +46,19 @@ class Results(Run, Displayable):
         return table
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write bench.json, bench.md and bench.svg, in place of any from an earlier run."""
-        from triptych.benchmarking.plots import plot_results  # matplotlib is slow to load
+        """Write bench.json, bench.md and bench.svg. An earlier run's move to `earlier/`."""
+        folder = make_folder(folder)
+        self.write(folder, keeps_earlier=True)
 
-        folder, plot = make_folder(folder), io.StringIO()
+    def write(self, folder: Path, keeps_earlier: bool = False) -> None:
+        plot = io.StringIO()
         plot_results(self).savefig(plot, format="svg", metadata={"Date": None})
         texts = {"json": to_json(self.to_dict(), 1), "md": markdown(self), "svg": plot.getvalue()}
         with writing_files(folder, "bench.json") as new:
             for suffix, text in texts.items():
                 (new / f"bench.{suffix}").write_bytes(f"{text.rstrip()}\n".encode())
+            if keeps_earlier:
+                keep_earlier(folder)
 
     def __rich__(self) -> RenderableType:
         return terminal(self)
@@ -74,6 +82,19 @@ def make_folder(folder: str | os.PathLike[str]) -> Path:
             "move it, or choose another folder"
         )
     return folder
+
+
+def keep_earlier(folder: Path) -> None:
+    """Copy the folder's results, if it has any, to a new folder named for when they were saved."""
+    if not (folder / "bench.json").exists():
+        return
+    saved = time.strftime("%Y-%m-%d-%H%M%S", time.gmtime((folder / "bench.json").stat().st_mtime))
+    names = (f"{saved}-{n}" if n > 1 else saved for n in itertools.count(1))
+    kept = next(path for name in names if not (path := folder / "earlier" / name).exists())
+    with writing_files(kept, "bench.json") as new:
+        for name in _FILES:
+            if (folder / name).exists():
+                shutil.copy2(folder / name, new)
 
 
 def _holds_results(path: Path) -> bool:

@@ -3,8 +3,7 @@
 They are built apart because `nn.Transformer` always adds final norms, and always has both.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -26,7 +25,7 @@ def stock_stack(
     A decoder with no encoder to attend to is, in PyTorch's terms, an encoder under a causal mask.
     """
     has_cross = "cross_attention" in sublayers(config, stack)
-    layer: Any = (nn.TransformerDecoderLayer if has_cross else nn.TransformerEncoderLayer)(
+    layer = (nn.TransformerDecoderLayer if has_cross else nn.TransformerEncoderLayer)(
         config.d_model,
         config.num_heads,
         config.d_ff,
@@ -41,7 +40,7 @@ def stock_stack(
         if isinstance(module, nn.MultiheadAttention):
             module.dropout = 0.0
     norm = nn.LayerNorm(config.d_model, config.layer_norm_eps) if config.final_norm else None
-    kind: Any = nn.TransformerDecoder if has_cross else nn.TransformerEncoder
+    kind: Callable[..., nn.Module] = nn.TransformerDecoder if has_cross else nn.TransformerEncoder
     result = kind(layer, config.num_layers(stack), norm)
 
     for theirs, ours in _names(config, stack).items():

@@ -1,7 +1,5 @@
 """The peer in training: the same model on PyTorch's stock layers, loss and fused Adam."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Integer
@@ -48,22 +46,17 @@ class StockTrainer(nn.Module):
     def forward(self, batch: PackedBatch) -> Float[Tensor, ""]:
         batch = batch.map(lambda array: torch.as_tensor(array, device=self.device).long())
         src, tgt = batch.src, batch.tgt
-        x: Any = None
         if src is not None:
-            padding, x = (
-                src.sentences == 0,
-                self.embeddings["encoder"](src.ids, _positions(src), src.types),
-            )
+            padding = src.sentences == 0
+            x = self.embeddings["encoder"](src.ids, _positions(src), src.types)
             x = self.stacks["encoder"](x, src_key_padding_mask=padding)
         if tgt is not None:
             # The target's padding lies in the future, so the causal kernel needs no mask for it.
             future = nn.Transformer.generate_square_subsequent_mask(
                 tgt.ids.shape[1], tgt.ids.device
             )
-            decoder, y = (
-                self.stacks["decoder"],
-                self.embeddings["decoder"](tgt.ids, _positions(tgt)),
-            )
+            decoder = self.stacks["decoder"]
+            y = self.embeddings["decoder"](tgt.ids, _positions(tgt))
             if src is None:
                 x = decoder(y, future, is_causal=True)
             else:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from triptych.benchmarking.contest import IMPORTS, Contestant, Runner, Seat, Workload
 from triptych.benchmarking.models import Stored
@@ -12,11 +12,14 @@ from triptych.models.costs.formulas import training_flops
 from triptych.models.running.backends import LABELS
 from triptych.training.process_settings import halve_the_cpu, reusing_memory
 from triptych.training.state import TrainingState
-from triptych.training.steps import TRAINABLE, mean_loss, trainer_class
+from triptych.training.steps import TRAINABLE, Trainer, mean_loss, trainer_class
 from triptych.verify.agreement import TOLERANCES
 from triptych.verify.compare.objective import SETTINGS, reference_loss
 from triptych_specs.options import CLASSIC
-from triptych_specs.training import PackedBatch
+from triptych_specs.training import PackedBatch, Rows
+
+if TYPE_CHECKING:
+    from triptych.benchmarking.stock_training import StockTrainer
 
 _LEARNING_RATE = 1e-4
 _STOCK_OPTIONS = CLASSIC | {"tie_embeddings=inputs", "positions=none", "norm_bias"}
@@ -68,7 +71,9 @@ def _build_stock(task: Training, seat: Seat) -> Runner:
     return _runner(trainer, task.padded, seat)
 
 
-def _runner(trainer: Any, batches: Sequence[PackedBatch], seat: Seat) -> Runner:
+def _runner(
+    trainer: "Trainer | StockTrainer", batches: Sequence[PackedBatch], seat: Seat
+) -> Runner:
     seat.for_life.enter_context(reusing_memory())  # as the command does; the peer gains from it too
     before = mean_loss(trainer.loss, batches)
     return Runner(
@@ -77,7 +82,7 @@ def _runner(trainer: Any, batches: Sequence[PackedBatch], seat: Seat) -> Runner:
     )
 
 
-def _length(rows: Any, row: int) -> int:
+def _length(rows: Rows | None, row: int) -> int:
     return 0 if rows is None else int(rows.sentences[row].sum())
 
 

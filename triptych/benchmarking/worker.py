@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 _GLANCE = 0.02  # seconds
 _GLANCES = 100
@@ -55,13 +54,13 @@ def serve(parent: Connection) -> None:
     _reply(parent, profile(runner.call))
 
 
-def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+def _timed(call: Callable[[], object]) -> tuple[float, object]:
     start = time.perf_counter()
     output = call()
     return time.perf_counter() - start, output
 
 
-def _reply(parent: Connection, answer: Any) -> None:
+def _reply(parent: Connection, answer: object) -> None:
     """Thread pools spin for a while after their work, which would slow the next contestant."""
     for _ in range(_GLANCES):
         used = time.process_time()

@@ -1,113 +1,139 @@
-"""Line charts as positions in percent. The page draws them, so they follow its size and theme."""
+"""The page's charts. matplotlib draws them, as SVG that takes its ink from the page's theme."""
 
+import io
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+from xml.etree import ElementTree
 
+from markupsafe import Markup
+
+from triptych.benchmarking.plots import LINE_COLOURS, new_figure
 from triptych.models.running.backends import LABELS
 from triptych.page.evidence import format_error, format_limit
+from triptych.page.runs import Run, thinned
+from triptych.system.terminal import printable
 from triptych.verify.compare import Comparison
+from triptych.verify.compare.result import layer_of
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_COLOURS = {"torch": "#e2622b", "flax": "#8f66e8", "numpy": "#1b9db3"}  # on light and on dark
+_SHORT_NAMES = {"embedding": "e", "output": "out", "encoder": "n", "decoder": "n"}
 _MOST_TICKS = 16
-_STYLES = 6  # the colours in figures.css
+_NOTE = "note:"  # starts the id of a dot, and is followed by what pointing at it shows
 
 
-@dataclass(frozen=True)
-class Axis:
-    title: str
-    low: float
-    high: float
-    ticks: dict[float, str]
-    is_log: bool = False
-
-    def place(self, value: float) -> float:
-        """In percent of the axis. What lies beyond an end is drawn on that end."""
-        low, high, value = self.low, self.high, min(max(value, self.low), self.high)
-        if self.is_log:
-            low, high, value = map(math.log, (low, high, value))
-        return round(100 * (value - low) / (high - low), 2)
-
-
-@dataclass(frozen=True)
-class Series:
-    label: str
-    style: str  # a CSS class
-    points: list[tuple[float, float]]
-    notes: list[str] = field(default_factory=list)  # one for each point, which then gets a dot
-
-
-@dataclass(frozen=True)
-class Chart:
-    x: Axis
-    y: Axis
-    series: list[Series]
-    bands: dict[str, tuple[float, float]] = field(default_factory=dict)  # named stretches of x
+def chart(draw: Callable[..., None], subject: object, width: float, height: float) -> Markup:
+    """What `draw(axes, subject)` draws, in inches."""
+    file = io.StringIO()
+    with new_figure(width, height) as figure, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
+        draw(figure.subplots(), subject)
+        metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        figure.savefig(file, format="svg", transparent=True, metadata=metadata)
+    svg = ElementTree.fromstring(file.getvalue())
+    for element in list(svg.iter()):
+        # HTML has no namespaces. The one style sheet would apply to the whole page.
+        element.tag = element.tag.partition("}")[2]
+        element.attrib = {
+            key.rpartition("}")[2]: value.replace("#000000", "currentColor")
+            for key, value in element.attrib.items()
+        }
+        if element.tag == "style":
+            element.tag, element.text = "g", None
+        if element.tag == "g" and (name := element.attrib.pop("id", "")).startswith(_NOTE):
+            ElementTree.SubElement(element, "title").text = name.removeprefix(_NOTE)
+    svg.attrib = {"class": "chart", "viewBox": svg.attrib["viewBox"], "style": f"--in:{width}"}
+    return Markup(ElementTree.tostring(svg, "unicode", short_empty_elements=False))
 
 
-def numbered_style(index: int) -> str:
-    return f"series-{index % _STYLES}"
-
-
-def linear_chart(x_title: str, y_title: str, series: list[Series]) -> Chart:
-    points = [point for line in series for point in line.points]
-    x, y = ([point[axis] for point in points] for axis in (0, 1))
-    return Chart(_linear_axis(x_title, x), _linear_axis(y_title, y), series)
-
-
-def _linear_axis(title: str, values: Sequence[float]) -> Axis:
-    """From zero to the first round number above the values."""
-    most = max([*values, 1])
-    unit = 10 ** math.floor(math.log10(most / 5))
-    step = next(unit * n for n in (1, 2, 5, 10, 20) if unit * n * 5 >= most)
-    ticks = [n * step for n in range(math.ceil(most / step) + 1)]
-    return Axis(title, 0, ticks[-1], {tick: f"{tick:,.10g}" for tick in ticks})
-
-
-def depth_chart(comparison: Comparison) -> Chart:
+def draw_errors(axes: "Axes", comparison: Comparison) -> None:
     """The largest error in each embedding and layer, and at the output."""
-    depths: dict[str, list[str]] = {}
+    config, depths = comparison.config, dict[str, list[str]]()
     for step in comparison.implementations["numpy"].errors:
-        if step not in comparison.config.stacks or comparison.config.final_norm:
-            depths.setdefault(".".join(step.split(".")[:3]), []).append(step)
-    series = []
-    for impl, outcome in comparison.implementations.items():
-        worst = {name: max(outcome.errors[x] for x in steps) for name, steps in depths.items()}
-        notes = [f"{LABELS[impl]}, {name}: {format_error(x)}" for name, x in worst.items()]
-        series.append(Series(LABELS[impl], impl, list(enumerate(worst.values())), notes))
-    limits = [comparison.tolerance.at(name) for name in depths]
-    steps = [(index + side, limit) for index, limit in enumerate(limits) for side in (-0.5, 0.5)]
-    series.append(Series("tolerance", "limit", steps))
-
-    bands: dict[str, tuple[float, float]] = {}
-    for stack in comparison.config.stacks:
-        inside = [index for index, name in enumerate(depths) if name.startswith(stack)]
-        bands[stack] = (inside[0] - 0.5, inside[-1] + 0.5)
-    every = math.ceil(len(depths) / _MOST_TICKS)
-    ticks: dict[float, str] = {
-        index: _short_name(name)
-        for index, name in enumerate(depths)
-        if (len(depths) - 1 - index) % every == 0
+        if step not in config.stacks or config.final_norm:
+            depths.setdefault(layer_of(step), []).append(step)
+    worst = {
+        impl: [max(outcome.errors[step] for step in steps) for steps in depths.values()]
+        for impl, outcome in comparison.implementations.items()
     }
-    norm = "final norm (n), " if comparison.config.final_norm else ""
-    x = Axis(f"embedding (e), layer, {norm}output", -0.5, len(depths) - 0.5, ticks)
-    return Chart(x, _error_axis([y for line in series for _, y in line.points]), series, bands)
+    limits = [comparison.tolerance.at(name) for name in depths]
+    low, high = _set_decades(axes, [*limits, *(x for errors in worst.values() for x in errors)])
+    for impl, errors in worst.items():
+        points = [(place, min(max(error, low), high)) for place, error in enumerate(errors)]
+        named = zip(depths, errors, strict=True)
+        notes = [f"{LABELS[impl]}, {name}: {format_error(error)}" for name, error in named]
+        _draw_line(axes, LABELS[impl], _COLOURS[impl], points, notes)
+    edges = [place - 0.5 for place in range(len(depths) + 1)]
+    axes.stairs(limits, edges, baseline=None, color="black", linestyle=":", label="tolerance")
+
+    for stack in config.stacks:
+        inside = [place for place, name in enumerate(depths) if name.startswith(stack)]
+        axes.axvspan(inside[0] - 0.45, inside[-1] + 0.45, color="grey", alpha=0.08, linewidth=0)
+        middle = (inside[0] + inside[-1]) / 2
+        axes.text(middle, 0.94, stack, ha="center", transform=axes.get_xaxis_transform())
+    names = [name.rpartition(".")[2] for name in depths]
+    ticks = range(len(names))[:: -math.ceil(len(names) / _MOST_TICKS)]
+    axes.set_xticks(ticks, [_SHORT_NAMES.get(names[tick], names[tick]) for tick in ticks])
+    across = f"embedding (e), layer, {'final norm (n), ' * config.final_norm}output"
+    axes.set(xlim=(edges[0], edges[-1]), xlabel=across, ylabel="relative error")
+    _add_legend(axes, columns=4)
 
 
-def _short_name(name: str) -> str:
-    short = {"embedding": "e", "output": "out", "encoder": "n", "decoder": "n"}
-    last = name.rpartition(".")[2]
-    return short.get(last, last)
+def draw_losses(axes: "Axes", runs: Sequence[Run]) -> None:
+    for index, run in enumerate(runs):
+        steps, losses = zip(*thinned(run.points("loss")), strict=True)
+        axes.plot(steps, losses, color=_colour(index), alpha=0.5, label=printable(run.label))
+    _draw_validations(axes, runs, "validation_loss", ", validation")
+    axes.set_ylabel("loss")
 
 
-def _error_axis(errors: list[float]) -> Axis:
-    """Whole decades. A log scale has no place for zero or infinity, so each gets an end."""
+def draw_bleu(axes: "Axes", runs: Sequence[Run]) -> None:
+    _draw_validations(axes, runs, "bleu", "")
+    axes.set_ylabel("BLEU")
+
+
+def _draw_validations(axes: "Axes", runs: Sequence[Run], figure: str, suffix: str) -> None:
+    for index, run in enumerate(runs):
+        if points := run.points(figure):
+            label, points = printable(run.label) + suffix, thinned(points)
+            notes = [f"{label}, step {step:,.0f}: {value:.4g}" for step, value in points]
+            _draw_line(axes, label, _colour(index), points, notes)
+    axes.set(xlabel="step", xlim=0, ylim=0)
+    _add_legend(axes, columns=1)
+
+
+def _draw_line(
+    axes: "Axes", label: str, colour: str, points: Sequence[tuple[float, float]], notes: list[str]
+) -> None:
+    axes.plot(*zip(*points, strict=True), color=colour, label=label)
+    for point, note in zip(points, notes, strict=True):
+        axes.plot(*point, "o", color=colour, markersize=5, clip_on=False, gid=_NOTE + note)
+
+
+def _set_decades(axes: "Axes", errors: list[float]) -> tuple[float, float]:
+    """A log scale has no place for zero or infinity, so each gets an end. Returns the ends."""
     powers = [math.log10(error) for error in errors if 0 < error < math.inf]
     low = math.floor(min(powers)) - (0 in errors)
     high = math.floor(max(powers)) + 1 + (math.inf in errors)
-    every = math.ceil((high - low) / 8)
-    ticks = {10.0**n: format_limit(10.0**n) for n in range(low, high + 1, every)}
-    if 0 in errors:
-        ticks[10.0**low] = "0"
-    if math.inf in errors:
-        ticks[10.0**high] = "∞"
-    return Axis("relative error", 10.0**low, 10.0**high, ticks, is_log=True)
+    ticks = {n: format_limit(10.0**n) for n in range(low, high + 1, math.ceil((high - low) / 8))}
+    ticks |= {n: label for n, end, label in ((low, 0, "0"), (high, math.inf, "∞")) if end in errors}
+    axes.set(yscale="log", ylim=(10.0**low, 10.0**high))
+    axes.set_yticks([10.0**n for n in ticks], ticks.values())
+    axes.minorticks_off()
+    return 10.0**low, 10.0**high
+
+
+def _add_legend(axes: "Axes", columns: int) -> None:
+    """Left to itself, matplotlib would leave out a run whose name starts with an underscore."""
+    labels = {x: str(x.get_label()) for x in [*axes.lines, *axes.patches]}
+    named = [x for x, label in labels.items() if label and not label.startswith("_child")]
+    axes.grid(axis="y", color="grey", alpha=0.2)
+    axes.figure.legend(handles=named, loc="outside upper left", ncols=columns)
+
+
+def _colour(index: int) -> str:
+    return LINE_COLOURS[index % len(LINE_COLOURS)]

@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import resources
-from typing import Any, Self
+from typing import Self
 
 import jinja2
 from pydantic import BaseModel, ConfigDict
@@ -13,7 +13,7 @@ from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
 from triptych_specs.layers import layer_groups
 
-Facts = Mapping[str, Any]
+Facts = Mapping[str, object]
 
 _compile = cache(jinja2.Environment(undefined=jinja2.StrictUndefined).compile_expression)
 

@@ -1,16 +1,13 @@
-r"""One small notation, written as MathML for the page and as plain text for the terminal.
-
-It is the corner of TeX that the concepts need: `_`, `^`, braces, `\frac` and `\sqrt`. A run of
-letters is one name.
-"""
+"""An equation in TeX, as MathML for the page and as plain text for the terminal."""
 
 import re
 from dataclasses import dataclass
+from html import unescape
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
 
-from markupsafe import Markup, escape
-
-_TOKEN = re.compile(r"\\[a-z]+|[^\W\d_]+|\d+(?:\.\d+)?|.")
-_SCRIPTS = {"_": "msub", "^": "msup"}
+from latex2mathml.converter import convert_to_element
+from markupsafe import Markup
 
 
 @dataclass(frozen=True)
@@ -20,55 +17,35 @@ class Typeset:
 
 
 def typeset(tex: str) -> Typeset:
-    row = _row(_TOKEN.findall(tex), closing=None)
-    return Typeset(Markup('<math displaystyle="true">{}</math>').format(row.mathml), row.text)
+    """Unlike in TeX, a run of letters is one name, and a space is kept."""
+    tex = re.sub(r"(?<![\\a-z])[A-Za-z]{2,}", r"\\text{\g<0>}", tex).replace(" ", r"\,")
+    math = convert_to_element(tex)
+    math.attrib = {"displaystyle": "true"}
+    for element in math.iter():
+        element.text = unescape(element.text or "")
+        if element.tag == "mi" and not element.text.isalpha():  # such as ←, typed as itself
+            element.tag = "mo"
+    source = ElementTree.tostring(math, "unicode", short_empty_elements=False)
+    return Typeset(Markup(source), _text(math))
 
 
-def _row(tokens: list[str], closing: str | None) -> Typeset:
-    """Consume tokens up to and including `closing`."""
-    parts: list[Typeset] = []
-    while tokens and (token := tokens.pop(0)) != closing:
-        if token in _SCRIPTS:
-            base, script = parts.pop(), _atom(tokens.pop(0), tokens)
-            text = f"{base.text}{token}{_grouped(script)}"
-            parts.append(_element(_SCRIPTS[token], text, base, script))
-        elif token == " ":  # operators bring their own space, but factors need some between them
-            beside = (parts[-1].text[-1], tokens[0][0])
-            factors = all(character.isalnum() or character in ")\\" for character in beside)
-            parts.append(Typeset(Markup('<mspace width=".2em"></mspace>' * factors), " "))
-        else:
-            parts.append(_atom(token, tokens))
-    return _element("mrow", "".join(part.text for part in parts), *parts)
+def _text(element: Element) -> str:
+    parts = [_text(child) for child in element]
+    match element.tag:
+        case "mspace":
+            return " "
+        case "msqrt":
+            return f"√{_grouped(''.join(parts))}"
+        case "mfrac":
+            return " / ".join(_grouped(part) if _is_sum(part) else part for part in parts)
+        case "msub" | "msup" | "msubsup":
+            signs = "^" if element.tag == "msup" else "_^"
+            return parts[0] + "".join(map(str.__add__, signs, map(_grouped, parts[1:])))
+    return (element.text or "") + "".join(parts)
 
 
-def _atom(token: str, tokens: list[str]) -> Typeset:
-    if token == "{":
-        return _row(tokens, "}")
-    if token in "([":  # in a row of their own, brackets grow to fit just what they hold
-        closing = ")" if token == "(" else "]"
-        inside = _row(tokens, closing)
-        tall = "<mfrac>" in inside.mathml
-        fence = Markup("<mo>{}</mo>" if tall else '<mo stretchy="false">{}</mo>')
-        left, right = (Typeset(fence.format(x), x) for x in (token, closing))
-        return _element("mrow", f"{token}{inside.text}{closing}", left, inside, right)
-    if token == r"\frac":
-        above, below = (_atom(tokens.pop(0), tokens) for _ in range(2))
-        terms = (f"({x.text})" if _is_sum(x.text) else x.text for x in (above, below))
-        return _element("mfrac", " / ".join(terms), above, below)
-    if token == r"\sqrt":
-        inside = _atom(tokens.pop(0), tokens)
-        return _element("msqrt", f"√{_grouped(inside)}", inside)
-    tag = "mn" if token[0].isdigit() else "mi" if token.isalpha() else "mo"
-    return _element(tag, token, Typeset(escape(token), token))
-
-
-def _element(tag: str, text: str, *children: Typeset) -> Typeset:
-    inside = Markup().join(child.mathml for child in children)
-    return Typeset(Markup("<{0}>{1}</{0}>").format(tag, inside), text)
-
-
-def _grouped(part: Typeset) -> str:
-    return part.text if re.fullmatch(r"\w+", part.text) else f"({part.text})"
+def _grouped(text: str) -> str:
+    return text if re.fullmatch(r"\w+", text) else f"({text})"
 
 
 def _is_sum(text: str) -> bool:

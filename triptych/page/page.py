@@ -8,21 +8,21 @@ from importlib.metadata import version
 import jinja2
 from markupsafe import Markup, escape
 
+from triptych.benchmarking import Results, plots, tables
+from triptych.benchmarking.verdict import verdict
 from triptych.counting.rows import parameter_rows
 from triptych.models.running.backends import LABELS
 from triptych.models.running.batches import Batch
 from triptych.models.sources import Source
-from triptych.page import budget, grids
+from triptych.page import budget, charts, grids, speed
 from triptych.page.alignment import aliases_in, align
 from triptych.page.attention_pass import Attention, input_sizes
-from triptych.page.charts import depth_chart
 from triptych.page.concepts import CONCEPTS, concepts_of, facts_of, holds
 from triptych.page.diagram import Column
 from triptych.page.equations import typeset
 from triptych.page.evidence import Evidence, format_error, format_limit
-from triptych.page.runs import Training
+from triptych.page.runs import Run
 from triptych.page.sizes import parameters_of, shapes_of
-from triptych.page.speed import Speed, name_the_fastest
 from triptych.system.display import to_html
 from triptych.system.terminal import printable
 from triptych.verify.compare import Comparison
@@ -47,7 +47,7 @@ class Findings:
         return self.comparison.ok and all(evidence.ok for evidence in self.evidence.values())
 
 
-def render(findings: Findings, speed: list[Speed], training: Training | None) -> str:
+def render(findings: Findings, benchmarks: list[Results], runs: list[Run]) -> str:
     comparison, config = findings.comparison, findings.source.config
     labels = grids.label_tokens(findings.batch, findings.source.tokenizer)
     steps = walk_shapes(config, *input_sizes(comparison))
@@ -67,10 +67,9 @@ def render(findings: Findings, speed: list[Speed], training: Training | None) ->
         flop_splits=budget.flop_splits(config),
         masks=grids.mask_grids(labels[config.stacks[-1]], config.has_decoder),
         attention=grids.attention_maps(findings.attention, labels),
-        depth_chart=depth_chart(comparison),
-        comparison_tables=Markup(to_html(replace(comparison, read_tokens=None))),
-        speed=speed,
-        training=training,
+        comparison_tables=replace(comparison, read_tokens=None),
+        benchmarks=benchmarks,
+        runs=runs,
         today=date.today(),
         versions={name: version(name) for name in ("triptych", "torch", "jax", "flax", "numpy")},
     )
@@ -91,7 +90,11 @@ def _environment() -> jinja2.Environment:
         PARTS=budget.PARTS,
         LEVELS_PER_LOG=grids.LEVELS_PER_LOG,
         aliases_in=aliases_in,
-        name_the_fastest=name_the_fastest,
+        charts=charts,
+        plots=plots,
+        speed=speed,
+        tables=tables,
+        verdict=verdict,
         shapes_of=shapes_of,
         parameters_of=parameters_of,
     )
@@ -99,6 +102,7 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(
         align=align,
         typeset=typeset,
+        html=lambda renderable: Markup(to_html(renderable)),
         error=format_error,
         limit=format_limit,
         thousands="{:,}".format,

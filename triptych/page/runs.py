@@ -1,6 +1,5 @@
-"""Training runs, from their metrics.jsonl to charts."""
+"""Training runs, as their metrics.jsonl tells them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +8,6 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from triptych.models.running.backends import LABELS
-from triptych.page.charts import Chart, Series, linear_chart, numbered_style
 from triptych.system.textfiles import read_lines
 from triptych_specs.errors import InputError
 
@@ -53,35 +51,12 @@ class Run:
     def frameworks(self) -> str:
         return ", then ".join(LABELS.get(impl, impl) for impl in self.distinct("impl"))
 
-
-@dataclass(frozen=True)
-class Training:
-    runs: list[Run]
-    loss: Chart
-    bleu: Chart
-
     @property
-    def is_validated(self) -> bool:
-        return any(run.points("validation_loss") for run in self.runs)
+    def label(self) -> str:
+        return f"{self.name} ({self.frameworks})" if self.frameworks else self.name
 
 
-def read_training(paths: Sequence[Path]) -> Training:
-    runs = [_read_run(path) for path in paths]
-    losses, scores = [], []
-    for index, run in enumerate(runs):
-        style = numbered_style(index)
-        name = f"{run.name} ({run.frameworks})" if run.frameworks else run.name
-        losses.append(Series(name, f"{style} faint", _thinned(run.points("loss"))))
-        if points := run.points("validation_loss"):
-            losses.append(_dotted(f"{name}, validation", style, points))
-        if points := run.points("bleu"):
-            scores.append(_dotted(name, style, points))
-    return Training(
-        runs, linear_chart("step", "loss", losses), linear_chart("step", "BLEU", scores)
-    )
-
-
-def _read_run(path: Path) -> Run:
+def read_run(path: Path) -> Run:
     """`path` is a run's folder, or the metrics.jsonl in it."""
     file = path / "metrics.jsonl" if path.is_dir() else path
     texts, lines = list(read_lines(file)), []
@@ -100,12 +75,7 @@ def _read_run(path: Path) -> Run:
     return run
 
 
-def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+def thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
     """The means of neighbouring steps, so that a long run does not grow the page."""
     groups = np.array_split(np.array(points), min(len(points), MOST_POINTS))
     return [(float(step), float(value)) for step, value in (x.mean(axis=0) for x in groups)]
-
-
-def _dotted(label: str, style: str, points: list[tuple[float, float]]) -> Series:
-    points = _thinned(points)
-    return Series(label, style, points, [f"{label}, step {x:,.0f}: {y:.4g}" for x, y in points])

@@ -1,6 +1,7 @@
 """`report`: run a model in all three implementations, and write the page."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from triptych.benchmarking import load_results
 from triptych.models.running.backends import LABELS
 from triptych.models.running.batches import random_batch
 from triptych.models.sources import ModelName, resolve
@@ -18,8 +20,7 @@ from triptych.page.concepts import CONCEPTS
 from triptych.page.evidence import Evidence, gather
 from triptych.page.miniature import train_miniature
 from triptych.page.page import Findings, render
-from triptych.page.runs import read_training
-from triptych.page.speed import read_speed
+from triptych.page.runs import read_run
 from triptych.system.atomic import replace_file
 from triptych.system.display import Displayable
 from triptych.system.terminal import Progress, format_bytes, printable, quiet, table
@@ -32,6 +33,13 @@ from triptych_specs.scalars import with_python_numbers
 OPTIONS = CLASSIC | MODERN  # those that the concepts' equations and code are true of
 
 File = str | os.PathLike[str]
+
+# The start and the end that every report has had.
+_A_REPORT = re.compile(
+    rb"\s*<!doctype html>.{0,500}?<title>[^<]* \xc2\xb7 Triptych</title>"
+    rb".*<footer>\s*Written by <code>triptych report</code> on ",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,8 +94,8 @@ def report(
     """
     path = Path(output).expanduser()
     _check_output(path)
-    speed = [read_speed(file) for file in _paths(benchmarks)]
-    runs = read_training(_paths(training)) if training else None
+    results = [load_results(file) for file in _paths(benchmarks)]
+    runs = [read_run(folder) for folder in _paths(training)]
     source = resolve(model, overrides)
     require_options(source.config, OPTIONS, "report")
 
@@ -104,8 +112,8 @@ def report(
     if source.tokenizer is None:
         texts, batch = [], random_batch(source.config, *input_sizes(comparison), seed)
     else:
-        texts = _listed(DEFAULT_TEXTS if text is None else text)
-        batch = teacher_forced_batch(source, texts, _listed(target or ()))
+        texts = [text] if isinstance(text, str) else list(text or DEFAULT_TEXTS)
+        batch = teacher_forced_batch(source, texts, [target] if isinstance(target, str) else target)
     progress("Tracing attention")
     attention = trace_attention(source, batch, seed, comparison.by_layers)
     trained = train_miniature(source.config, seed, device, progress)
@@ -113,24 +121,35 @@ def report(
     findings = Findings(source, texts, batch, device, comparison, attention, evidence)
 
     progress("Writing the page")
-    page = render(findings, speed, runs).encode()
+    page = render(findings, results, runs).encode()
+    _check_output(path)  # again, since the models may have run for minutes
     replace_file(path, page)
     return Report(path, len(page), findings.ok, comparison, evidence)
 
 
-def _listed(values: Any) -> list[Any]:
-    return [values] if isinstance(values, str | os.PathLike) else list(values)
-
-
 def _paths(files: File | Sequence[File]) -> list[Path]:
-    return [Path(file).expanduser() for file in _listed(files)]
+    several = [files] if isinstance(files, str | os.PathLike) else files
+    return [Path(file).expanduser() for file in several]
 
 
 def _check_output(path: Path) -> None:
-    """Refuse now what would otherwise fail after the models have run, or destroy an input."""
+    """Refuse now what would otherwise fail after the models have run, or destroy a user's page."""
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"the output must be named .html, not {str(path)!r}")
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an over-long name)
         raise InputError(f"cannot write {path}: it is a folder")
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise InputError(f"cannot write {path}: {path.parent} is not a folder that can be written")
+    try:
+        is_lost = path.exists() and not (path.is_file() and _is_replaceable(path.read_bytes()))
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    if is_lost:
+        raise InputError(
+            f"{path} would be lost, and is not a report of Triptych's: "
+            "move it, or choose another output"
+        )
+
+
+def _is_replaceable(content: bytes) -> bool:
+    return not content or bool(_A_REPORT.match(content))

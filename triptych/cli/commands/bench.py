@@ -43,7 +43,10 @@ def bench(
     rounds: Annotated[int, typer.Option(help="Turns that each contestant takes.")] = 5,
     time_limit: Annotated[float, typer.Option(help="Seconds allowed to each contestant.")] = 600,
     out: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Write bench.json, .md and .svg here.")
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="Write bench.json, .md and .svg here. Earlier ones are kept."
+        ),
     ] = None,
     seed: Seed = 0,
     overrides: Overrides = None,
