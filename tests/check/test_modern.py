@@ -19,7 +19,7 @@ def ours(config, weights, src, tgt):
 
 
 @pytest.mark.parametrize("config", [config for config, _ in GENERATED])
-def test_with_no_knob_turned_the_variant_is_the_reference(config):
+def test_with_no_fault_turned_the_variant_is_the_reference(config):
     probe = ProbeSet(config, Sizes(5, 12, 11), dict).leading
     weights = {name: weight.astype(np.float64) for name, weight in probe.weights.items()}
     expected = ours(config, weights, probe.ids.get("encoder"), probe.ids.get("decoder"))

@@ -10,8 +10,8 @@ import numpy as np
 from triptych.system.terminal import Progress
 from triptych.verify.agreement import relative_error
 from triptych.verify.check.comparison import Comparison, Output, Softmax
+from triptych.verify.check.faults.fault import Variant
 from triptych.verify.check.forward import Run
-from triptych.verify.check.knobs.knob import Variant
 from triptych.verify.check.port import Port
 from triptych.verify.check.probes import TOLERANCE, Probe, neutral, plain_ids
 from triptych.verify.check.result import Cause

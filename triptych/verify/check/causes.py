@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from triptych.verify.check.comparison import Comparison
 from triptych.verify.check.confirmation import Confirmation
 from triptych.verify.check.differences import Difference, differences
-from triptych.verify.check.knobs import masks, tensors, without
-from triptych.verify.check.knobs.knob import Knob, Variant
+from triptych.verify.check.faults import masks, tensors, without
+from triptych.verify.check.faults.fault import Fault, Variant
 from triptych.verify.check.probes import TOLERANCE, Probe
 from triptych.verify.check.result import Cause, Guess
 from triptych.verify.check.sites import Site, layers_of
@@ -63,16 +63,18 @@ class Explanation:
         return causes, guesses
 
     def _cause(self, difference: Difference) -> Cause:
-        said = [knob.words(self.config, value) for knob, value in difference.named]
+        said = [fault.words(self.config, value) for fault, value in difference.named]
         fix = "; ".join(dict.fromkeys(words.fix for words in said))
         if difference.settings:
             spell = keywords if self.port.is_model else set_options
             fix = f"pass {spell(difference.settings)} if that is meant. Otherwise: {fix}"
         first = next(iter(difference.named.values()))
-        where = [site for knob, site in first if (knob, site) in self.read] or [s for _, s in first]
+        where = [site for fault, site in first if (fault, site) in self.read] or [
+            s for _, s in first
+        ]
         does = " and ".join(words.does for words in said)
-        if not difference.settings or difference.knob in (*tensors.ON_TENSORS, masks.WINDOW):
-            does += self._place(difference.knob, first, where)
+        if not difference.settings or difference.fault in (*tensors.ON_TENSORS, masks.WINDOW):
+            does += self._place(difference.fault, first, where)
         rest, size = without(self.variant, difference.values), self.usual.size(difference.values)
         probe = witness(self.comparison, self.matched, rest)
         is_harmless = said[0].cause == "padding-mask" and self._needs_early_padding(
@@ -83,8 +85,8 @@ class Explanation:
         elif probe.length > self.usual.probe.length and size is not None and size < TOLERANCE:
             size = self.comparison.error(rest, probe)
         by_design = all(
-            knob.deliberate(value) and knob.field not in self.port.meant
-            for knob, value in difference.named
+            fault.deliberate(value) and fault.field not in self.port.meant
+            for fault, value in difference.named
         )
         deliberate = self.port.is_model and not difference.settings and (by_design or is_harmless)
         seen = evidence(self.comparison, self.variant, rest, probe)
@@ -98,11 +100,11 @@ class Explanation:
             return False
         return all(self.usual.probe.padding(site.key_stack).any() for _, site in difference.values)
 
-    def _place(self, knob: Knob, values: Variant, where: list[Site]) -> str:
-        if knob in tensors.REPLACING and None not in values.values():
+    def _place(self, fault: Fault, values: Variant, where: list[Site]) -> str:
+        if fault in tensors.REPLACING and None not in values.values():
             return f": {self._replacements(values)}"
-        every = [site for site in knob.sites(self.config) if (knob, site) in self.read]
-        if knob not in (*tensors.ON_TENSORS, *_ALWAYS_PLACED) and set(where) >= set(every):
+        every = [site for site in fault.sites(self.config) if (fault, site) in self.read]
+        if fault not in (*tensors.ON_TENSORS, *_ALWAYS_PLACED) and set(where) >= set(every):
             return ""
         names = []
         for site in where:
@@ -110,7 +112,7 @@ class Explanation:
             in_every_layer = site.layer is not None and len(alike) > 1 and alike <= set(where)
             names.append(f"{site.stack}.layers.*.{site.role}" if in_every_layer else site)
         listed = first_few(dict.fromkeys(names), 6)
-        return f": {listed}" if knob in tensors.ON_TENSORS else f", in {listed}"
+        return f": {listed}" if fault in tensors.ON_TENSORS else f", in {listed}"
 
     def _replacements(self, values: Variant) -> str:
         """Which tensor stands in for which, by whole modules and across layers where that holds."""

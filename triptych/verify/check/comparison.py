@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+from triptych.verify.check.faults.fault import Fault, Key, Variant
 from triptych.verify.check.forward import Impossible, Run
 from triptych.verify.check.isolation import ProbeSet
-from triptych.verify.check.knobs.knob import Key, Knob, Variant
 from triptych.verify.check.port import Port
 from triptych.verify.check.probes import VOCABULARY_ROWS, Probe, repeated
 from triptych_specs.errors import InputError
@@ -34,8 +34,8 @@ class Fit:
     read: frozenset[Key] = frozenset()
 
     @cached_property
-    def knobs(self) -> set[Knob]:
-        return {knob for knob, _ in self.read}
+    def faults(self) -> set[Fault]:
+        return {fault for fault, _ in self.read}
 
 
 class Comparison:
@@ -107,7 +107,7 @@ class Comparison:
             return difference / max(np.abs(rows).max(), 1e-30)
 
     def fit(self, variant: Variant, probe: Probe) -> Fit:
-        """Variants that differ only in knobs which a run never read share its result."""
+        """Variants that differ only in faults which a run never read share its result."""
         known = self._fits.setdefault(probe, {})
         for read in list(known)[:4]:
             if found := known[read].get(_restricted(variant, read)):

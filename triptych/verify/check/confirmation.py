@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from triptych.verify.check.comparison import Comparison
+from triptych.verify.check.faults.fault import Variant
 from triptych.verify.check.isolation import ProbeSet
-from triptych.verify.check.knobs.knob import Variant
 from triptych.verify.check.probes import Probe
 from triptych.verify.check.search import Search
 
@@ -65,4 +65,4 @@ class Confirmation:
 
 
 def _causes_between(one: Variant, other: Variant) -> set[str]:
-    return {knob.cause for (knob, _), _ in one.items() ^ other.items()}
+    return {fault.cause for (fault, _), _ in one.items() ^ other.items()}

@@ -8,15 +8,15 @@ import numpy as np
 
 from triptych.system.terminal import Progress
 from triptych.verify.agreement import relative_error
-from triptych.verify.check import behaviour, measuring
+from triptych.verify.check import behaviour, estimates
 from triptych.verify.check.causes import Explanation
 from triptych.verify.check.comparison import Comparison
 from triptych.verify.check.confirmation import Confirmation
 from triptych.verify.check.differences import differences
 from triptych.verify.check.divergence import first_divergence, magnified_divergence
+from triptych.verify.check.faults import changed
+from triptych.verify.check.faults.fault import Key, Variant
 from triptych.verify.check.forward import Run
-from triptych.verify.check.knobs import changed
-from triptych.verify.check.knobs.knob import Key, Variant
 from triptych.verify.check.length import LongRow, LongSearch, first_wrong_position, long_row
 from triptych.verify.check.nans import nan_cause, nan_probes
 from triptych.verify.check.port import Port
@@ -144,8 +144,8 @@ class _Investigation:
         if comparison.explains(start):
             return Search(comparison, self.progress).simplified(start) if start else start
         self.progress(f"Running {comparison.port.name} with one part switched on at a time")
-        measured = {**measuring.logit_cap(comparison), **measuring.gain_offset(comparison)}
-        windows = [*measuring.windows(comparison, comparison.probes.medium())]
+        measured = {**estimates.logit_cap(comparison), **estimates.gain_offset(comparison)}
+        windows = [*estimates.windows(comparison, comparison.probes.medium())]
         start = changed(comparison.config, start, measured)
         variant = Search(comparison, self.progress, windows).run(start)
         if comparison.noise and comparison.explains(variant):

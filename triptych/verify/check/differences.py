@@ -7,8 +7,8 @@ from typing import Any, get_args
 
 from triptych.verify.check import sites
 from triptych.verify.check.comparison import Comparison
-from triptych.verify.check.knobs import KNOBS, Group, defaults, groups, masks, tensors
-from triptych.verify.check.knobs.knob import Key, Knob, Settings, Variant
+from triptych.verify.check.faults import FAULTS, Group, defaults, groups, masks, tensors
+from triptych.verify.check.faults.fault import Fault, Key, Settings, Variant
 from triptych.verify.check.probes import is_blank
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
@@ -25,7 +25,7 @@ class Difference:
     settings: Settings = field(default_factory=dict)
 
     @property
-    def knob(self) -> Knob:
+    def fault(self) -> Fault:
         return next(iter(self.named))[0]
 
 
@@ -33,28 +33,28 @@ def differences(comparison: Comparison, variant: Variant) -> list[Difference]:
     own = _own_values(comparison, variant)
     implied = {key: value for key, value in own.items() if key[0].implied(own, key[1], value)}
     named = groups({key: value for key, value in own.items() if key not in implied})
-    left = dict(sorted(named.items(), key=lambda item: KNOBS.index(item[0][0])))
+    left = dict(sorted(named.items(), key=lambda item: FAULTS.index(item[0][0])))
     expresser = _Expresser(comparison, variant)
     found: dict[object, Difference] = {}
     while left:
         group = next(iter(left))
         values = left.pop(group)
         settings, covered = expresser.settle(group, values)
-        # One setting can cover several knobs: rotary positions take the sinusoids away.
+        # One setting can cover several faults: rotary positions take the sinusoids away.
         along = {other: left.pop(other) for other in list(left) if covered >= left[other].keys()}
         # Mistakes of one kind in the same places come from one line of code.
-        knob, places = group[0], frozenset(site for _, site in values)
-        alone = settings or knob in tensors.ON_TENSORS
-        key = group if alone else (knob.cause, knob.deliberate(group[1]), places)
+        fault, places = group[0], frozenset(site for _, site in values)
+        alone = settings or fault in tensors.ON_TENSORS
+        key = group if alone else (fault.cause, fault.deliberate(group[1]), places)
         difference = found.setdefault(key, Difference({}, {}, settings))
         for part, its_values in {group: values, **along}.items():
             difference.named[part] = its_values
             difference.values.update(its_values)
-    for (knob, site), value in implied.items():
+    for (fault, site), value in implied.items():
         for difference in found.values():
             owners = (owner for owner, place in difference.values if place == site)
-            if any(owner.cause in knob.implied_by for owner in owners):
-                difference.values[knob, site] = value
+            if any(owner.cause in fault.implied_by for owner in owners):
+                difference.values[fault, site] = value
     return list(found.values())
 
 
@@ -106,24 +106,24 @@ class _Expresser:
         self.config = config
         return settings, moved | (self.actual.keys() - self.relevant) if moved else moved
 
-    def _proposals(self, knob: Knob, value: Any) -> Iterator[Settings]:
-        if knob.settings:
+    def _proposals(self, fault: Fault, value: Any) -> Iterator[Settings]:
+        if fault.settings:
             values = {
-                site: self.actual[knob, site]
-                for site in knob.sites(self.config)
-                if (knob, site) in self.actual
+                site: self.actual[fault, site]
+                for site in fault.sites(self.config)
+                if (fault, site) in self.actual
             }
-            yield from knob.settings(self.config, value, values)
-        elif knob.field:
-            kind = TransformerConfig.model_fields[knob.field].annotation
+            yield from fault.settings(self.config, value, values)
+        elif fault.field:
+            kind = TransformerConfig.model_fields[fault.field].annotation
             named = [x for x in get_args(kind) if isinstance(x, str)]
             yield from (
-                {knob.field: x} for x in ((True, False) if kind is bool else named or [value])
+                {fault.field: x} for x in ((True, False) if kind is bool else named or [value])
             )
 
     def _pad_settings(self, group: Group, values: Variant) -> Settings:
         """A built model was never told a pad id, so any is right. A target needs none."""
-        knob, value = group
+        fault, value = group
         stacks = sorted({site.key_stack for _, site in values})
         if group == (masks.PADDING, "none"):
             # With no mask on the source, ordinary batches would come out wrong.
@@ -131,7 +131,7 @@ class _Expresser:
             return {"tgt_pad_id": None} if is_whole else {}
         every = {site for site in sites.attentions(self.config) if site.key_stack in stacks}
         if (
-            knob is masks.PAD_ID
+            fault is masks.PAD_ID
             and self.is_model
             and value != "other"
             and len(values) == len(every)

@@ -1,4 +1,4 @@
-"""Finding the value of a knob that is a number, where no usual value fits."""
+"""Finding the value of a fault that is a number, where no usual value fits."""
 
 import math
 from collections.abc import Iterator
@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from triptych.verify.check.comparison import Comparison
+from triptych.verify.check.faults import FAULTS, changed, defaults
+from triptych.verify.check.faults.fault import Fault, Variant, at
 from triptych.verify.check.forward import Run
-from triptych.verify.check.knobs import KNOBS, changed, defaults
-from triptych.verify.check.knobs.knob import Knob, Variant, at
 from triptych.verify.check.probes import Probe
 from triptych.verify.check.sites import Site, scopes
 
@@ -23,13 +23,15 @@ def fitted(
 ) -> Iterator[Variant]:
     """Variants that match once a number is fitted."""
     config, read = comparison.config, comparison.fit(start, probe).read
-    for knob in (knob for knob in KNOBS if knob.fitted and (knob.shows_late or not probe.long)):
-        every = knob.sites(config)
-        sites = [site for site in every if (knob, site) in read and site.startswith(focus)]
-        for value in _roundings(_fit(comparison, start, probe, knob, sites)) if sites else ():
-            if comparison.matches(changed(config, start, at(sites, {knob: value})), probe):
-                for scope in (*scopes(every), *knob.more_scopes(config), sites):
-                    found = changed(config, start, at(scope, {knob: value}))
+    for fault in (
+        fault for fault in FAULTS if fault.fitted and (fault.shows_late or not probe.long)
+    ):
+        every = fault.sites(config)
+        sites = [site for site in every if (fault, site) in read and site.startswith(focus)]
+        for value in _roundings(_fit(comparison, start, probe, fault, sites)) if sites else ():
+            if comparison.matches(changed(config, start, at(sites, {fault: value})), probe):
+                for scope in (*scopes(every), *fault.more_scopes(config), sites):
+                    found = changed(config, start, at(scope, {fault: value}))
                     if comparison.matches(found, probe):
                         yield found
                 break
@@ -43,15 +45,15 @@ def _roundings(value: float) -> list[float]:
 
 
 def _fit(
-    comparison: Comparison, start: Variant, probe: Probe, knob: Knob, sites: list[Site]
+    comparison: Comparison, start: Variant, probe: Probe, fault: Fault, sites: list[Site]
 ) -> float:
     """Gauss-Newton on the logarithm of one number."""
 
     def residual(log: float) -> np.ndarray:
-        variant = {**start, **at(sites, {knob: math.exp(log)})}
+        variant = {**start, **at(sites, {fault: math.exp(log)})}
         return comparison.residual(Run(variant, probe, np.float64)).ravel()
 
-    key = (knob, sites[0])
+    key = (fault, sites[0])
     log = math.log(start.get(key, defaults(comparison.config)[key]) or FIRST_GUESS)
     for _ in range(NEWTON_STEPS):
         here = residual(log)

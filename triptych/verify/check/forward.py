@@ -1,4 +1,4 @@
-"""The reference with its knobs exposed. With none of them turned, it equals `impl_numpy`."""
+"""The reference with its faults exposed. With none of them turned, it equals `impl_numpy`."""
 
 from functools import cache
 from typing import Any
@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Integer
 from numpy import ndarray
 
 from triptych.verify.check import sites
-from triptych.verify.check.knobs import (
+from triptych.verify.check.faults import (
     attention,
     defaults,
     embeddings,
@@ -20,9 +20,9 @@ from triptych.verify.check.knobs import (
     tensors,
     wiring,
 )
-from triptych.verify.check.knobs.attention import Heads, States
-from triptych.verify.check.knobs.knob import Key, Knob, Variant
-from triptych.verify.check.knobs.masks import Hidden, Scores
+from triptych.verify.check.faults.attention import Heads, States
+from triptych.verify.check.faults.fault import Fault, Key, Variant
+from triptych.verify.check.faults.masks import Hidden, Scores
 from triptych.verify.check.probes import Probe, is_blank
 from triptych.verify.check.sites import OUTPUT, STACKS, Site
 from triptych_specs.config import Stack
@@ -43,7 +43,7 @@ def _split_at_layer(name: Site) -> tuple[Site | None, str]:
 
 
 class Run:
-    """One forward pass. It skips what a probe has silenced, and notes the knobs that it reads."""
+    """One forward pass. It skips what a probe has silenced, and notes the faults that it reads."""
 
     def __init__(self, variant: Variant, probe: Probe, dtype: type = np.float32) -> None:
         self.config, self.probe, self.dtype = probe.config, probe, dtype
@@ -59,9 +59,9 @@ class Run:
             x = self.stack(self.config.stacks[-1], {})
             return self.logits(x) if self.config.has_decoder else x
 
-    def get(self, knob: Knob, site: Site, absent: Any = None) -> Any:
-        """The knob's value, or `absent` if the site has no such knob."""
-        if (key := (knob, site)) not in self.values:
+    def get(self, fault: Fault, site: Site, absent: Any = None) -> Any:
+        """The fault's value, or `absent` if the site has no such fault."""
+        if (key := (fault, site)) not in self.values:
             return absent
         self.read.add(key)
         return self.values[key]
@@ -101,7 +101,7 @@ class Run:
         """With `whole`, the statistics of (batch, heads, len, d_head) are taken over all heads."""
         if self.get(tensors.SKIPPED, site):
             return x
-        formula = [self.get(knob, site) for knob in (norms.KIND, norms.VARIANCE, norms.EPS)]
+        formula = [self.get(fault, site) for fault in (norms.KIND, norms.VARIANCE, norms.EPS)]
         if whole:
             merged = norms.normalise(attention.merge_heads(x, "plain"), *formula)
             x = attention.split_heads(merged, x.shape[1], "plain")
@@ -127,8 +127,8 @@ class Run:
             index = index + self.get(embeddings.OFFSET, site)
             if layout != "learned":
                 span = int(index.min()), int(index.max()) + 1
-                knobs = (embeddings.BASE, embeddings.EXPONENT, embeddings.ROUNDING)
-                formula = (self.get(knob, site) for knob in knobs)
+                faults = (embeddings.BASE, embeddings.EXPONENT, embeddings.ROUNDING)
+                formula = (self.get(fault, site) for fault in faults)
                 table = embeddings.sinusoids(span, self.config.d_model, layout, *formula)
                 added += table[index - span[0]]
             elif (learned := self.tensor(site + ".positions.weight")) is not None:
@@ -245,8 +245,8 @@ class Run:
     def attention(self, site: Site, x: States, raw: States) -> States:
         inputs, origin = [x, x, x], site.key_stack
         if site.role == "cross_attention":
-            knobs = (attention.QUERIES, attention.KEYS, attention.VALUES)
-            sources = [self.get(knob, site) for knob in knobs]
+            faults = (attention.QUERIES, attention.KEYS, attention.VALUES)
+            sources = [self.get(fault, site) for fault in faults]
             inputs = [x if name == "decoder" else self.memory(name, site) for name in sources]
             origin = "decoder" if sources[1] == "decoder" else origin
             if inputs[0].shape != x.shape or inputs[1].shape != inputs[2].shape:

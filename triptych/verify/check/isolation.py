@@ -11,9 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from triptych.verify.check import sites
+from triptych.verify.check.faults import embeddings, norms, rotary, tensors, wiring
+from triptych.verify.check.faults.fault import Variant
 from triptych.verify.check.forward import Run
-from triptych.verify.check.knobs import embeddings, norms, rotary, tensors, wiring
-from triptych.verify.check.knobs.knob import Variant
 from triptych.verify.check.probes import (
     Probe,
     Sizes,
@@ -233,9 +233,9 @@ class ProbeSet:
     def _faint(self, variant: Variant, probe: Probe, size: float, tolerance: float) -> Probe:
         """Every norm gets a faint input: vectors are small, and tokens cancel their positions."""
         known = {
-            (knob, site): value
-            for (knob, site), value in variant.items()
-            if site.role == "embedding" or knob is norms.GAIN_OFFSET
+            (fault, site): value
+            for (fault, site), value in variant.items()
+            if site.role == "embedding" or fault is norms.GAIN_OFFSET
         }
 
         def make() -> Probe:
@@ -275,8 +275,8 @@ class ProbeSet:
 
 def _borrowers(variant: Variant, site: Site) -> Iterator[Site]:
     """The sublayers of other layers that read this one's tensors."""
-    for (knob, layer), source in variant.items():
-        if knob is tensors.LAYER and site.startswith(f"{source}."):
+    for (fault, layer), source in variant.items():
+        if fault is tensors.LAYER and site.startswith(f"{source}."):
             yield layer + f".{site.role}"
 
 
@@ -286,8 +286,8 @@ def _faint_vectors(variant: Variant, weights: Weights, size: float) -> Weights:
         name: weight * size if weight.ndim == 1 and not is_blank(weight) else weight
         for name, weight in weights.items()
     }
-    for (knob, site), offset in variant.items():
-        if knob is norms.GAIN_OFFSET and f"{site}.weight" in faint:
+    for (fault, site), offset in variant.items():
+        if fault is norms.GAIN_OFFSET and f"{site}.weight" in faint:
             faint[f"{site}.weight"] = faint[f"{site}.weight"] - offset
     return faint | {
         name: faint[name] / size for name in {"output.weight", "output.bias"} & {*faint}

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from triptych.system.terminal import Progress
-from triptych.verify.check import measuring, sites
+from triptych.verify.check import estimates, sites
 from triptych.verify.check.comparison import Comparison
+from triptych.verify.check.faults.fault import Variant
 from triptych.verify.check.forward import Run
-from triptych.verify.check.knobs.knob import Variant
 from triptych.verify.check.probes import Probe, Sizes
 from triptych.verify.check.search import Search
 
@@ -57,12 +57,12 @@ def first_wrong_position(comparison: Comparison, variant: Variant, row: Probe) -
 
 
 class LongSearch(Search):
-    """A search among the few knobs that can be wrong while every short probe matches."""
+    """A search among the few faults that can be wrong while every short probe matches."""
 
     def __init__(self, comparison: Comparison, progress: Progress, row: Probe) -> None:
-        measured = list(measuring.windows(comparison, row))
+        measured = list(estimates.windows(comparison, row))
         super().__init__(comparison, progress)
-        late = [c for c in self.changes if all(knob.shows_late for knob, _ in c)]
+        late = [c for c in self.changes if all(fault.shows_late for fault, _ in c)]
         self.changes, self.row, self._long = [*measured, *late], row, [row]
         if not measured:  # a part alone costs less to run, and is explained on its own
             self._long[:0] = filter(comparison.usable, self._parts())

@@ -5,9 +5,9 @@ from jaxtyping import Bool
 
 from triptych.verify.check import sites
 from triptych.verify.check.comparison import Comparison
+from triptych.verify.check.faults import masks
+from triptych.verify.check.faults.fault import Variant, at, everywhere
 from triptych.verify.check.forward import Impossible, Run
-from triptych.verify.check.knobs import masks
-from triptych.verify.check.knobs.knob import Variant, at, everywhere
 from triptych.verify.check.probes import TOLERANCE, Probe
 from triptych.verify.check.result import Cause
 from triptych_specs.config import TransformerConfig
@@ -90,7 +90,7 @@ def _in_every_layer(
     if shallow == full:
         return variant
     return {
-        (knob, sites.Site(site.replace("decoder.layers.0", f"decoder.layers.{index}"))): value
-        for (knob, site), value in variant.items()
+        (fault, sites.Site(site.replace("decoder.layers.0", f"decoder.layers.{index}"))): value
+        for (fault, site), value in variant.items()
         for index in range(full.num_decoder_layers)
     }

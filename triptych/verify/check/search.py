@@ -10,12 +10,12 @@ from typing import Any
 
 from triptych.system.terminal import Progress
 from triptych.verify.check.comparison import Comparison, Fit
+from triptych.verify.check.faults import all_changes, changed, defaults, groups, without
+from triptych.verify.check.faults.embeddings import TOKEN_SCALE
+from triptych.verify.check.faults.fault import RARE, Change, Fault, Variant, at
+from triptych.verify.check.faults.tensors import ON_TENSORS, SKIPPED, SOURCE
+from triptych.verify.check.faults.wiring import NORM_FIRST, RESIDUAL
 from triptych.verify.check.fitting import fitted
-from triptych.verify.check.knobs import all_changes, changed, defaults, groups, without
-from triptych.verify.check.knobs.embeddings import TOKEN_SCALE
-from triptych.verify.check.knobs.knob import RARE, Change, Knob, Variant, at
-from triptych.verify.check.knobs.tensors import ON_TENSORS, SKIPPED, SOURCE
-from triptych.verify.check.knobs.wiring import NORM_FIRST, RESIDUAL
 from triptych.verify.check.probes import Probe, is_blank
 from triptych.verify.check.sites import Site, is_gain, scopes
 from triptych_specs.counts import count_parameters
@@ -85,11 +85,11 @@ class Search:
         probes = self.probes(variant)
         matched = [probe for probe in probes if self.comparison.confirms(variant, probe)]
         variant = self._pruned(_without_idle_pre_norms(variant), matched, probes)
-        for (knob, value), group in groups(variant).items():
-            if knob in ON_TENSORS or len(matched) < len(probes):
+        for (fault, value), group in groups(variant).items():
+            if fault in ON_TENSORS or len(matched) < len(probes):
                 continue
-            for scope in scopes(knob.sites(self.config)):
-                other = changed(self.config, without(variant, group), at(scope, {knob: value}))
+            for scope in scopes(fault.sites(self.config)):
+                other = changed(self.config, without(variant, group), at(scope, {fault: value}))
                 if other == variant or all(self._accepts(other, probe) for probe in matched):
                     variant = other
                     break
@@ -155,7 +155,7 @@ class Search:
         if self.comparison.work > self._limit:
             return False
         # Another change may bring its sites into play, or take away the norm that hides a scale.
-        if not _is_in_play(change, here) or all(knob is TOKEN_SCALE for knob, _ in change):
+        if not _is_in_play(change, here) or all(fault is TOKEN_SCALE for fault, _ in change):
             return True
         there = self.comparison.fit(changed(self.config, start, change), probe)
         return abs(there.score - here.score) > SAME_SCORE
@@ -184,14 +184,14 @@ class Search:
         def in_focus(site: Site) -> bool:
             return site.startswith(focus) or any(place.startswith(f"{site}.") for place in focus)
 
-        def shows(knob: Knob, site: Site, value: Any) -> bool:
+        def shows(fault: Fault, site: Site, value: Any) -> bool:
             # Even a silent encoder's wiring lies between its embedding and cross-attention.
-            is_wiring = knob is NORM_FIRST or (knob, value) == (RESIDUAL, "none")
+            is_wiring = fault is NORM_FIRST or (fault, value) == (RESIDUAL, "none")
             if is_wiring and site.stack == "encoder" and "encoder.embedding" in focus:
                 return True
             if site not in sites and value not in sites:
                 return False
-            if knob is not SOURCE or site in active or value in active:
+            if fault is not SOURCE or site in active or value in active:
                 return True
             if value is None:
                 return probe.weights[site].ndim == 2
@@ -236,8 +236,8 @@ class Search:
 
 
 def _is_in_play(change: Change, fit: Fit) -> bool:
-    """Whether the run read it somewhere, and had a use for each of its knobs."""
-    return not fit.read.isdisjoint(change) and all(knob in fit.knobs for knob, _ in change)
+    """Whether the run read it somewhere, and had a use for each of its faults."""
+    return not fit.read.isdisjoint(change) and all(fault in fit.faults for fault, _ in change)
 
 
 def _without_idle_pre_norms(variant: Variant) -> Variant:
@@ -252,18 +252,20 @@ def _without_idle_pre_norms(variant: Variant) -> Variant:
 
 
 def _most_promising(level: list[tuple[Fit, Variant]], parents: list[Fit]) -> list[Variant]:
-    """The closest variant for each set of knobs, so that one knob's values cannot fill the beam."""
-    best: dict[frozenset[Knob], Variant] = {}
+    """The closest variant for each set of faults, so that one fault's values cannot fill the beam."""
+    best: dict[frozenset[Fault], Variant] = {}
     scores = {fit.score for fit in parents}
     for fit, variant in sorted(level, key=lambda x: (round(x[0].score, 3), _cost(x[1]))):
         if fit.score not in scores:
             scores.add(fit.score)
-            best.setdefault(frozenset(knob for knob, _ in variant), variant)
-    return sorted(best.values(), key=lambda variant: any(knob.cost == RARE for knob, _ in variant))
+            best.setdefault(frozenset(fault for fault, _ in variant), variant)
+    return sorted(
+        best.values(), key=lambda variant: any(fault.cost == RARE for fault, _ in variant)
+    )
 
 
 def _cost(variant: Variant) -> float:
-    return sum(knob.cost for knob, _ in groups(variant))
+    return sum(fault.cost for fault, _ in groups(variant))
 
 
 def _is_hopeless(probe: Probe, failed: list[Probe]) -> bool:

@@ -7,8 +7,8 @@ import numpy as np
 
 from triptych.models.running.batches import random_batch
 from triptych.verify.agreement import relative_error
+from triptych.verify.check.faults.fault import Variant
 from triptych.verify.check.forward import Impossible, Run
-from triptych.verify.check.knobs.knob import Variant
 from triptych.verify.check.probes import Probe
 from triptych_specs.config import Stack, TransformerConfig
 from triptych_specs.weights import Weights

@@ -15,8 +15,8 @@ from triptych.models.sources import ModelName, load_config
 from triptych.system.terminal import Progress, quiet
 from triptych.system.terminal import progress as on_standard_error
 from triptych.verify.check.diagnosis import Findings, diagnose
+from triptych.verify.check.faults import changed, defaults, embeddings, groups
 from triptych.verify.check.isolation import MEDIUM
-from triptych.verify.check.knobs import changed, defaults, embeddings, groups
 from triptych.verify.check.modules.adapter import Adapter
 from triptych.verify.check.modules.calling import Caller, find_caller, with_length_first
 from triptych.verify.check.modules.discovery import Discovery, Intent, discover

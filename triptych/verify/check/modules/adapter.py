@@ -12,8 +12,8 @@ import numpy as np
 
 from triptych.models.running.batches import Ids
 from triptych.verify.check import sites
-from triptych.verify.check.knobs import attention, tensors, wiring
-from triptych.verify.check.knobs.knob import Key, Variant
+from triptych.verify.check.faults import attention, tensors, wiring
+from triptych.verify.check.faults.fault import Key, Variant
 from triptych.verify.check.modules.calling import BOTH, Caller
 from triptych.verify.check.modules.placement import Piece, Placement, size
 from triptych.verify.check.port import SIZES, Port, as_numpy
@@ -149,10 +149,10 @@ class Adapter:
                 if all(aliases.get(name) == name.replace(layer, first, 1) for name in own):
                     variant[tensors.LAYER, layer] = first
                     aliases = {name: owner for name, owner in aliases.items() if name not in own}
-        for knob in (wiring.FINAL_NORM, wiring.EMBEDDING_NORM):
-            lacking = [site for site in knob.sites(config) if f"{site}.weight" not in paired]
+        for fault in (wiring.FINAL_NORM, wiring.EMBEDDING_NORM):
+            lacking = [site for site in fault.sites(config) if f"{site}.weight" not in paired]
             if len(lacking) < len(config.stacks):
-                variant |= {(knob, site): False for site in lacking}
+                variant |= {(fault, site): False for site in lacking}
         for site in sites.attentions(config):
             if size(paired.get(f"{site}.query_norm.weight", ())) > config.d_head:
                 variant[attention.QK_NORM, site] = "whole"

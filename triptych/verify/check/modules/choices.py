@@ -7,8 +7,8 @@ from typing import Any
 from triptych.verify.check import sites
 from triptych.verify.check.causes import evidence, witness
 from triptych.verify.check.diagnosis import Findings
-from triptych.verify.check.knobs import KNOBS, defaults, masks, tensors
-from triptych.verify.check.knobs.knob import Key, Settings, at
+from triptych.verify.check.faults import FAULTS, defaults, masks, tensors
+from triptych.verify.check.faults.fault import Key, Settings, at
 from triptych.verify.check.modules.adapter import Adapter
 from triptych.verify.check.modules.placement import describe
 from triptych.verify.check.result import NO_FIX, Cause, CauseId
@@ -138,12 +138,12 @@ class Choices:
         usual = config.model_copy(update={field: self.usual[field] for field in settings})
         own = defaults(config)
         undone = {
-            (knob, site): value
-            for knob, site in own
-            if (knob, site) in findings.read
-            and (knob, site) not in findings.variant
-            and knob is not tensors.SOURCE
-            and (value := knob.default_at(usual, site)) != own[knob, site]
+            (fault, site): value
+            for fault, site in own
+            if (fault, site) in findings.read
+            and (fault, site) not in findings.variant
+            and fault is not tensors.SOURCE
+            and (value := fault.default_at(usual, site)) != own[fault, site]
         }
         if "positions" in settings and {config.positions, usual.positions} & {
             "learned",
@@ -177,17 +177,20 @@ class Choices:
         self, undone: dict[Key, Any], usual: TransformerConfig, settings: Settings
     ) -> Cause:
         findings, config = self.findings, self.adapter.config
-        knob, site = min(
-            undone, key=lambda key: (key[0].field not in settings, KNOBS.index(key[0]))
+        fault, site = min(
+            undone, key=lambda key: (key[0].field not in settings, FAULTS.index(key[0]))
         )
         own = defaults(config)
-        words = knob.words(usual, value := own[knob, site])
+        words = fault.words(usual, value := own[fault, site])
         rest = {**findings.variant, **undone}
         probe = witness(findings.comparison, findings.matched, rest)
         seen = evidence(findings.comparison, findings.variant, rest, probe)
-        where = tuple(str(place) for k, place in undone if k is knob and own[k, place] == value)
+        where = tuple(str(place) for k, place in undone if k is fault and own[k, place] == value)
         size = findings.usual.size(undone)
-        if len(where) < sum(its_knob is knob for its_knob, _ in findings.read) and knob.shows_late:
+        if (
+            len(where) < sum(its_fault is fault for its_fault, _ in findings.read)
+            and fault.shows_late
+        ):
             words = words._replace(does=f"{words.does}, in {first_few(where)}")
         return self._cause(
             Cause(words.cause, words.does, seen, "", size, where, settings), words.fix

@@ -9,7 +9,7 @@ from typing import Any
 from triptych.models.costs.needs import bytes_to_hold
 from triptych.system.config_files import make_config
 from triptych.system.memory import require_memory
-from triptych.verify.check.knobs.knob import Settings
+from triptych.verify.check.faults.fault import Settings
 from triptych.verify.check.modules.adapter import Adapter
 from triptych.verify.check.modules.calling import Caller
 from triptych.verify.check.modules.choices import SHAPED, SIZES

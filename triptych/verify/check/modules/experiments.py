@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from triptych.verify.check.behaviour import change
-from triptych.verify.check.knobs import groups, tensors, without
-from triptych.verify.check.knobs.knob import Settings, Variant
+from triptych.verify.check.faults import groups, tensors, without
+from triptych.verify.check.faults.fault import Settings, Variant
 from triptych.verify.check.modules.adapter import Adapter
 from triptych.verify.check.modules.pairing import Pairing
 from triptych.verify.check.modules.placement import transposed
@@ -128,8 +128,8 @@ def repaired(adapter: Adapter, variant: Variant, fixed: Set[str]) -> tuple[Adapt
         moved, swaps = {}, {}
     changes = {str(name): placements.get(other, ()) for name, other in moved.items()}
     settled = [*swaps]
-    for knob, name in found.get((tensors.TRANSPOSED, True), {}):
+    for fault, name in found.get((tensors.TRANSPOSED, True), {}):
         if (place := changes.get(name, placements.get(name))) and (turned := transposed(place)):
             changes[name] = turned
-            settled.append((knob, name))
+            settled.append((fault, name))
     return adapter.with_placements(changes), without(variant, settled)

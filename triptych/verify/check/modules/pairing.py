@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import permutations
 from typing import Any, NamedTuple
 
-from triptych.verify.check.knobs.knob import Settings
+from triptych.verify.check.faults.fault import Settings
 from triptych.verify.check.modules.flow import Tensor, Use
 from triptych.verify.check.modules.placement import Piece, Placement, matrix
 from triptych.verify.check.modules.structure import ADVICE, Part, StackParts, Structure, Sublayer

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from triptych.verify.check.diagnosis import Findings
-from triptych.verify.check.knobs import attention, masks, relative, rotary
+from triptych.verify.check.faults import attention, masks, relative, rotary
 from triptych.verify.check.modules.adapter import Adapter
 from triptych.verify.check.modules.calling import CALL_ADVICE
 from triptych.verify.check.modules.choices import Choices
@@ -51,7 +51,7 @@ def report(found: Discovery, findings: Findings, hints: Hints, intent: Intent) -
 
 def _unused_positions(choice: Cause, adapter: Adapter, findings: Findings, hints: Hints) -> Cause:
     """A decoder may do without positions, but not build them and get nothing from them."""
-    has_others = any(knob in (relative.ALIBI, rotary.ROTATION) for knob, _ in findings.variant)
+    has_others = any(fault in (relative.ALIBI, rotary.ROTATION) for fault, _ in findings.variant)
     is_declared = hints.config is not None and hints.config.positions == "none"
     if choice.settings.get("positions") != "none" or has_others or is_declared:
         return choice

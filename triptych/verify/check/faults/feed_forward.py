@@ -9,7 +9,7 @@ from numpy import ndarray
 from scipy.special import erf, expit, softmax
 
 from triptych.verify.check import sites
-from triptych.verify.check.knobs.knob import Change, Knob, everywhere, one_of
+from triptych.verify.check.faults.fault import Change, Fault, everywhere, one_of
 from triptych.verify.check.sites import Site
 from triptych_specs.config import TransformerConfig
 from triptych_specs.layers import describe_layer
@@ -51,7 +51,7 @@ def routers(config: TransformerConfig) -> list[Site]:
     ]
 
 
-ACTIVATION = Knob(
+ACTIVATION = Fault(
     sites=sites.feed_forwards,
     default=lambda config, _: config.activation,
     cause="activation",
@@ -61,14 +61,14 @@ ACTIVATION = Knob(
     field="activation",
     deliberate=lambda name: name != "none",
 )
-ACTIVATED_OUTPUT = Knob(
+ACTIVATED_OUTPUT = Fault(
     sites=sites.feed_forwards,
     default=False,
     cause="activation",
     does={True: "applies the activation after the second feed-forward map too"},
     fix="apply the activation once, between the two maps",
 )
-GATE = Knob(
+GATE = Fault(
     sites=lambda config: sites.feed_forwards(config) if config.gated_feed_forward else [],
     default="plain",
     cause="gate",
@@ -83,7 +83,7 @@ GATE = Knob(
     fix="compute activation(x W_gate) * (x W_hidden)",
     field="gated_feed_forward",
 )
-TOP_K = Knob(
+TOP_K = Fault(
     sites=routers,
     default=lambda config, _: config.experts_per_token,
     cause="routing",
@@ -94,7 +94,7 @@ TOP_K = Knob(
     ),
     field="experts_per_token",
 )
-SHARES = Knob(
+SHARES = Fault(
     sites=routers,
     default=lambda config, _: "renormalised" if config.renormalize_experts else "softmax",
     cause="routing",
@@ -112,7 +112,7 @@ SHARES = Knob(
     field="renormalize_experts",
     deliberate=one_of("sigmoid", "renormalised sigmoid"),
 )
-ROUTE = Knob(
+ROUTE = Fault(
     sites=routers,
     default="plain",
     cause="routing",

@@ -11,10 +11,10 @@ from jaxtyping import Float, Integer
 from numpy import ndarray
 
 from triptych.verify.check import sites
-from triptych.verify.check.knobs import masks
-from triptych.verify.check.knobs.knob import (
+from triptych.verify.check.faults import masks
+from triptych.verify.check.faults.fault import (
     Change,
-    Knob,
+    Fault,
     Settings,
     always,
     at,
@@ -122,7 +122,7 @@ def _widths(config: TransformerConfig) -> list[int]:
     return [w for part in (1, 2, 4) if (w := config.d_head // part) and w % 2 == 0]
 
 
-ROTATION = Knob(
+ROTATION = Fault(
     sites=sites.attentions,
     default=lambda config, site: (
         _PAIRINGS.get(config.positions) if site.role == "self_attention" else None
@@ -147,7 +147,7 @@ ROTATION = Knob(
     field="positions",
     deliberate=one_of(None, "neighbours", "halves"),
 )
-BASE = Knob(
+BASE = Fault(
     sites=sites.attentions,
     default=lambda config, site: (
         config.window_rotary_base if _has_own_base(config, site) else config.rotary_base
@@ -165,7 +165,7 @@ BASE = Knob(
     field="rotary_base",
     settings=_base_settings,
 )
-WIDTH = Knob(
+WIDTH = Fault(
     sites=sites.attentions,
     default=lambda config, _: int(config.d_head * config.rotary_fraction) // 2 * 2,
     cause="rotary",
@@ -175,7 +175,7 @@ WIDTH = Knob(
     field="rotary_fraction",
     settings=lambda config, width, _: [{"rotary_fraction": width / config.d_head}],
 )
-DIRECTION = Knob(
+DIRECTION = Fault(
     sites=sites.attentions,
     default=1,
     cause="rotary",
@@ -184,7 +184,7 @@ DIRECTION = Knob(
     field="positions",
     deliberate=always,
 )
-SCALING = Knob(
+SCALING = Fault(
     sites=sites.attentions,
     default=_scaling,
     cause="rotary",
@@ -197,7 +197,7 @@ SCALING = Knob(
     settings=_scaling_settings,
     deliberate=always,
 )
-MAGNITUDE = Knob(
+MAGNITUDE = Fault(
     sites=sites.attentions,
     default=_magnitude,
     cause="rotary",
@@ -210,7 +210,7 @@ MAGNITUDE = Knob(
     candidates=lambda _: [1.0],
     field="rotary_magnitude",
 )
-ROTATED = Knob(
+ROTATED = Fault(
     sites=sites.attentions,
     default="query key",
     cause="rotary",
@@ -222,14 +222,14 @@ ROTATED = Knob(
     },
     fix="rotate queries and keys, and leave the values alone",
 )
-EXPONENT = Knob(
+EXPONENT = Fault(
     sites=sites.attentions,
     default="plain",
     cause="rotary",
     does={"d_model": "spaces its rotary frequencies by d_model, not by the width of a head"},
     fix="pair i turns by position / base^(2i / width), where width is what a head rotates",
 )
-ROUNDING = Knob(
+ROUNDING = Fault(
     sites=sites.attentions,
     default=None,
     cause="rotary",

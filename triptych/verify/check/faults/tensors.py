@@ -6,7 +6,7 @@ from itertools import permutations, product
 from typing import Any
 
 from triptych.verify.check import sites
-from triptych.verify.check.knobs.knob import Change, Knob, Settings, Variant, Words, at
+from triptych.verify.check.faults.fault import Change, Fault, Settings, Variant, Words, at
 from triptych.verify.check.sites import OUTPUT, Site, is_gain, scopes
 from triptych_specs.config import TransformerConfig
 from triptych_specs.shapes import weight_shapes
@@ -47,7 +47,7 @@ def _matrices(config: TransformerConfig) -> list[Site]:
     ]
 
 
-SOURCE = Knob(
+SOURCE = Fault(
     sites=_weights,
     default=_stored_as,
     cause="unused-weight",
@@ -61,7 +61,7 @@ SOURCE = Knob(
     candidates=lambda _: (),
     settings=_tensor_settings,
 )
-LAYER = Knob(
+LAYER = Fault(
     sites=sites.layers,
     default=lambda _, layer: layer,
     cause="shared-layers",
@@ -72,7 +72,7 @@ LAYER = Knob(
     fix="build each layer apart, with its own weights: [layer] * n repeats one object",
     candidates=lambda _: (),
 )
-TRANSPOSED = Knob(
+TRANSPOSED = Fault(
     sites=_matrices,
     default=False,
     cause="transposed-weight",
@@ -80,7 +80,7 @@ TRANSPOSED = Knob(
     fix="matrices come as (in, out) and nn.Linear stores (out, in): transpose, do not reshape",
     candidates=lambda _: (),
 )
-SKIPPED = Knob(
+SKIPPED = Fault(
     sites=lambda config: [s + end for s in sites.all_sublayers(config) for end in ("", "_norm")],
     default=False,
     cause="unused-weight",
@@ -93,12 +93,12 @@ REPLACING = (SOURCE, LAYER)  # whose values name another site
 ON_TENSORS = (SOURCE, LAYER, TRANSPOSED, SKIPPED)
 
 
-def how_replaced(variant: Variant, knob: Knob, site: Site) -> str:
-    """The key of `knob.does` for what the variant reads at a site."""
-    if variant[knob, site] is None:
-        weight = variant.get((knob, Site(site.removesuffix("bias") + "weight")), site)
+def how_replaced(variant: Variant, fault: Fault, site: Site) -> str:
+    """The key of `fault.does` for what the variant reads at a site."""
+    if variant[fault, site] is None:
+        weight = variant.get((fault, Site(site.removesuffix("bias") + "weight")), site)
         return "no bias" if site.endswith(".bias") and weight else "left out"
-    elsewhere = any(key[0] is knob and other == site for key, other in variant.items())
+    elsewhere = any(key[0] is fault and other == site for key, other in variant.items())
     return "swapped" if elsewhere else "borrowed"
 
 

@@ -1,4 +1,4 @@
-"""What a knob is, and the helpers with which the topics declare theirs."""
+"""What a fault is, and the helpers with which the topics declare theirs."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from triptych.verify.check.result import CauseId
 from triptych.verify.check.sites import Scope, Site, scopes
 from triptych_specs.config import TransformerConfig
 
-Key = tuple["Knob", Site]
+Key = tuple["Fault", Site]
 Variant = Mapping[Key, Any]  # the values that differ from the config's
 Change = Variant  # values to try together
 Settings = dict[str, Any]  # config fields
@@ -24,7 +24,7 @@ class Words(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Knob:
+class Fault:
     """One decision of the forward pass, which is taken apart at each of its sites."""
 
     sites: Callable[[TransformerConfig], list[Site]]
@@ -53,7 +53,7 @@ class Knob:
     implied_by: tuple[CauseId, ...] = ()
 
     def __repr__(self) -> str:
-        return f"<{self.cause} knob>"
+        return f"<{self.cause} fault>"
 
     def default_at(self, config: TransformerConfig, site: Site) -> Any:
         return self.default(config, site) if callable(self.default) else self.default
@@ -79,24 +79,24 @@ def one_of(*values: Any) -> Callable[[Any], bool]:
     return lambda value: value in values
 
 
-def at(sites: Iterable[Site], values: Mapping[Knob, Any]) -> dict[Key, Any]:
-    return {(knob, site): value for site in sites for knob, value in values.items()}
+def at(sites: Iterable[Site], values: Mapping[Fault, Any]) -> dict[Key, Any]:
+    return {(fault, site): value for site in sites for fault, value in values.items()}
 
 
-def everywhere(config: TransformerConfig, values: Mapping[Knob, Any]) -> dict[Key, Any]:
-    return {(knob, site): value for knob, value in values.items() for site in knob.sites(config)}
+def everywhere(config: TransformerConfig, values: Mapping[Fault, Any]) -> dict[Key, Any]:
+    return {(fault, site): value for fault, value in values.items() for site in fault.sites(config)}
 
 
 def in_each_scope(
-    config: TransformerConfig, together: Iterable[Mapping[Knob, Any]]
+    config: TransformerConfig, together: Iterable[Mapping[Fault, Any]]
 ) -> Iterator[Change]:
-    """Each set of values, in each likely set of the sites that its knobs have in common."""
-    places: dict[tuple[Knob, ...], list[Scope]] = {}
+    """Each set of values, in each likely set of the sites that its faults have in common."""
+    places: dict[tuple[Fault, ...], list[Scope]] = {}
     for values in together:
-        first, *others = knobs = tuple(values)
-        if knobs not in places:
+        first, *others = faults = tuple(values)
+        if faults not in places:
             shared = set(first.sites(config)).intersection(*(k.sites(config) for k in others))
             sites = [site for site in first.sites(config) if site in shared]
             more = (tuple(s for s in scope if s in shared) for scope in first.more_scopes(config))
-            places[knobs] = [*scopes(sites), *more]
-        yield from (at(scope, values) for scope in places[knobs])
+            places[faults] = [*scopes(sites), *more]
+        yield from (at(scope, values) for scope in places[faults])

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from numpy import ndarray
 
 from triptych.verify.check import sites
-from triptych.verify.check.knobs.knob import Change, Knob, Settings, in_each_scope, one_of
+from triptych.verify.check.faults.fault import Change, Fault, Settings, in_each_scope, one_of
 from triptych.verify.check.spelling import figure, named
 from triptych_specs.config import TransformerConfig
 
@@ -57,8 +57,8 @@ def _head_counts(config: TransformerConfig) -> list[int]:
     return sorted(n for n in counts if is_plain and config.d_model % n == 0)
 
 
-def _source(role: str, default: str) -> Knob:
-    return Knob(
+def _source(role: str, default: str) -> Fault:
+    return Fault(
         sites=sites.cross_attentions,
         default=default,
         cause="cross-attention-source",
@@ -68,7 +68,7 @@ def _source(role: str, default: str) -> Knob:
     )
 
 
-HEADS = Knob(
+HEADS = Fault(
     sites=sites.attentions,
     default=lambda config, _: config.num_heads,
     cause="head-split",
@@ -77,7 +77,7 @@ HEADS = Knob(
     candidates=_head_counts,
     field="num_heads",
 )
-DIVISOR = Knob(
+DIVISOR = Fault(
     sites=sites.attentions,
     default=lambda config, _: _divisor(config),
     cause="attention-scale",
@@ -98,14 +98,14 @@ DIVISOR = Knob(
     implied=lambda variant, site, _: (HEADS, site) in variant,
     implied_by=("head-split",),
 )
-LATE_DIVISION = Knob(
+LATE_DIVISION = Fault(
     sites=sites.attentions,
     default=False,
     cause="attention-scale",
     does={True: "divides by sqrt(d_head) after the softmax"},
     fix="divide the scores before the softmax",
 )
-CAP = Knob(
+CAP = Fault(
     sites=sites.attentions,
     default=lambda config, _: config.attention_cap,
     cause="soft-cap",
@@ -119,7 +119,7 @@ CAP = Knob(
     fitted=True,
     field="attention_cap",
 )
-CAP_PLACE = Knob(
+CAP_PLACE = Fault(
     sites=sites.attentions,
     default="plain",
     cause="soft-cap",
@@ -130,7 +130,7 @@ CAP_PLACE = Knob(
     },
     fix="scale the scores, then apply c * tanh(scores / c), then mask",
 )
-QK_NORM = Knob(
+QK_NORM = Fault(
     sites=sites.attentions,
     default=lambda config, _: "plain" if config.qk_norm else "none",
     cause="qk-norm",
@@ -146,7 +146,7 @@ QK_NORM = Knob(
     field="qk_norm",
     deliberate=one_of("plain", "late", "whole"),
 )
-GROUPING = Knob(
+GROUPING = Fault(
     sites=lambda config: sites.attentions(config) if 1 < config.kv_heads < config.num_heads else [],
     default="",
     cause="grouped-queries",
@@ -157,7 +157,7 @@ GROUPING = Knob(
     },
     fix="repeat each head in place (0 0 1 1): repeat_interleave or np.repeat, not repeat or tile",
 )
-SPLIT = Knob(
+SPLIT = Fault(
     sites=sites.attentions,
     default="plain",
     cause="head-split",
@@ -167,7 +167,7 @@ SPLIT = Knob(
     },
     fix=_HEADS_FIX,
 )
-MERGE = Knob(
+MERGE = Fault(
     sites=sites.attentions,
     default="plain",
     cause="head-split",
@@ -177,14 +177,14 @@ MERGE = Knob(
     },
     fix=_HEADS_FIX,
 )
-KEYS_RESHAPED = Knob(
+KEYS_RESHAPED = Fault(
     sites=sites.attentions,
     default=False,
     cause="head-split",
     does={True: "has its keys reshaped to (d_head, len), not transposed"},
     fix="swap the keys' last two axes with transpose: reshape and view keep the values' order",
 )
-SOFTMAX = Knob(
+SOFTMAX = Fault(
     sites=sites.attentions,
     default="keys",
     cause="softmax-axis",
@@ -195,7 +195,7 @@ SOFTMAX = Knob(
     },
     fix="take the softmax over the keys, the last axis of the scores",
 )
-ACROSS_ROWS = Knob(
+ACROSS_ROWS = Fault(
     sites=sites.attentions,
     default=False,
     cause="batch-mixing",
@@ -208,7 +208,7 @@ VALUES = _source("values", "memory")
 
 
 def combinations(config: TransformerConfig) -> Iterator[Change]:
-    together: list[dict[Knob, Any]] = [
+    together: list[dict[Fault, Any]] = [
         *({HEADS: n, DIVISOR: math.sqrt(config.d_model // n)} for n in _head_counts(config)),
         *({SPLIT: how, MERGE: how} for how in ("no transpose", "strided")),
         {QUERIES: "memory", VALUES: "decoder"},

@@ -8,7 +8,7 @@ from jaxtyping import Float, Integer
 from numpy import ndarray
 
 from triptych.verify.check import sites
-from triptych.verify.check.knobs.knob import Change, Knob, always, at
+from triptych.verify.check.faults.fault import Change, Fault, always, at
 from triptych_specs.config import TransformerConfig
 
 _FIX = (
@@ -16,7 +16,7 @@ _FIX = (
     "self-attention of every layer; only the encoder's buckets tell the two directions apart"
 )
 
-BIAS = Knob(
+BIAS = Fault(
     sites=lambda config: sites.attentions(config) if config.positions == "relative" else [],
     default=lambda _, site: "plain" if site.role == "self_attention" else "none",
     cause="relative-bias",
@@ -32,7 +32,7 @@ BIAS = Knob(
     fix=_FIX,
     field="positions",
 )
-MAX_DISTANCE = Knob(
+MAX_DISTANCE = Fault(
     sites=BIAS.sites,
     default=lambda config, _: config.relative_max_distance,
     cause="relative-bias",
@@ -46,7 +46,7 @@ MAX_DISTANCE = Knob(
     shows_late=True,
     field="relative_max_distance",
 )
-ALIBI = Knob(
+ALIBI = Fault(
     sites=sites.self_attentions,
     default=False,
     cause="relative-bias",

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from triptych.verify.check import sites
-from triptych.verify.check.knobs.knob import COMMON, Change, Knob, always, everywhere
+from triptych.verify.check.faults.fault import COMMON, Change, Fault, always, everywhere
 from triptych_specs.config import TransformerConfig
 
-NORM_FIRST = Knob(
+NORM_FIRST = Fault(
     sites=sites.all_sublayers,
     default=lambda config, _: config.norm_first,
     cause="norm-order",
@@ -18,7 +18,7 @@ NORM_FIRST = Knob(
     cost=COMMON,
     field="norm_first",
 )
-FINAL_NORM = Knob(
+FINAL_NORM = Fault(
     sites=sites.final_norms,
     default=lambda config, _: config.final_norm,
     cause="final-norm",
@@ -28,7 +28,7 @@ FINAL_NORM = Knob(
     field="final_norm",
     deliberate=always,
 )
-EMBEDDING_NORM = Knob(
+EMBEDDING_NORM = Fault(
     sites=sites.embedding_norms,
     default=lambda config, _: config.embedding_norm,
     cause="embedding-norm",
@@ -37,7 +37,7 @@ EMBEDDING_NORM = Knob(
     field="embedding_norm",
     deliberate=always,
 )
-SANDWICH = Knob(
+SANDWICH = Fault(
     sites=lambda config: sites.all_sublayers(config) if config.sandwich_norm else [],
     default="result",
     cause="norm-order",
@@ -48,7 +48,7 @@ SANDWICH = Knob(
     fix="with sandwich_norm, a sublayer is x + output_norm(sublayer(norm(x)))",
     field="sandwich_norm",
 )
-PARALLEL = Knob(
+PARALLEL = Fault(
     sites=lambda config: [s for s in sites.all_sublayers(config) if s.role != "self_attention"],
     default=lambda config, _: config.parallel_sublayers,
     cause="residual",
@@ -59,7 +59,7 @@ PARALLEL = Knob(
     fix="give each sublayer the layer's input if, and only if, parallel_sublayers is set",
     field="parallel_sublayers",
 )
-RESIDUAL = Knob(
+RESIDUAL = Fault(
     sites=sites.all_sublayers,
     default="plain",
     cause="residual",
@@ -72,7 +72,7 @@ RESIDUAL = Knob(
     },
     fix="add the sublayer's own input, as it was before any pre-norm, and ahead of any post-norm",
 )
-RAW_KEYS = Knob(
+RAW_KEYS = Fault(
     sites=sites.self_attentions,
     default=False,
     cause="norm-order",

@@ -1,6 +1,6 @@
 """The ways in which a Transformer can differ from the reference.
 
-A knob is one decision of the forward pass, such as what divides the attention scores. Each is
+A fault is one decision of the forward pass, such as what divides the attention scores. Each is
 declared once, in the file of its topic, and `checking.forward` reads it. A topic also lists the
 `combinations` of values that one slip brings about together.
 """
@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from triptych.verify.check.knobs import (
+from triptych.verify.check.faults import (
     attention,
     embeddings,
     feed_forward,
@@ -20,27 +20,27 @@ from triptych.verify.check.knobs import (
     tensors,
     wiring,
 )
-from triptych.verify.check.knobs.knob import Change, Key, Knob, Variant, in_each_scope
+from triptych.verify.check.faults.fault import Change, Fault, Key, Variant, in_each_scope
 from triptych_specs.config import TransformerConfig
 
 # Of two changes that explain the same at the same cost, the earlier one is reported.
 TOPICS = (wiring, norms, feed_forward, masks, rotary, relative, embeddings, attention, tensors)
-KNOBS: tuple[Knob, ...] = tuple(
-    dict.fromkeys(x for topic in TOPICS for x in vars(topic).values() if isinstance(x, Knob))
+FAULTS: tuple[Fault, ...] = tuple(
+    dict.fromkeys(x for topic in TOPICS for x in vars(topic).values() if isinstance(x, Fault))
 )
 
-Group = tuple[Knob, Any]  # the knob and the value that one difference has at all its sites
+Group = tuple[Fault, Any]  # the fault and the value that one difference has at all its sites
 
 
 @lru_cache(maxsize=64)
 def defaults(config: TransformerConfig) -> dict[Key, Any]:
-    """Every knob at every site, set as the config asks."""
-    return {(k, site): k.default_at(config, site) for k in KNOBS for site in k.sites(config)}
+    """Every fault at every site, set as the config asks."""
+    return {(k, site): k.default_at(config, site) for k in FAULTS for site in k.sites(config)}
 
 
 @lru_cache(maxsize=4)
 def all_changes(config: TransformerConfig) -> list[Change]:
-    alone = ({knob: value} for knob in KNOBS for value in knob.values(config))
+    alone = ({fault: value} for fault in FAULTS for value in fault.values(config))
     changes = [*in_each_scope(config, alone)]
     changes += [change for topic in TOPICS for change in topic.combinations(config)]
     return list({frozenset(change.items()): change for change in changes if change}.values())
@@ -60,7 +60,7 @@ def without(variant: Variant, keys: Iterable[Key]) -> Variant:
 def groups(variant: Variant) -> dict[Group, Variant]:
     """The variant's values, gathered into what a person would call one difference."""
     found: dict[Group, dict[Key, Any]] = {}
-    for (knob, site), value in variant.items():
-        label = tensors.how_replaced(variant, knob, site) if knob in tensors.REPLACING else value
-        found.setdefault((knob, label), {})[knob, site] = value
+    for (fault, site), value in variant.items():
+        label = tensors.how_replaced(variant, fault, site) if fault in tensors.REPLACING else value
+        found.setdefault((fault, label), {})[fault, site] = value
     return dict(found)

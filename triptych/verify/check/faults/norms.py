@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from triptych.verify.check import sites
-from triptych.verify.check.knobs.knob import Change, Knob, always, in_each_scope
+from triptych.verify.check.faults.fault import Change, Fault, always, in_each_scope
 from triptych.verify.check.spelling import figure
 from triptych_specs.config import TransformerConfig
 
@@ -19,7 +19,7 @@ _REMARKS = {
     2.0**-23: ", the default of nn.RMSNorm",
 }
 
-EPS = Knob(
+EPS = Fault(
     sites=sites.norms,
     default=lambda config, _: config.layer_norm_eps,
     cause="layer-norm-eps",
@@ -33,7 +33,7 @@ EPS = Knob(
     field="layer_norm_eps",
     deliberate=lambda eps: eps <= 1e-3,
 )
-KIND = Knob(
+KIND = Fault(
     sites=sites.norms,
     default=lambda config, _: config.norm,
     cause="norm-kind",
@@ -46,7 +46,7 @@ KIND = Knob(
     settings=lambda *_: [{"norm": "rms"}, {"norm": "layer", "norm_bias": False}],
     deliberate=always,
 )
-GAIN_OFFSET = Knob(
+GAIN_OFFSET = Fault(
     sites=sites.norms,
     default=0,
     cause="norm-kind",
@@ -57,7 +57,7 @@ GAIN_OFFSET = Knob(
     fix="multiply by w: our weights hold the whole gain, Gemma's too",
     deliberate=lambda offset: offset == 1,
 )
-VARIANCE = Knob(
+VARIANCE = Fault(
     sites=sites.norms,
     default="plain",
     cause="layer-norm-variance",

@@ -10,18 +10,18 @@ import numpy as np
 from jaxtyping import Float
 
 from triptych.verify.check import sites
-from triptych.verify.check.knobs import norms
-from triptych.verify.check.knobs.knob import (
+from triptych.verify.check.faults import norms
+from triptych.verify.check.faults.fault import (
     RARE,
     Change,
-    Knob,
+    Fault,
     Settings,
     always,
     everywhere,
     in_each_scope,
     one_of,
 )
-from triptych.verify.check.knobs.rotary import HALF_PRECISIONS, waves
+from triptych.verify.check.faults.rotary import HALF_PRECISIONS, waves
 from triptych.verify.check.spelling import figure, named
 from triptych_specs.config import TransformerConfig
 
@@ -60,7 +60,7 @@ def _offset_settings(config: TransformerConfig, offset: int, _: Any) -> list[Set
     return [{"position_offset": offset, "max_len": rows - offset}]
 
 
-TOKEN_SCALE = Knob(
+TOKEN_SCALE = Fault(
     sites=sites.embeddings,
     default=lambda config, _: math.sqrt(config.d_model) if config.scale_embeddings else 1.0,
     cause="embedding-scale",
@@ -73,7 +73,7 @@ TOKEN_SCALE = Knob(
     field="scale_embeddings",
     deliberate=one_of(1.0),
 )
-POSITION_SCALE = Knob(
+POSITION_SCALE = Fault(
     sites=lambda config: sites.embeddings(config) if config.positions == "learned" else [],
     default=1.0,
     cause="embedding-scale",
@@ -84,14 +84,14 @@ POSITION_SCALE = Knob(
     field="scale_embeddings",
     deliberate=always,
 )
-SCALED_POSITIONS = Knob(
+SCALED_POSITIONS = Fault(
     sites=lambda config: sites.embeddings(config) if config.positions != "learned" else [],
     default=False,
     cause="embedding-scale",
     does={True: "scales the positions along with the tokens"},
     fix="scale the tokens first, then add the positions",
 )
-POSITIONS = Knob(
+POSITIONS = Fault(
     sites=sites.embeddings,
     default=lambda config, _: (
         config.positions if config.positions in ("learned", *_LAYOUTS) else "none"
@@ -109,7 +109,7 @@ POSITIONS = Knob(
     field="positions",
     deliberate=one_of(*_LAYOUTS),
 )
-BASE = Knob(
+BASE = Fault(
     sites=sites.embeddings,
     default=1e4,
     cause="positions",
@@ -121,7 +121,7 @@ BASE = Knob(
     field="positions",
     deliberate=lambda base: 1e2 < base < 1e8 and base % 100 == 0,
 )
-EXPONENT = Knob(
+EXPONENT = Fault(
     sites=sites.embeddings,
     default="paired",
     cause="positions",
@@ -133,7 +133,7 @@ EXPONENT = Knob(
     field="positions",
     deliberate=one_of("endpoint"),
 )
-OFFSET = Knob(
+OFFSET = Fault(
     sites=sites.embeddings,
     default=lambda config, _: _first_position(config),
     cause="positions",
@@ -144,7 +144,7 @@ OFFSET = Knob(
     settings=_offset_settings,
     deliberate=lambda first: first > 0,
 )
-COUNTING = Knob(
+COUNTING = Fault(
     sites=sites.embeddings,
     default=lambda config, _: "real tokens" if config.positions_skip_padding else "columns",
     cause="positions",
@@ -162,7 +162,7 @@ COUNTING = Knob(
     field="positions_skip_padding",
     deliberate=one_of("real tokens"),
 )
-ROUNDING = Knob(
+ROUNDING = Fault(
     sites=sites.embeddings,
     default=None,
     cause="positions",
@@ -173,7 +173,7 @@ ROUNDING = Knob(
     field="positions",
     deliberate=lambda how: how[0] == "cosines and sines",  # its error does not grow
 )
-SEGMENT = Knob(
+SEGMENT = Fault(
     sites=lambda config: sites.embeddings(config)[
         : config.has_encoder and config.type_vocab_size > 0
     ],
@@ -184,7 +184,7 @@ SEGMENT = Knob(
     candidates=lambda config: range(1, min(config.type_vocab_size, 3)),
     deliberate=always,
 )
-LOGIT_SCALE = Knob(
+LOGIT_SCALE = Fault(
     sites=sites.output,
     default=lambda config, _: config.logit_scale,
     cause="logit-scale",
@@ -195,7 +195,7 @@ LOGIT_SCALE = Knob(
     cost=RARE,  # without a last norm, it mimics the embedding's scale
     field="logit_scale",
 )
-SCALED_BIAS = Knob(
+SCALED_BIAS = Fault(
     sites=sites.output,
     default=True,
     cause="logit-scale",
@@ -204,7 +204,7 @@ SCALED_BIAS = Knob(
     field="logit_scale",
     deliberate=always,
 )
-LOGIT_CAP = Knob(
+LOGIT_CAP = Fault(
     sites=sites.output,
     default=lambda config, _: config.logit_cap,
     cause="soft-cap",
@@ -218,7 +218,7 @@ LOGIT_CAP = Knob(
 
 
 def combinations(config: TransformerConfig) -> Iterator[Change]:
-    together: list[dict[Knob, Any]] = [
+    together: list[dict[Fault, Any]] = [
         {COUNTING: "real tokens", OFFSET: offset, EXPONENT: exponent}
         for exponent, offset in product(("paired", "endpoint"), (1, 2))
     ]

@@ -10,11 +10,11 @@ from jaxtyping import Bool, Float
 from numpy import ndarray
 
 from triptych.verify.check import sites
-from triptych.verify.check.knobs import attention
-from triptych.verify.check.knobs.knob import (
+from triptych.verify.check.faults import attention
+from triptych.verify.check.faults.fault import (
     COMMON,
     Change,
-    Knob,
+    Fault,
     Settings,
     Variant,
     at,
@@ -95,8 +95,8 @@ def _pad_ids(config: TransformerConfig) -> list[int | str]:
     return [*["other"] * (len(config.stacks) == 2), *sorted(ids)]
 
 
-def _effect(mask: str, cause: CauseId, where: Callable[[TransformerConfig], list[Site]]) -> Knob:
-    return Knob(
+def _effect(mask: str, cause: CauseId, where: Callable[[TransformerConfig], list[Site]]) -> Fault:
+    return Fault(
         sites=where,
         default="hides",
         cause=cause,
@@ -106,7 +106,7 @@ def _effect(mask: str, cause: CauseId, where: Callable[[TransformerConfig], list
     )
 
 
-EMPTY_ROW = Knob(
+EMPTY_ROW = Fault(
     sites=sites.attentions,
     default="zero",
     cause="padding-mask",
@@ -118,7 +118,7 @@ EMPTY_ROW = Knob(
     implied=lambda *_: True,
     implied_by=_MASKING,
 )
-PADDING = Knob(
+PADDING = Fault(
     sites=sites.attentions,
     default="plain",
     cause="padding-mask",
@@ -136,7 +136,7 @@ PADDING = Knob(
     implied=_reads_decoder,
     implied_by=_MASKING,
 )
-PAD_ID = Knob(
+PAD_ID = Fault(
     sites=sites.attentions,
     default="own",
     cause="padding-mask",
@@ -150,7 +150,7 @@ PAD_ID = Knob(
     implied=_reads_decoder,
     implied_by=_MASKING,
 )
-FUTURE = Knob(
+FUTURE = Fault(
     sites=sites.attentions,
     default=lambda _, site: "causal" if site.key_stack == "decoder" else "none",
     cause="future-mask",
@@ -168,7 +168,7 @@ FUTURE = Knob(
     implied=_reads_decoder,
     implied_by=_MASKING,
 )
-JOIN = Knob(
+JOIN = Fault(
     sites=causal,
     default="either",
     cause="future-mask",
@@ -179,7 +179,7 @@ JOIN = Knob(
 )
 PADDING_EFFECT = _effect("padding", "padding-mask", sites.attentions)
 FUTURE_EFFECT = _effect("future", "future-mask", causal)
-WINDOW = Knob(
+WINDOW = Fault(
     sites=sites.self_attentions,
     default=_window,
     cause="window",
@@ -204,14 +204,14 @@ WINDOW = Knob(
 
 
 def combinations(config: TransformerConfig) -> Iterator[Change]:
-    together: list[dict[Knob, Any]] = []
+    together: list[dict[Fault, Any]] = []
     for effect in _EFFECTS:
         both = {PADDING_EFFECT: effect, FUTURE_EFFECT: effect}
         together += [both, both | {JOIN: "sum"}]
         yield from (everywhere(config, both | {JOIN: join}) for join in ("either", "sum"))
     together += [{PADDING: "none", FUTURE: future} for future in ("none", "self only")]
     together.append({PADDING: "none", attention.ACROSS_ROWS: True})
-    emptying: list[dict[Knob, Any]] = [
+    emptying: list[dict[Fault, Any]] = [
         {PADDING: "inverted"},
         {PADDING: "queries"},
         {FUTURE: "inverted"},

@@ -11,11 +11,11 @@ import numpy as np
 from triptych.verify.check import sites
 from triptych.verify.check.behaviour import change
 from triptych.verify.check.comparison import Comparison
+from triptych.verify.check.faults.embeddings import LOGIT_CAP
+from triptych.verify.check.faults.fault import Change, everywhere, in_each_scope
+from triptych.verify.check.faults.masks import WINDOW
+from triptych.verify.check.faults.norms import GAIN_OFFSET
 from triptych.verify.check.isolation import HUGE
-from triptych.verify.check.knobs.embeddings import LOGIT_CAP
-from triptych.verify.check.knobs.knob import Change, everywhere, in_each_scope
-from triptych.verify.check.knobs.masks import WINDOW
-from triptych.verify.check.knobs.norms import GAIN_OFFSET
 from triptych.verify.check.probes import Probe, neutral, plain_ids
 from triptych.verify.check.sites import is_gain
 
