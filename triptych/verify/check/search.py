@@ -252,16 +252,14 @@ def _without_idle_pre_norms(variant: Variant) -> Variant:
 
 
 def _most_promising(level: list[tuple[Fit, Variant]], parents: list[Fit]) -> list[Variant]:
-    """The closest variant for each set of faults, so that one fault's values cannot fill the beam."""
+    """The closest variant for each set of faults, lest one fault's values fill the beam."""
     best: dict[frozenset[Fault], Variant] = {}
     scores = {fit.score for fit in parents}
     for fit, variant in sorted(level, key=lambda x: (round(x[0].score, 3), _cost(x[1]))):
         if fit.score not in scores:
             scores.add(fit.score)
             best.setdefault(frozenset(fault for fault, _ in variant), variant)
-    return sorted(
-        best.values(), key=lambda variant: any(fault.cost == RARE for fault, _ in variant)
-    )
+    return sorted(best.values(), key=lambda found: any(fault.cost == RARE for fault, _ in found))
 
 
 def _cost(variant: Variant) -> float:

@@ -21,7 +21,7 @@ from triptych.verify.check.faults.fault import (
     in_each_scope,
     one_of,
 )
-from triptych.verify.check.faults.rotary import HALF_PRECISIONS, waves
+from triptych.verify.check.faults.rotary import roundings, waves
 from triptych.verify.check.spelling import figure, named
 from triptych_specs.config import TransformerConfig
 
@@ -168,7 +168,7 @@ ROUNDING = Fault(
     cause="positions",
     does=lambda _, how: f"rounds the {how[0]} of its sinusoids to {how[1]}",
     fix="compute positions and angles in float32, and keep their table so",
-    candidates=lambda _: product(("positions", "angles", "cosines and sines"), HALF_PRECISIONS),
+    candidates=lambda _: roundings(),
     shows_late=True,
     field="positions",
     deliberate=lambda how: how[0] == "cosines and sines",  # its error does not grow

@@ -29,6 +29,11 @@ HALF_PRECISIONS = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 _PAIRINGS = {"rotary": "neighbours", "rotary_halves": "halves"}
 
 
+class Rounding(NamedTuple):
+    what: str
+    dtype: str  # one of HALF_PRECISIONS
+
+
 class Scaling(NamedTuple):
     """The config's `rotary_*` fields of these names."""
 
@@ -116,6 +121,11 @@ def _bases(config: TransformerConfig) -> list[float]:
     own = [config.rotary_base, config.window_rotary_base or config.rotary_base]
     slips = [config.rotary_base**0.5, config.rotary_base**2]
     return list(dict.fromkeys([*own, 1e4, 1e5, 5e5, 1e6, 1e3, 5e4, *slips]))
+
+
+def roundings(*more: str) -> list[Rounding]:
+    rounded = ("positions", "angles", "cosines and sines", *more)
+    return [Rounding(what, dtype) for what in rounded for dtype in HALF_PRECISIONS]
 
 
 def _widths(config: TransformerConfig) -> list[int]:
@@ -235,10 +245,7 @@ ROUNDING = Fault(
     cause="rotary",
     does=lambda _, how: f"rounds its rotary {how[0]} to {how[1]}",
     fix="compute positions, frequencies and angles in float32, and keep their tables so",
-    candidates=lambda _: product(
-        ("positions", "angles", "frequencies", "cosines and sines", "positions and angles"),
-        HALF_PRECISIONS,
-    ),
+    candidates=lambda _: roundings("frequencies", "positions and angles"),
     shows_late=True,
     field="positions",
     deliberate=lambda how: how[0] == "cosines and sines",  # its error does not grow

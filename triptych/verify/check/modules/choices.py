@@ -187,10 +187,7 @@ class Choices:
         seen = evidence(findings.comparison, findings.variant, rest, probe)
         where = tuple(str(place) for k, place in undone if k is fault and own[k, place] == value)
         size = findings.usual.size(undone)
-        if (
-            len(where) < sum(its_fault is fault for its_fault, _ in findings.read)
-            and fault.shows_late
-        ):
+        if len(where) < sum(its is fault for its, _ in findings.read) and fault.shows_late:
             words = words._replace(does=f"{words.does}, in {first_few(where)}")
         return self._cause(
             Cause(words.cause, words.does, seen, "", size, where, settings), words.fix

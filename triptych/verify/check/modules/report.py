@@ -80,7 +80,8 @@ def _idle(adapter: Adapter) -> list[str]:
 def _reworded(cause: Cause, adapter: Adapter, intent: Intent) -> Cause:
     """A correct model can look wrong through the wrong `call`, so that is mentioned first."""
     half = adapter.caller.model.half_precision
-    if half and (cause.id == "low-precision" or cause.summary.endswith(f" to {half}")):
+    rounds = any(isinstance(x, rotary.Rounding) and x.dtype == half for _, x in cause.faults)
+    if half and (cause.id == "low-precision" or rounds):
         cause = replace(cause, deliberate=True)
     if cause.kind == "choice" and intent.meant.keys().isdisjoint(cause.settings):
         return replace(cause, fix=NO_FIX)
@@ -91,7 +92,7 @@ def _reworded(cause: Cause, adapter: Adapter, intent: Intent) -> Cause:
             f"model({ids}).swapaxes(0, 1). Otherwise: {cause.fix}"
         )
         return replace(cause, fix=fix)
-    if _lacks_future_mask(cause, adapter) and (unfilled := adapter.caller.unfilled_masks):
+    if _lacks_future_mask(cause) and (unfilled := adapter.caller.unfilled_masks):
         raise InputError(
             f"your model has no future mask unless it is given {unfilled[0]}: {CALL_ADVICE}"
         )
@@ -103,14 +104,14 @@ def _reworded(cause: Cause, adapter: Adapter, intent: Intent) -> Cause:
     return cause
 
 
-def _lacks_future_mask(cause: Cause, adapter: Adapter) -> bool:
-    return masks.FUTURE.words(adapter.config, "none").does in cause.summary
+def _lacks_future_mask(cause: Cause) -> bool:
+    return (masks.FUTURE, "none") in cause.faults
 
 
 def _may_be_masked_model(cause: Cause, adapter: Adapter) -> bool:
     """An encoder under a vocabulary head is the same code as a decoder that forgot its mask."""
     alone = adapter.config.stacks == ("decoder",) and not adapter.headless
-    return alone and _lacks_future_mask(cause, adapter)
+    return alone and _lacks_future_mask(cause)
 
 
 def _seen_in_calling(found: Discovery) -> Iterator[Cause]:
