@@ -23,19 +23,19 @@ def case(name, code):
 
 # What each example must print, as a regular expression.
 PRINTS = {
-    "check_function.py": r"^The port agrees",
-    "check_stock_flax.py": r"^The port agrees",
-    "check_stock_torch.py": r"^The port agrees",
-    "check_tutorial.py": r"mistake",
-    "diff_a_port.py": r"differ",
-    "exercises.py": r"future",
+    "check_function.py": r"1 mistake.*attention-scale",
+    "check_stock_flax.py": r"correct Transformer.*activation='gelu_tanh'",
+    "check_stock_torch.py": r"\AYour model is a correct Transformer",
+    "check_tutorial.py": r"1 mistake.*layer-norm-variance",
+    "diff_a_port.py": r"do not agree.*jnp\.tile",
+    "exercises.py": r"1 mistake.*future-mask",
     "explain_a_count.py": r"base has 63,082,496 parameters.*\n - \w",
-    "generate_in_numpy.py": r"greedy: +\w.*4 beams: \w.*sampled: \w",
+    "generate_in_numpy.py": r"to learn it from the language itself.*4 beams: \w.*sampled: \w",
     "look_inside.py": r"later key\.\n\[\[1\. +0\. +0\. ",
     "move_between_frameworks.py": r"All \d+ tensors arrived unchanged",
     "same_weights.py": r"\A(\w+ against NumPy: \d\.\de-(0[6-9]|1\d)\n){2}\Z",
-    "sentence_similarity.py": r"x",
-    "train_in_both_frameworks.py": r"x",
+    "sentence_similarity.py": r"0\.55  Puppies.*-0\.10  The bank",
+    "train_in_both_frameworks.py": r"\['forty-two ninety-seven'\]",
 }
 EXAMPLES = [case(path.name, path.read_text()) for path in sorted(ROOT.glob("examples/*.py"))]
 SNIPPETS = [

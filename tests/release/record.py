@@ -1,31 +1,32 @@
-"""Record what `program.py` observes. Run it with the released commit first on the path:
+"""Record what a release's program observes. Run it with that commit first on the path:
 
-git worktree add ../release 12c6f0a
-PYTHONPATH=../release .venv/bin/python tests/release/record.py [USE ...]
+git worktree add ../release ab6f73f
+PYTHONPATH=../release:../release/shared:tests .venv/bin/python -Pm release.record ab6f73f [USE ...]
+
+Then put the right verdicts back under `wrong_verdicts`.
 """
 
 import contextlib
 import json
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
-from program import USES
 
-RECORDED = Path(__file__).resolve().with_name("recorded.jsonl")
-
-
-def main(wanted):
-    lines = [json.loads(line) for line in RECORDED.read_text("utf-8").splitlines()]
+def main(release, *wanted):
+    program = import_module(f".program_{release}", __package__)
+    file = Path(program.__file__).resolve().with_suffix(".jsonl")
+    lines = [json.loads(line) for line in file.read_text("utf-8").splitlines()]
     kept = {name: [x for x in lines if x[0] == name] for name, *_ in lines}
-    first_variants = {name.partition("-")[0]: use for name, (use, _) in reversed(USES.items())}
-    for name in wanted or first_variants:
+    uses = {name.partition("-")[0]: use for name, (use, _) in reversed(program.USES.items())}
+    for name in wanted or uses:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            observed = json.loads(json.dumps(first_variants[name]()), parse_float=shortened)
+            observed = json.loads(json.dumps(uses[name]()), parse_float=shortened)
         kept[name] = [[name, key, value] for key, value in sorted(observed.items())]
-    rows = (row for name in sorted(kept) for row in kept[name])
-    text = "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
-    RECORDED.write_text(text, "utf-8")
+        rows = (row for name in sorted(kept) for row in kept[name])
+        text = "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
+        file.write_text(text, "utf-8")
 
 
 def shortened(number):
@@ -33,4 +34,4 @@ def shortened(number):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(*sys.argv[1:])

@@ -1,18 +1,19 @@
-"""A program written against the release still observes what it observed then."""
+"""A program written against a release still observes what it observed then."""
 
 import json
 import math
-from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
-from tests.release.program import USES
+from tests.release import program_12c6f0a, program_ab6f73f
 
-RECORDED = defaultdict(dict)
-for line in Path(__file__).with_name("recorded.jsonl").read_text("utf-8").splitlines():
-    name, key, value = json.loads(line)
-    RECORDED[name][key] = value
+PROGRAMS = {"12c6f0a": program_12c6f0a, "ab6f73f": program_ab6f73f}
+
+
+def recorded(program, use):
+    lines = Path(program.__file__).with_suffix(".jsonl").read_text("utf-8").splitlines()
+    return {key: value for name, key, value in map(json.loads, lines) if name == use}
 
 
 def differences(then, now, place=""):
@@ -41,12 +42,16 @@ def is_same(then, now, is_setting):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * slow) for name, (_, slow) in USES.items()],
+    ("program", "name"),
+    [
+        pytest.param(program, name, marks=[pytest.mark.slow] * slow, id=f"{release}-{name}")
+        for release, program in PROGRAMS.items()
+        for name, (_, slow) in program.USES.items()
+    ],
 )
-def test_a_released_use_gives_what_it_gave(name, tmp_path, monkeypatch):
+def test_a_released_use_gives_what_it_gave(program, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    then, (use, _) = RECORDED[name.partition("-")[0]], USES[name]
+    then, (use, _) = recorded(program, name.partition("-")[0]), program.USES[name]
     assert then, "this use has not been recorded"
     assert list(differences(then, json.loads(json.dumps(use())))) == []
 

@@ -1,7 +1,7 @@
 """A user's program, written against commit 12c6f0a: each use returns what it observed.
 
-It imports public names only, so it runs on that commit and on every later one. Add to it for a new
-release, but do not change it to make a test pass. `record.py` says how the answers were recorded.
+It imports public names only, so it runs on that commit and on every later one. Do not change it to
+make a test pass. `record.py` says how the answers were recorded.
 """
 
 import contextlib
@@ -36,14 +36,14 @@ SRC, TGT = np.array([[5, 8, 2, 9], [7, 3, 0, 0]]), np.array([[1, 4, 6], [1, 9, 0
 USES = {}  # by name: the function, and whether it is slow
 
 
-def use(*variants, slow=False):
+def use(*variants, slow=False, uses=USES):
     """Register a use. Its variants, such as the implementations, must all observe the same."""
 
     def register(function):
         for variant in variants:
-            USES[f"{function.__name__}-{variant}"] = partial(function, variant), slow
+            uses[f"{function.__name__}-{variant}"] = partial(function, variant), slow
         if not variants:
-            USES[function.__name__] = function, slow
+            uses[function.__name__] = function, slow
         return function
 
     return register
