@@ -17,7 +17,6 @@ from tests.support import ROOT, run_cli
 from tests.tiny_checkpoints import load_reference
 from triptych.page.grids import attention_maps
 from triptych.page.miniature import train_miniature
-from triptych_specs.options import CLASSIC
 
 PAPER = "masks positions attention feed-forward norms layers model counting cache"
 AGREEING = dict.fromkeys(PAPER.split(), "✓✓✓") | {"training-step": "✓✓"}
@@ -173,12 +172,6 @@ def test_a_fault_in_one_optimiser_is_found_in_the_training_step_alone(tmp_path, 
     result = triptych.report("tiny", tmp_path / "page.html")
     assert not result.ok
     assert marks(read_page(result.path)) == AGREEING | {"training-step": "✗✗"}
-
-
-def test_an_option_that_the_concepts_do_not_know_is_refused(tmp_path, monkeypatch):
-    monkeypatch.delattr("triptych.page.writing.compare")
-    monkeypatch.setattr("triptych.page.writing.OPTIONS", CLASSIC)
-    run_cli("report", "modern", "-o", tmp_path / "page.html").assert_refused("report", "norm=rms")
 
 
 @trained_once

@@ -102,7 +102,7 @@ def _draw_validations(axes: "Axes", runs: Sequence[Run], figure: str, suffix: st
             label, points = printable(run.label) + suffix, thinned(points)
             notes = [f"{label}, step {step:,.0f}: {value:.4g}" for step, value in points]
             _draw_line(axes, label, _colour(index), points, notes)
-    axes.set(xlabel="step", xlim=0, ylim=0)
+    axes.set(xlabel="step", xlim=0, ylim=(0, 1.05 * axes.get_ylim()[1]))
     _add_legend(axes, columns=1)
 
 

@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass
 
 from triptych.models.running.batches import Batch
-from triptych.page.attention_pass import input_sizes
 from triptych.page.concepts import Concept, facts_of, holds
 from triptych.page.miniature import Trained
 from triptych.verify.agreement import TOLERANCES
 from triptych.verify.compare import Comparison
+from triptych.verify.compare.compare import sizes_of
 from triptych.verify.compare.forward import CACHED_STEPS
 from triptych.verify.compare.training_result import LOCKSTEP_TOLERANCE, SLOPE_TOLERANCES
 
@@ -32,7 +32,7 @@ class Evidence:
 
 
 def gather(concept: Concept, comparison: Comparison, batch: Batch, trained: Trained) -> Evidence:
-    facts = {**facts_of(comparison.config), "length": max(input_sizes(comparison)[1:])}
+    facts = {**facts_of(comparison.config), "length": max(sizes_of(batch)[1:])}
     if not holds(concept.when, facts):
         return Evidence("Not measured: this model does not have this part.", {})
     match concept.name:

@@ -14,6 +14,8 @@ from triptych.models.running.batches import Batch
 from triptych.models.text.tokenization import Tokenizer
 from triptych_specs.config import Stack
 
+Attention = dict[str, Float[np.ndarray, "heads queries keys"]]  # of the first row, by step
+
 MOST_TOKENS = 64
 LEVELS_PER_LOG = 1000  # so that a weight keeps three digits, however small it is
 _NOT_A_NUMBER = 2**16 - 1
@@ -80,9 +82,7 @@ def mask_grids(tokens: Sequence[str], has_decoder: bool) -> list[MaskGrid]:
     ]
 
 
-def attention_maps(
-    weights: dict[str, Float[np.ndarray, "heads queries keys"]], labels: dict[Stack, list[str]]
-) -> list[AttentionMaps]:
+def attention_maps(weights: Attention, labels: dict[Stack, list[str]]) -> list[AttentionMaps]:
     heads = sum(len(layer) for layer in weights.values())
     most = max(min(MOST_TOKENS, math.isqrt(_MOST_WEIGHTS // heads)), 1)
     maps = []

@@ -16,7 +16,6 @@ from triptych.models.running.batches import Batch
 from triptych.models.sources import Source
 from triptych.page import budget, charts, grids, speed
 from triptych.page.alignment import aliases_in, align
-from triptych.page.attention_pass import Attention, input_sizes
 from triptych.page.concepts import CONCEPTS, concepts_of, facts_of, holds
 from triptych.page.diagram import Column
 from triptych.page.equations import typeset
@@ -26,6 +25,7 @@ from triptych.page.sizes import parameters_of, shapes_of
 from triptych.system.display import to_html
 from triptych.system.terminal import printable
 from triptych.verify.compare import Comparison
+from triptych.verify.compare.compare import sizes_of
 from triptych_specs.counts import symbol_values
 from triptych_specs.shapes import walk_shapes
 
@@ -39,7 +39,7 @@ class Findings:
     batch: Batch
     device: str
     comparison: Comparison
-    attention: Attention
+    attention: grids.Attention
     evidence: dict[str, Evidence]  # by concept
 
     @property
@@ -50,7 +50,7 @@ class Findings:
 def render(findings: Findings, benchmarks: list[Results], runs: list[Run]) -> str:
     comparison, config = findings.comparison, findings.source.config
     labels = grids.label_tokens(findings.batch, findings.source.tokenizer)
-    steps = walk_shapes(config, *input_sizes(comparison))
+    steps = walk_shapes(config, *sizes_of(findings.batch))
     template = _environment().get_template("page.html")
     return template.render(
         findings=findings,

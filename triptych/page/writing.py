@@ -11,26 +11,21 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from triptych.benchmarking import load_results
-from triptych.models.running.backends import LABELS
-from triptych.models.running.batches import random_batch
+from triptych.models.running.backends import LABELS, HostArray
 from triptych.models.sources import ModelName, resolve
-from triptych.models.text_batches import teacher_forced_batch
-from triptych.page.attention_pass import input_sizes, trace_attention
 from triptych.page.concepts import CONCEPTS
 from triptych.page.evidence import Evidence, gather
+from triptych.page.grids import MOST_TOKENS, Attention
 from triptych.page.miniature import train_miniature
 from triptych.page.page import Findings, render
 from triptych.page.runs import read_run
 from triptych.system.atomic import replace_file
 from triptych.system.display import Displayable
 from triptych.system.terminal import Progress, format_bytes, printable, quiet, table
-from triptych.verify.compare import Comparison, compare
-from triptych.verify.compare.compare import DEFAULT_TEXTS
+from triptych.verify.compare import Comparison
+from triptych.verify.compare.compare import DEFAULT_TEXTS, choose_batch, compare_forward
 from triptych_specs.errors import InputError
-from triptych_specs.options import CLASSIC, MODERN, require_options
 from triptych_specs.scalars import with_python_numbers
-
-OPTIONS = CLASSIC | MODERN  # those that the concepts' equations and code are true of
 
 File = str | os.PathLike[str]
 
@@ -97,25 +92,17 @@ def report(
     results = [load_results(file) for file in _paths(benchmarks)]
     runs = [read_run(folder) for folder in _paths(training)]
     source = resolve(model, overrides)
-    require_options(source.config, OPTIONS, "report")
+    batch, tokenizer = choose_batch(source, text, target, dtype, seed)
+    texts = [text] if isinstance(text, str) else list(text or DEFAULT_TEXTS) if tokenizer else []
+    attention: Attention = {}
 
-    comparison = compare(
-        model,
-        text=text,
-        target=target,
-        dtype=dtype,
-        seed=seed,
-        device=device,
-        overrides=overrides,
-        progress=progress,
+    def keep_attention(step: str, value: HostArray) -> None:
+        if step.endswith(".weights"):
+            attention[step] = value[0, :, :MOST_TOKENS, :MOST_TOKENS].copy()
+
+    comparison = compare_forward(
+        source, batch, tokenizer, dtype, seed, device, progress, keep_attention
     )
-    if source.tokenizer is None:
-        texts, batch = [], random_batch(source.config, *input_sizes(comparison), seed)
-    else:
-        texts = [text] if isinstance(text, str) else list(text or DEFAULT_TEXTS)
-        batch = teacher_forced_batch(source, texts, [target] if isinstance(target, str) else target)
-    progress("Tracing attention")
-    attention = trace_attention(source, batch, seed, comparison.by_layers)
     trained = train_miniature(source.config, seed, device, progress)
     evidence = {name: gather(x, comparison, batch, trained) for name, x in CONCEPTS.items()}
     findings = Findings(source, texts, batch, device, comparison, attention, evidence)

@@ -5,17 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from rich.console import RenderableType
 
 from triptych.models.costs.needs import bytes_to_compare_training
-from triptych.models.running.backends import (
-    IMPLEMENTATIONS,
-    Backend,
-    HostArray,
-    device_for,
-    get_backend,
-)
+from triptych.models.running.backends import IMPLEMENTATIONS, device_for, get_backend
 from triptych.models.running.batches import Batch, random_batch
 from triptych.models.sources import ModelName, Source, resolve
 from triptych.models.text.tokenization import Tokenizer
@@ -23,20 +16,17 @@ from triptych.models.text_batches import Text, teacher_forced_batch
 from triptych.system.display import Displayable
 from triptych.system.memory import require_memory
 from triptych.system.terminal import Progress, quiet
-from triptych.verify.compare.forward import Contestant, run_pieces
+from triptych.verify.compare.forward import Contestant, Observer, run_pieces, spelled_rows
 from triptych.verify.compare.pieces import pieces_of, plan
-from triptych.verify.compare.result import Findings, Outcome
+from triptych.verify.compare.result import Findings
 from triptych.verify.compare.rounding import all_round_alike, first_tie
 from triptych.verify.compare.tables import render
-from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import count_parameters
 from triptych_specs.errors import InputError, require_at_least, require_at_most
-from triptych_specs.options import CLASSIC, MODERN, require_options
 from triptych_specs.scalars import with_python_numbers
 from triptych_specs.shapes import choose_lengths
 from triptych_specs.weights import check_dtype
 
-OPTIONS = CLASSIC | MODERN
 DEFAULT_BATCH_SIZE, DEFAULT_SRC_LEN, DEFAULT_TGT_LEN = 3, 12, 9
 MOST_STEPS = 1_000_000
 DEFAULT_TEXTS = ("A girl reads a book under the old oak tree.", "It is raining.")
@@ -78,30 +68,16 @@ def compare(
     `gradients` adds the loss and every weight's gradient, PyTorch against Flax. `steps` trains both
     for that many steps, at a rate that peaks at `learning_rate`, and compares the losses.
     """
-    dtype = check_dtype(dtype)
-    require_at_least(0, seed=seed)
     require_at_least(1, steps=steps)
     require_at_most(MOST_STEPS, steps=steps)
     if not 0 < learning_rate < math.inf:
         raise InputError(f"learning_rate must be a positive number, not {learning_rate}")
-    backends = [get_backend(impl, device_for(impl, device)) for impl in IMPLEMENTATIONS]
     source = resolve(model, overrides)
-    config = source.config
-    require_options(config, OPTIONS, "compare")
-    batch, tokenizer = _choose_batch(
-        source, text, target, (batch_size, src_len, tgt_len), dtype, seed
-    )
+    config, sizes = source.config, (batch_size, src_len, tgt_len)
+    batch, tokenizer = choose_batch(source, text, target, dtype, seed, sizes)
     if gradients or steps:
-        require_memory(bytes_to_compare_training(config, *_sizes(batch)))
-
-    result = _compare_forward(source, batch, tokenizer, backends, dtype, seed, progress)
-    parted = next(filter(None, map(result.first_divergence, IMPLEMENTATIONS)), None)
-    if parted and dtype == "float32" and (result.router_tie or all_round_alike(result)):
-        error = max(e for x in result.implementations.values() for *_, e in x.measured())
-        again = _compare_forward(source, batch, tokenizer, backends, "float64", seed, progress)
-        result = replace(
-            again, router_tie=result.router_tie, float32_divergence=parted, float32_error=error
-        )
+        require_memory(bytes_to_compare_training(config, *sizes_of(batch)))
+    result = compare_forward(source, batch, tokenizer, dtype, seed, device, progress)
 
     if gradients or steps:
         # Imported here, because training brings a tokenizer library and sacrebleu with it.
@@ -110,7 +86,7 @@ def compare(
 
         problem = config, dict(source.weights("float64", seed)), batch
         if gradients:
-            found = compare_gradients(*problem, dtype, seed, device, progress)
+            found = compare_gradients(*problem, check_dtype(dtype), seed, device, progress)
             result = replace(result, gradients=found)
         if steps:
             trained = run_in_lockstep(*problem, steps, learning_rate, seed, device, progress)
@@ -118,15 +94,17 @@ def compare(
     return result
 
 
-def _choose_batch(
+def choose_batch(
     source: Source,
     text: str | Sequence[Text] | None,
     target: str | Sequence[str] | None,
-    sizes: tuple[int | None, int | None, int | None],
     dtype: str,
     seed: int,
+    sizes: tuple[int | None, int | None, int | None] = (None, None, None),
 ) -> tuple[Batch, Tokenizer | None]:
     """The input; and the tokenizer, if it came from text."""
+    check_dtype(dtype)
+    require_at_least(0, seed=seed)
     config, has_sizes = source.config, any(size is not None for size in sizes)
     if text is not None and has_sizes:
         raise InputError("the text decides the batch size and the lengths: give one or the other")
@@ -144,30 +122,33 @@ def _choose_batch(
     return batch, source.tokenizer
 
 
-def _sizes(batch: Batch) -> tuple[int, int, int]:
+def sizes_of(batch: Batch) -> tuple[int, int, int]:
     """The batch size and the two lengths."""
     src, tgt = ((0, 0) if x is None else x.shape for x in (batch.src_padding, batch.tgt_padding))
     return src[0] or tgt[0], src[1], tgt[1]
 
 
-def _compare_forward(
+def compare_forward(
     source: Source,
     batch: Batch,
     tokenizer: Tokenizer | None,
-    backends: list[Backend],
     dtype: str,
     seed: int,
+    device: str,
     progress: Progress,
+    observe: Observer = lambda step, value: None,
 ) -> Comparison:
-    config = source.config
-    by_layers, needed = plan(config, _sizes(batch), dtype)
+    """`observe` is shown each of the reference's traced values."""
+    config, dtype = source.config, check_dtype(dtype)
+    backends = [get_backend(impl, device_for(impl, device)) for impl in IMPLEMENTATIONS]
+    by_layers, needed = plan(config, sizes_of(batch), dtype)
     require_memory(needed)
     contestants = [Contestant(backend, dtype) for backend in backends]
-    margins = run_pieces(pieces_of(source, batch, seed, by_layers), contestants, progress)
+    margins = run_pieces(pieces_of(source, batch, seed, by_layers), contestants, progress, observe)
 
-    outcomes = {x.backend.name: _outcome(x, config, batch, tokenizer) for x in contestants}
+    outcomes = {x.backend.name: x.outcome(config, batch, tokenizer) for x in contestants}
     ids = {side: batch.arguments[side] for side in ("src", "tgt") if side in batch.arguments}
-    return Comparison(
+    result = Comparison(
         source.name,
         config,
         dtype,
@@ -175,49 +156,15 @@ def _compare_forward(
         input_shapes={side: array.shape for side, array in ids.items()},
         formula=count_parameters(config),
         implementations=outcomes,
-        read_tokens=_spelled(_real_rows(ids.get("tgt"), batch), tokenizer),
+        read_tokens=spelled_rows(ids.get("tgt"), batch, tokenizer)[1],
         by_layers=by_layers,
         router_tie=first_tie(margins, [outcome.errors for outcome in outcomes.values()], dtype),
     )
-
-
-def _outcome(
-    contestant: Contestant, config: TransformerConfig, batch: Batch, tokenizer: Tokenizer | None
-) -> Outcome:
-    backend, errors = contestant.backend, contestant.errors()
-    predicted = _real_rows(contestant.likeliest, batch) if tokenizer else None
-    with backend.running(contestant.dtype):
-        return Outcome(
-            parameters=backend.module().count_parameters(config),
-            output_shape=contestant.output_shape,
-            output_dtype=contestant.output_dtype,
-            masks_equal=_masks_are_right(backend, config, batch),
-            errors=errors.pop("traced"),
-            path_errors=errors,
-            predicted_ids=predicted,
-            predicted_tokens=_spelled(predicted, tokenizer),
-        )
-
-
-def _masks_are_right(backend: Backend, config: TransformerConfig, batch: Batch) -> bool:
-    """Whether `create_masks` gives what the definition does. One stack serves as both."""
-    first, last = config.stacks[0], config.stacks[-1]
-    src = batch.arguments["src" if first == "encoder" else "tgt"]
-    tgt = batch.arguments["src" if last == "encoder" else "tgt"]
-    pad_ids = config.pad_id(first), config.pad_id(last)
-    masks = backend.module().create_masks(backend.array(src), backend.array(tgt), *pad_ids)
-    future = ~np.tri(tgt.shape[1], dtype=bool)
-    expected = (src == pad_ids[0])[:, None, None], (tgt == pad_ids[1])[:, None, None] | future
-    return all(map(np.array_equal, map(backend.numpy, masks), expected))
-
-
-def _real_rows(ids: HostArray | None, batch: Batch) -> list[list[int]] | None:
-    if ids is None or batch.tgt_padding is None:
-        return None
-    return [row[~padding].tolist() for row, padding in zip(ids, batch.tgt_padding, strict=True)]
-
-
-def _spelled(rows: list[list[int]] | None, tokenizer: Tokenizer | None) -> list[list[str]] | None:
-    if rows is None or tokenizer is None:
-        return None
-    return [[tokenizer.piece(token, target=True) for token in row] for row in rows]
+    parted = next(filter(None, map(result.first_divergence, outcomes)), None)
+    if not (parted and dtype == "float32" and (result.router_tie or all_round_alike(result))):
+        return result
+    error = max(e for outcome in outcomes.values() for *_, e in outcome.measured())
+    again = compare_forward(source, batch, tokenizer, "float64", seed, device, progress)
+    return replace(
+        again, router_tie=result.router_tie, float32_divergence=parted, float32_error=error
+    )
