@@ -8,6 +8,7 @@ from triptych.benchmarking.contest import Contestant, Runner, Seat
 from triptych.benchmarking.forward import Forward, torch_compiled
 from triptych.models.checkpoints.families import family_of
 from triptych_specs.config import TransformerConfig
+from triptych_specs.shapes import weight_shapes
 
 # The paper's design at any size, with one table for source, target and output.
 _PAPER = {
@@ -45,7 +46,7 @@ def build_marian(task: Forward, seat: Seat) -> Runner:
     model = MarianMTModel(_marian_config(config)).eval().requires_grad_(False)
     family, state = family_of(model.config.to_dict()), model.model.state_dict()
     for name, weight in weights.items():
-        location = family.locate(name)
+        location = family.locate(name, config, weight_shapes(config))
         state[location.names[0]].copy_(torch.tensor(weight.T if location.transposed else weight))
     for stack in config.stacks:
         state[f"{stack}.embed_positions.weight"].copy_(torch.tensor(position_table(config)))

@@ -1,5 +1,6 @@
 """Every key that transformers reads from a config.json is used, refused or known to be harmless."""
 
+import copy
 import dataclasses
 import json
 
@@ -7,6 +8,7 @@ import pytest
 import transformers
 
 from triptych import InputError, load_config
+from triptych.models.checkpoints.equivalence import spelled_out
 from triptych.models.checkpoints.families import FAMILIES, family_of
 from triptych.models.checkpoints.files import Folder
 
@@ -117,7 +119,8 @@ def test_defaults_and_aliases_are_those_of_transformers(model_type):
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "lacks low_freq_factor"),
         ("llama", {"rope_scaling": "linear"}, "rope_scaling cannot be 'linear'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"configuration_files": ["config.5.json"]}, "configuration_files"),
+        ("llama", {"auto_map": {"AutoModel": "mine.LlamaModel"}}, "auto_map"),
         ("qwen2", {"layer_types": ["linear_attention"] * 32}, "layer_types"),
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step cannot be 0"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
@@ -130,3 +133,57 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(tmp_path, model_ty
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **changes}))
     with pytest.raises(InputError, match=words):
         load_config(tmp_path)
+
+
+LINEAR, YARN = {"type": "linear", "factor": 2.0}, {"rope_type": "yarn", "factor": 4.0}
+ROTATING = [x for x, kind in FAMILIES.items() if {"rope_theta", "rotary_pct"} & {*kind.defaults}]
+ROTARY_SPELLINGS = [
+    {"rope_theta": 500.0},
+    {"rotary_emb_base": 500.0, "rotary_pct": 0.5},
+    {"rope_theta": 500.0, "rotary_dim": 32},
+    {"partial_rotary_factor": 0.5},
+    {"rope_scaling": LINEAR},
+    {"rope_scaling": {}, "rope_parameters": LINEAR, "rope_theta": 500.0},
+    {"rope_scaling": YARN | {"rope_theta": 50.0}, "rope_parameters": LINEAR},
+    {"rope_scaling": YARN | LINEAR},
+    {"rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5}, "rope_theta": 500.0},
+    {"rope_parameters": {"full_attention": LINEAR}, "rope_local_base_freq": 50.0},
+    {"rope_parameters": {"full_attention": LINEAR, "sliding_attention": LINEAR}},
+    {"rope_parameters": {"full_attention": {"rope_theta": 50.0}}, "rope_scaling": LINEAR},
+]
+
+
+@pytest.mark.parametrize("model_type", ROTATING)
+def test_every_spelling_of_rotary_positions_means_what_it_does_in_transformers(model_type):
+    def rotary_fields(table):
+        fields = spelled_out(family_of(table).config)
+        return {key: value for key, value in fields.items() if "rotary" in key}
+
+    compared = 0
+    for spelling in ROTARY_SPELLINGS:
+        table = {"text_config": spelling} if FAMILIES[model_type].is_multimodal else spelling
+        try:
+            ours = rotary_fields({"model_type": model_type, **table})
+            theirs = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(table))
+        except Exception:  # one of the two refuses it
+            continue
+        assert ours == rotary_fields(json.loads(theirs.to_json_string(use_diff=False))), spelling
+        compared += 1
+    assert compared >= 3
+
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        {"sliding_window_pattern": None},
+        {"sliding_window": None},
+        {"auto_map": {}},
+        {"auto_map": {"AutoProcessor": "mine.Processor"}},
+        {"quantization_config": {"quant_method": "fp8"}},  # for as long as no weights are read
+    ],
+    ids=str,
+)
+def test_a_value_that_changes_nothing_is_not_refused(tmp_path, harmless):
+    table = {"model_type": "gemma3_text", "layer_types": ["full_attention"] * 26}
+    (tmp_path / "config.json").write_text(json.dumps(table | harmless))
+    assert load_config(tmp_path) == family_of(table).config

@@ -1,6 +1,8 @@
 """Hugging Face folders that we write, as transformers reads them."""
 
+import contextlib
 import json
+from random import Random
 
 import numpy as np
 import pytest
@@ -66,6 +68,44 @@ FROM_SCRATCH = {
     "encoder": ("bert", ENCODER),
     "no-segments": ("distilbert", ENCODER.replace(layer_norm_eps=1e-12)),
     "counted": ("roberta", ENCODER.replace(positions_skip_padding=True, type_vocab_size=1)),
+}
+
+CHANGES = {
+    **{key: [False, True] for key, value in BOTH if isinstance(value, bool)},
+    "d_model": [20, 30, 32],
+    "num_heads": [1, 2, 3, 6],
+    "num_kv_heads": [None, 1, 2],
+    "head_size": [None, 2, 8, 10],
+    "num_encoder_layers": [0, 1, 4],
+    "num_decoder_layers": [0, 1, 5],
+    "src_vocab_size": [19, 300],
+    "tgt_vocab_size": [19, 300],
+    "src_pad_id": [None, 1, 2],
+    "tgt_pad_id": [None, 1],
+    "dropout": [0.0, 0.3],
+    "activation": ["relu", "gelu", "gelu_tanh", "silu"],
+    "positions": ["sinusoidal", "learned", "rotary", "rotary_halves", "relative", "none"],
+    "position_offset": [0, 3],
+    "type_vocab_size": [0, 3],
+    "tie_embeddings": ["none", "decoder", "inputs", "all"],
+    "layer_norm_eps": [1e-12, 1e-2],
+    "attention_output_bias": [False, True],
+    "attention_scale": [1.0, 0.25, 0.3],
+    "rotary_base": [50.0],
+    "rotary_fraction": [0.5],
+    "rotary_scaling": ["linear", "llama3", "yarn"],
+    "rotary_factor": [0.5, 3.0],
+    "rotary_original_len": [8, 64],
+    "rotary_magnitude": [1.3],
+    "relative_buckets": [5, 8],
+    "window": [None, 1, 2, 4],
+    "window_pattern": ["w", "f", "fw"],
+    "window_rotary_base": [20.0],
+    "logit_cap": [2.0],
+    "logit_scale": [1.0, 0.5],
+    "num_experts": [0, 2, 4],
+    "experts_per_token": [1, 2],
+    "expert_pattern": ["d", "ed"],
 }
 
 
@@ -232,12 +272,80 @@ def test_a_tokenizer_that_transformers_would_misread_is_refused(tmp_path):
         export(FROM_SCRATCH["qkv-biases"][1], tmp_path, tokenizer=train_tokenizer(TEXTS, 300))
 
 
-def test_a_chat_template_survives_saving_and_exporting(copy, tmp_path):
-    template = "{% for x in messages %}{{ x.role }}: {{ x.content }}<|endoftext|>{% endfor %}"
-    (folder := copy("gpt2")).joinpath("chat_template.jinja").write_text(template)
+@pytest.mark.parametrize("has_named_one", [False, True])
+def test_chat_templates_survive_saving_and_exporting(copy, tmp_path, has_named_one):
+    expected = "{% for x in messages %}{{ x.role }}: {{ x.content }}<|endoftext|>{% endfor %}"
+    (folder := copy("gpt2")).joinpath("chat_template.jinja").write_text(expected)
+    if has_named_one:
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
+        expected = {"default": expected, "tool_use": "tools"}
     save(load(folder, "numpy"), tmp_path / "ours")
     export(tmp_path / "ours", tmp_path / "out")
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == template
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == expected
+
+
+def test_the_pooling_of_sentence_transformers_survives_and_is_replaced(copy, tmp_path):
+    folder, out = copy("bert"), tmp_path / "out"
+    files = {
+        "modules.json": json.dumps([{"path": x} for x in ("", "1_Pooling", "2_Dense", "3_Norm")]),
+        "config_sentence_transformers.json": '{"prompts": {"query": "query: "}}',
+        "1_Pooling/config.json": '{"pooling_mode_cls_token": true}',
+        "2_Dense/model.safetensors": "weights",
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    save(load(folder, "numpy"), tmp_path / "ours")
+    export(tmp_path / "ours", out)
+    assert {name: (out / name).read_text() for name in files} == files
+    export(copy("gpt2"), out, overwrite=True)
+    assert not any((out / name.partition("/")[0]).exists() for name in files)
+
+
+def dropouts(folder):
+    modules = opened(folder).modules()
+    return {module.p for module in modules if isinstance(module, torch.nn.Dropout)}
+
+
+def test_a_dropout_of_zero_reaches_every_key_of_the_original(checkpoints, tmp_path):
+    export(checkpoints["gpt2"], tmp_path, overrides={"dropout": 0.0})
+    assert dropouts(tmp_path) == {0}
+
+
+def random_config(random):
+    """One that some family can express, with a few of its fields changed at random."""
+    while True:
+        _, config = random.choice(list(FROM_SCRATCH.values()))
+        keys = random.sample(sorted(CHANGES), random.randint(1, 4))
+        with contextlib.suppress(InputError):
+            return config.replace(**{key: random.choice(CHANGES[key]) for key in keys})
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in (1, 2, 3))])
+def test_every_export_behaves_the_same_in_transformers_or_is_refused_unwritten(tmp_path, seed):
+    random, written = Random(seed), 0
+    for folder in (tmp_path / str(number) for number in range(40)):
+        model = random_model(random_config(random))
+        print(model.config.model_dump(exclude_defaults=True))
+        try:
+            export(model, folder)
+        except InputError:
+            assert not folder.exists()
+            continue
+        written += 1
+        assert_same_outputs(model, folder)
+        assert dropouts(folder) <= {0, model.config.dropout}
+        assert_same_greedy_tokens(model, folder)
+    assert written >= 15
+
+
+def assert_same_greedy_tokens(ours, folder):
+    if ours.config.has_decoder:
+        prompt, settings = torch.arange(3, 12)[None], {"max_new_tokens": 4}
+        tokens = opened(folder).generate(prompt, attention_mask=prompt > 0, **settings)[0].tolist()
+        expected = tokens[1 if ours.config.has_encoder else 9 :]
+        assert load(folder, "numpy").generate_tokens(prompt.tolist(), **settings) == [expected]
 
 
 @pytest.mark.parametrize("write", [save, export])

@@ -1,6 +1,7 @@
 """Checkpoints as transformers saves them give what transformers gives."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,9 +16,10 @@ from tests.tiny_checkpoints import (
     edit_tensors,
     load_reference,
     reference_output,
+    reference_tokens,
     save_tiny,
 )
-from triptych import InputError, count, load, load_config
+from triptych import InputError, count, export, load, load_config
 from triptych.models.running.backends import get_backend
 from triptych.models.sources import resolve
 from triptych.models.text_batches import teacher_forced_batch
@@ -102,6 +104,38 @@ def test_count_accounts_for_every_stored_number_and_needs_only_the_config(copy, 
     assert count(folder).parameters == count(folder / "config.json").parameters == result.parameters
 
 
+def test_config_json_may_name_the_file_of_the_weights(copy, tmp_path):
+    folder = copy("gpt2")
+    shutil.copy(folder / "model.safetensors", folder / "tuned.safetensors")
+    edit_tensors(folder, lambda tensors: {name: 2 * x for name, x in tensors.items()})
+    edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
+    assert_matches_transformers(folder)
+    export(folder, tmp_path / "out")
+    assert_matches_transformers(folder, like=tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"bos_token_id": -1, "decoder_start_token_id": -1, "eos_token_id": [0, -1]},
+        {"suppress_tokens": [5, 100_000], "forced_eos_token_id": [7], "max_new_tokens": 4},
+    ],
+)
+def test_generation_settings_that_transformers_takes_give_its_tokens(copy, settings):
+    edit_json((folder := copy("gpt2")) / "generation_config.json", **settings)
+    expected = reference_tokens(*load_reference(folder), TEXTS[0])
+    assert next(load(folder, "numpy").stream(TEXTS[0])).tokens == expected
+
+
+def test_a_checkpoints_max_new_tokens_is_a_bound_and_a_callers_must_fit(copy):
+    path = copy("gpt2") / "generation_config.json"
+    edit_json(path, max_new_tokens=10**12, eos_token_id=None)
+    loaded = load(path.parent, "numpy")
+    assert len(loaded.generate_tokens([[3] * 90])[0]) == loaded.config.max_len - 90
+    with pytest.raises(InputError, match="96 new tokens and a prompt do not fit"):
+        loaded.generate_tokens([[3]], max_new_tokens=96)
+
+
 def generate(folder):
     return run_cli("generate", folder, "--text", "A child", "--impl", "numpy")
 
@@ -118,6 +152,9 @@ def generate(folder):
         ("bart", "config", {"d_model": 12}, "has shape"),
         ("bart", "config", {"auto_map": {"AutoModel": "x.Y"}}, "auto_map"),
         ("bert", "config", {"position_embedding_type": "relative_key"}, "relative_key"),
+        ("bart", "config", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("bart", "config", {"transformers_weights": "../x.safetensors"}, "transformers_weights"),
+        ("bart", "config", {"transformers_weights": "x.safetensors"}, "no x.safetensors"),
         ("bert", "config", {}, "no decoder"),
         ("gpt2", "config", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
         ("gpt2", "config", {"is_causal": False}, "is_causal"),

@@ -97,6 +97,14 @@ def test_downloads_are_few_and_serve_when_the_network_is_gone(hub, not_found):
     assert len(run.err.splitlines()) == 1
 
 
+def test_what_transformers_has_cached_opens_offline(hub, monkeypatch):
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        huggingface_hub.hf_hub_download("tiny/model", name)  # and it asks for no more
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    expected = load(hub.folders[MAIN], "numpy").generate("A child")
+    assert load("tiny/model", "numpy").generate("A child") == expected
+
+
 @pytest.mark.parametrize("file", ["generation_config.json", "tokenizer_config.json"])
 def test_a_dropped_request_is_never_taken_for_a_missing_file(hub, file):
     edit_json(hub.folders[MAIN] / "generation_config.json", num_beams=4)

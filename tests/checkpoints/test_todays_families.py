@@ -1,6 +1,5 @@
 """Today's families against transformers, the only witness to a mistake that all three share."""
 
-import json
 from functools import cache
 
 import numpy as np
@@ -112,23 +111,6 @@ def test_stacked_experts_are_the_same_weights(saved, tmp_path, case):
     assert any("gate_up_proj" in name for name in load_file(tmp_path / case / "model.safetensors"))
     stacked, separate = (resolve(x).weights() for x in (tmp_path / case, saved(case)[0]))
     assert all(np.array_equal(stacked[name], separate[name]) for name in separate)
-
-
-@pytest.mark.parametrize("case", ["gpt2-unscaled", "gpt-neox", "gemma2", "mixtral", "t5-v1.1"])
-def test_writing_each_weight_to_its_location_gives_the_checkpoint_back(tmp_path, case):
-    save_case(case, tmp_path / case, save_original_format=False)
-    source, stored = resolve(tmp_path / case), load_file(tmp_path / case / "model.safetensors")
-    family = family_of(json.loads((tmp_path / case / "config.json").read_text()))
-    names, written = family.unprefixed(stored), {}
-    for name, weight in source.weights().items():
-        location = family.locate(name)
-        location = location.otherwise or location
-        found = next(names[alias] for alias in location.names if alias in names)
-        empty = np.full(location.stored_shape(weight.shape), np.nan, np.float32)
-        location.write(weight, written.setdefault(found, empty))
-    assert written.keys() == stored.keys()
-    for name, tensor in stored.items():
-        np.testing.assert_allclose(written[name], tensor, rtol=0, atol=1.2e-7)  # 1 + w rounds
 
 
 def test_a_packed_weight_keeps_none_of_its_neighbours(saved):

@@ -7,11 +7,13 @@ import subprocess
 import sys
 
 import pytest
+import tokenizers
 from transformers import AutoTokenizer
 
 from tests.support import run_cli
 from tests.tiny_checkpoints import TEXTS, edit_json, load_reference, reference_tokens
 from triptych import InputError, load, save
+from triptych.models.sources import resolve
 from triptych.models.text.tokenization import JsonTokenizer
 from triptych.training.subwords import END_ID, SMALLEST_VOCABULARY, train_tokenizer
 
@@ -76,6 +78,19 @@ def test_ids_and_text_match(copy, tmp_path, family, change):
         encoding = ours.encode(*TEXTS[:2], limit=9)
         assert encoding.ids == pair.input_ids
         assert encoding.types == pair.get("token_type_ids", [0] * 9)
+
+
+def test_mistrals_mended_pattern_is_used_if_the_settings_ask_for_it(tmp_path):
+    pieces = ["a", "B", "aB", *map(str, range(10, 100_010))]
+    model = tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, [("a", "B")])
+    tokenizer = tokenizers.Tokenizer(model)  # transformers mends only large ones
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "fix_mistral_regex": True}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+    ids = resolve(tmp_path, need_weights=False).tokenizer.encode("aB").ids
+    assert ids == [pieces.index("a"), pieces.index("B")]
 
 
 def test_a_marian_folder_of_format_1_has_no_tokenizer_settings(checkpoints, tmp_path):

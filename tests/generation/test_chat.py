@@ -50,6 +50,12 @@ def test_messages_give_transformers_tokens_after_exactly_one_bos(folder, tmp_pat
     assert run.json["tokens"] == last
 
 
+def test_a_call_of_a_tool_needs_no_content(folder):
+    messages = [*MESSAGES, {"role": "assistant", "tool_calls": [{"function": {"name": "clock"}}]}]
+    expected = transformers_answer(folder, messages)
+    assert next(load(folder, "numpy").stream(messages)).tokens == expected
+
+
 def test_a_cut_prompt_keeps_its_bos_and_its_end(folder):
     encoding = load(folder, "numpy").tokenizer.encode(TEXTS[2])
     assert encoding.cut_start(3) == [encoding.ids[0], *encoding.ids[-2:]]

@@ -3,13 +3,17 @@
 import errno
 import os
 import shutil
+import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, run_cli
-from triptych import InputError, load, save
+from tests.support import ROOT, TINY, run_cli
+from tests.tiny_checkpoints import load_reference
+from triptych import InputError, export, load, load_config, save
 from triptych.benchmarking import load_results
+from triptych.training.subwords import train_tokenizer
 
 
 def contents(folder):
@@ -74,23 +78,65 @@ def test_another_tools_checkpoint_is_not_overwritten(folder):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("failing", range(6))
-def test_a_move_that_fails_is_undone(folder, monkeypatch, failing):
-    """As on Windows, when another program has one of the files open."""
-    loaded, before, moves, rename = readable(folder), contents(folder), [], os.rename
+def killed_at_each_step(write, folder, monkeypatch):
+    """Copies of the folder, as a kill before each rename, link or removal would leave it."""
+    copies = []
 
-    def sometimes(source, destination):
-        # Whoever finds the config finds all the files that go with it.
-        assert not (folder / "config.json").exists() or all((folder / x).exists() for x in before)
-        moves.append(source)
-        if len(moves) == failing + 1:
-            raise PermissionError(errno.EACCES, "in use")
-        rename(source, destination)
+    def copying_first(call):
+        def step(*arguments, **keywords):
+            if sys._getframe(1).f_globals["__name__"] != "shutil":
+                copy = folder.with_name(f"killed-{len(copies)}")
+                copies.append(shutil.copytree(folder, copy, symlinks=True))
+            return call(*arguments, **keywords)
 
-    monkeypatch.setattr(os, "rename", sometimes)
-    with pytest.raises(InputError, match="in use"):
-        save(loaded, folder, overwrite=True)
-    assert contents(folder) == before
+        return step
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "replace", "symlink", "unlink"):
+            patch.setattr(os, name, copying_first(getattr(os, name)))
+        write()
+    return copies
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_killed_save_leaves_the_old_model_or_the_new(folder, monkeypatch, has_links):
+    def refuse(*_, **__):
+        raise PermissionError(errno.EPERM, "not on this file system")
+
+    def seen(path):
+        loaded = readable(path)
+        weights = {name: x.tobytes() for name, x in loaded.model.to_weights().items()}
+        return loaded.config, weights, loaded.tokenizer.encode("zwei").ids
+
+    if not has_links:
+        monkeypatch.setattr(os, "symlink", refuse)
+        monkeypatch.setattr(os, "link", refuse)
+    old, other = seen(folder), readable(TINY.replace(d_ff=8, src_vocab_size=300))
+    write = partial(save, other, tokenizer=train_tokenizer(["zwei"] * 9, 300), overwrite=True)
+    copies = killed_at_each_step(partial(write, folder), folder, monkeypatch)
+    new = seen(folder)
+    states = [[old, new].index(seen(copy)) for copy in copies]
+    assert states == sorted(states) and set(states) == {0, 1}
+    assert not list(folder.glob(".*"))
+    for copy in copies:  # and the next save mends it
+        write(copy)
+        assert seen(copy) == new
+        assert not any(path.is_symlink() for path in copy.glob("[!.]*"))
+
+
+def test_a_killed_export_opens_in_transformers_as_the_old_model_or_the_new(
+    checkpoints, tmp_path, monkeypatch
+):
+    def seen(path):
+        model, tokenizer = load_reference(path)
+        assert load_config(path).stacks == load_config(checkpoints[model.config.model_type]).stacks
+        return sum(x.sum().item() for x in model.parameters()), tokenizer("A child").input_ids
+
+    export(checkpoints["gpt2"], folder := tmp_path / "out")
+    write, old = partial(export, checkpoints["bert"], folder, overwrite=True), seen(folder)
+    copies = killed_at_each_step(write, folder, monkeypatch)
+    versions = [old, seen(folder)]
+    assert {versions.index(seen(copy)) for copy in copies[::2]} == {0, 1}
 
 
 def test_on_a_full_disk_the_old_benchmark_results_stay(tmp_path, monkeypatch):

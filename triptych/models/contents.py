@@ -15,8 +15,9 @@ from triptych.models.checkpoints.tokenizer import find_tokenizer
 from triptych.models.generation.settings import GenerationSettings
 from triptych.models.load import LoadedModel
 from triptych.models.sources import Source, resolve
-from triptych.models.text.tokenization import JsonTokenizer, Tokenizer, reading
+from triptych.models.text.tokenization import JsonTokenizer, Tokenizer
 from triptych.models.text.tokenizer_files import SETTINGS_FILES, VOCABULARY_FILES
+from triptych.system.config_files import reading
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
 from triptych_specs.weights import Weight

@@ -4,21 +4,23 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from rich.console import RenderableType
 from rich.text import Text
 
 from triptych.models.checkpoints.choosing import choose_family
 from triptych.models.checkpoints.equivalence import converted, differences
-from triptych.models.checkpoints.published import FILE_NAMES, was_exported, write_published
+from triptych.models.checkpoints.origin import Origin
+from triptych.models.checkpoints.published import FILE_NAMES, exported_files, write_published
 from triptych.models.contents import Parts
 from triptych.models.costs.needs import bytes_to_hold
 from triptych.models.generation.settings import GenerationSettings
+from triptych.models.load import LoadedModel
+from triptych.models.running.interface import Model
 from triptych.models.save import replaceable_files
-from triptych.models.sources import resolve
+from triptych.models.sources import ModelName, resolve
 from triptych.models.text.tokenizer_files import TOKENIZER_FILES
-from triptych.system.atomic import writing_files
+from triptych.system.atomic import files_in, writing_files
 from triptych.system.display import Displayable
 from triptych.system.memory import require_memory
 from triptych.system.terminal import printable
@@ -34,7 +36,7 @@ class ExportResult(Displayable):
     files: list[str]
     notes: list[str]  # whatever is not simply the model's own weights under other names
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return asdict(self) | {"folder": str(self.folder)}
 
     def __rich__(self) -> RenderableType:
@@ -43,12 +45,12 @@ class ExportResult(Displayable):
 
 
 def export(
-    model: Any,
+    model: ModelName | LoadedModel | Model,
     folder: str | os.PathLike[str],
     *,
-    tokenizer: Any = None,
+    tokenizer: object = None,
     overwrite: bool = False,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
 ) -> ExportResult:
     """Write a folder that transformers' `from_pretrained` opens.
 
@@ -56,7 +58,10 @@ def export(
     is as for `save`. `overwrite` replaces an earlier export, and nothing else.
     """
     folder, notes = Path(folder).expanduser(), []
-    present = replaceable_files(folder, overwrite, "export", FILE_NAMES, was_exported)
+    before = exported_files(folder)
+    present = replaceable_files(
+        folder, overwrite, "export", FILE_NAMES | before, lambda _: bool(before)
+    )
     is_stored = False
     if isinstance(model, str | os.PathLike | TransformerConfig):
         source = resolve(model, overrides)
@@ -81,15 +86,17 @@ def export(
     require_memory(bytes_to_hold(config, "float32", copies=1 if is_stored else 2))
     choice = choose_family(config, origin.table if origin else None)
     if origin and not choice.is_original:
-        origin = None
+        origin = Origin(companions=origin.companions)
         notes.append("Its first family cannot express it any more, so no heads are carried along.")
     notes += [
         f"Stored with {key} = {theirs!r} instead of {ours!r}, and weights that make up for it."
         for key, (ours, theirs) in differences(config, choice.config).items()
     ]
+    if config.dropout != choice.family.config.dropout:
+        notes.append(f"This family has no dropout where ours has {config.dropout}.")
     weights = converted(checked_weights(config, parts.weights()), config, choice.config)
     settings = parts.settings or GenerationSettings()
     with writing_files(folder, "config.json", present) as new:
         write_published(new, choice, weights, parts.tokenizer, settings, origin)
-        files = sorted(path.name for path in new.iterdir())
+        files = files_in(new)
     return ExportResult(folder, choice.family.table["model_type"], files, notes)

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Callable, Set
 from pathlib import Path
-from typing import Any
 
 from triptych.models.checkpoints.native import FILE_NAMES, write_checkpoint
 from triptych.models.checkpoints.origin import ORIGIN_FILES
 from triptych.models.contents import Parts
 from triptych.models.generation.settings import GenerationSettings
+from triptych.models.load import LoadedModel
+from triptych.models.running.interface import Model
 from triptych.models.sources import resolve
 from triptych.models.text.tokenizer_files import TOKENIZER_FILES
-from triptych.system.atomic import writing_files
+from triptych.system.atomic import current_file, files_in, writing_files
 from triptych.system.config_files import read_table
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, first_few
@@ -21,7 +22,11 @@ _FOLDER_SETTINGS = ("desktop.ini", "Thumbs.db")  # Windows's own, like the hidde
 
 
 def save(
-    model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, overwrite: bool = False
+    model: LoadedModel | Model,
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: object = None,
+    overwrite: bool = False,
 ) -> None:
     """Write any implementation's `Transformer`, or what `load` returned, in our own format.
 
@@ -38,7 +43,7 @@ def save(
     present = replaceable_files(folder, overwrite, "save", FILE_NAMES, _was_saved)
     obsolete = present
     if present and tokenizer is None:
-        before = resolve(folder / "config.json").config
+        before = resolve(current_file(folder, "config.json")).config
         is_alike = origin is None and weight_shapes(before) == weight_shapes(model.config)
         obsolete = set() if is_alike else present.intersection(ORIGIN_FILES)
         has_tokenizer = bool(present.intersection(TOKENIZER_FILES))
@@ -52,6 +57,8 @@ def replaceable_files(
 ) -> set[str]:
     """The files of the checkpoint that is there. Hidden files stay, and are in nobody's way."""
     names = {path.name for path in folder.glob("[!.]*")}.difference(_FOLDER_SETTINGS)
+    if names <= {name.partition("/")[0] for name in own}:  # or it could be a whole disk
+        names = set(files_in(folder)).difference(_FOLDER_SETTINGS)
     if not names:
         return names
     if others := sorted(names - own):
@@ -72,7 +79,7 @@ def replaceable_files(
 
 
 def _was_saved(folder: Path) -> bool:
-    return "format_version" in read_table(folder / "config.json")
+    return "format_version" in read_table(current_file(folder, "config.json"))
 
 
 def _kept_settings(
@@ -85,7 +92,7 @@ def _kept_settings(
     """The tokenizer and the settings both speak in token ids, so they need the same vocabulary."""
     sizes = [{stack: x.vocab_size(stack) for stack in x.stacks} for x in (before, config)]
     if sizes[0] == sizes[1]:
-        stored = read_table(folder / "config.json").get("generation")
+        stored = read_table(current_file(folder, "config.json")).get("generation")
         has_own = own not in (None, GenerationSettings())
         return own if has_own or stored is None else GenerationSettings(**stored)
     if has_tokenizer:

@@ -3,54 +3,65 @@
 import json
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
-from triptych.system.textfiles import refuse_other_formats
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
 from triptych_specs.validated import Validated
 
 LARGEST_FILE = 200_000_000  # bytes
-DEEPEST = 100
 
-_NESTS = (dict, list)
+Table = dict[str, Any]  # keys and values as a file has them, not yet checked
+
 _NONES = ("none", "None", "null")
-_LONG_DOTTED_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*){{{DEEPEST}}}""")
 
 
-def read_table(path: Path) -> dict[str, Any]:
+def read_table(path: Path) -> Table:
     """The keys and values of a JSON file or, under any other suffix, of a TOML file."""
-    text, suffix = _read_text(path), path.suffix.lower()
+    with reading(path):
+        if path.stat().st_size > LARGEST_FILE:
+            raise InputError(f"{path} is over the limit of {LARGEST_FILE:,} bytes for TOML or JSON")
+        text = path.read_text(encoding="utf-8-sig")
+    is_json = path.suffix.lower() == ".json"
     try:
-        table = _parse_json(text) if suffix == ".json" else _parse_toml(text)
-        _check_depth(table)
-    except RecursionError:
-        raise InputError(f"cannot read {path}: it is nested over {DEEPEST} levels deep") from None
-    except ValueError as error:
-        if suffix in (".json", ".toml"):
-            raise InputError(f"cannot read {path}: {_with_the_line(error, text)}") from None
-        problem = "is YAML" if suffix in (".yaml", ".yml") else f"is not TOML ({error})"
-        raise InputError(
-            f"{path} {problem}: Triptych reads TOML and JSON, the latter from a file named .json"
-        ) from None
+        table = json.loads(text, object_pairs_hook=_no_repeats) if is_json else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        kind = "JSON" if is_json else "TOML (JSON is read from a file named .json)"
+        raise InputError(f"cannot read {path} as {kind}: {_with_the_line(error, text)}") from None
     if not isinstance(table, dict):
         raise InputError(f"{path} must hold keys and values, not a {type(table).__name__}")
     return table
 
 
-def make_config(fields: Mapping[str, Any]) -> TransformerConfig:
+@contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    """The libraries that parse files raise plain exceptions, which do not name the file."""
+    try:
+        yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8") from None
+    except Exception as error:
+        raise InputError(f"{path} is cut off or damaged: {error}") from None
+
+
+def make_config(fields: Mapping[str, object]) -> TransformerConfig:
     return TransformerConfig(**with_nones(TransformerConfig, fields))
 
 
-def with_nones(kind: type[Validated], fields: Mapping[str, Any]) -> dict[str, Any]:
+def with_nones(kind: type[Validated], fields: Mapping[str, object]) -> Table:
     """Written fields, where "none" stands for the None of an optional one, which TOML lacks."""
     optional = (key for key, x in kind.model_fields.items() if type(None) in get_args(x.annotation))
     return {**fields, **{key: None for key in optional if fields.get(key) in _NONES}}
 
 
-def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+def parse_overrides(assignments: Iterable[str]) -> Table:
     """Fields from `key=value` strings, as given to `--set`."""
     overrides = {}
     for assignment in assignments:
@@ -61,30 +72,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def _read_text(path: Path) -> str:
-    try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise InputError(f"{path} is over the limit of {LARGEST_FILE:,} bytes for TOML or JSON")
-        content = path.read_bytes()
-        refuse_other_formats(content, str(path))
-        return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _parse_json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_without_repeats)
-
-
-def _parse_toml(text: str) -> Any:
-    if _LONG_DOTTED_KEY.search(text):  # tomllib's time and memory go with the square of its length
-        raise RecursionError
-    return tomllib.loads(text)
-
-
-def _with_the_line(error: ValueError, text: str) -> str:
+def _with_the_line(error: Exception, text: str) -> str:
     """A parser names the place. What stands there, a comment or a no-break space, is the cause."""
     if not text.strip():
         return "it is empty"
@@ -93,16 +81,6 @@ def _with_the_line(error: ValueError, text: str) -> str:
         return str(error)
     line, start = text.split("\n")[int(place[1]) - 1], max(int(place[2]) - 40, 0)
     return f"{error}, near {line[start : start + 60]!r}"
-
-
-def _check_depth(value: Any) -> None:
-    """What a parser only just manages would overflow the stack further on."""
-    level = [value]
-    for _ in range(DEEPEST + 1):
-        inside = (x.values() if isinstance(x, dict) else x for x in level if type(x) in _NESTS)
-        if not (level := [item for items in inside for item in items]):
-            return
-    raise RecursionError
 
 
 def _parse_value(text: str) -> bool | int | float | str:
@@ -116,9 +94,9 @@ def _parse_value(text: str) -> bool | int | float | str:
     return text.strip("\"'")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _no_repeats(pairs: list[tuple[str, object]]) -> Table:
     """JSON would silently keep the last of two values for one key."""
-    table: dict[str, Any] = {}
+    table: Table = {}
     for key, value in pairs:
         if key in table and table[key] != value:
             raise ValueError(f"{key!r} is given twice, with different values")

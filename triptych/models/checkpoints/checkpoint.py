@@ -1,11 +1,13 @@
 """A checkpoint of any family: its config, weights, tokenizer and generation settings."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from triptych.models.checkpoints.families import family_of
+from triptych.models.checkpoints.family import unsupported
 from triptych.models.checkpoints.files import Files
 from triptych.models.checkpoints.native import Native
-from triptych.models.checkpoints.origin import Origin
+from triptych.models.checkpoints.origin import Origin, companion_files
 from triptych.models.checkpoints.stored_weights import StoredWeights
 from triptych.models.checkpoints.tensors import open_tensors
 from triptych.models.checkpoints.tokenizer import find_tokenizer
@@ -21,12 +23,19 @@ class Checkpoint:
         self._files = files
         self._table = read_table(files.require("config.json"))
         self._family = family_of(self._table)
-        self._tensors = open_tensors(files, required=False)  # what is at hand needs no request
-        if need_weights and self._tensors is None:
-            self._tensors = open_tensors(files, required=True)
-        self.config = self._family.refine(self._tensors) if self._tensors else self._family.config
-        if need_weights:  # fetched now, so that a model that was loaded once generates offline
+        if need_weights:  # before the weights, so that cached weights are never without these
             files.find("generation_config.json")
+            companion_files(files, self._table)
+        named = self._table.get("transformers_weights")
+        # A quantised model's config still describes it, but its tensors are not its weights.
+        quantised = self._family.table.get("quantization_config")
+        if quantised and need_weights:
+            raise unsupported("quantization_config", quantised)
+        # What is at hand needs no request.
+        self._tensors = None if quantised else open_tensors(files, False, named)
+        if need_weights and self._tensors is None:
+            self._tensors = open_tensors(files, True, named)
+        self.config = self._family.refine(self._tensors) if self._tensors else self._family.config
         if self.has_weights:
             self._refuse_left_over_layers()
 
@@ -51,7 +60,8 @@ class Checkpoint:
     def origin(self) -> Origin | None:
         if isinstance(self._family, Native):
             return Origin.read(self._files)
-        return self.weights(self.config).origin(self._table)
+        origin = self.weights(self.config).origin(self._table)
+        return replace(origin, companions=companion_files(self._files, self._table))
 
     def start_token(self) -> int | None:
         """From config.json if it is there, which works even if the other settings do not."""
@@ -68,8 +78,7 @@ class Checkpoint:
 
     def _refuse_left_over_layers(self) -> None:
         """Without them, this would be another model than the one that was saved."""
-        is_ours = isinstance(self._family, Native)
         unused = self.weights(self.config).unused()
-        left_over = [tensor.name for tensor in unused if is_ours or tensor.kind == "layer"]
+        left_over = [tensor.name for tensor in unused if tensor.kind == "layer"]
         if left_over:
             raise InputError(f"config.json has no place for the stored {first_few(left_over)}")

@@ -4,21 +4,23 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from triptych.models.checkpoints.equivalence import differences, nearest
 from triptych.models.checkpoints.families import FAMILIES, family_of
-from triptych.models.checkpoints.family import Family, Table
+from triptych.models.checkpoints.family import Family
+from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, first_few
+
+_ABOUT_OTHER_FILES = ("auto_map", "transformers_weights")
 
 
 @dataclass(frozen=True)
 class Choice:
-    table: dict[str, Any]  # config.json
+    table: Table  # config.json
     family: Family
     config: TransformerConfig  # as it will be stored
-    obstacles: dict[str, tuple[Any, Any]]  # fields, with our value and the family's
+    obstacles: dict[str, tuple[object, object]]  # fields, with our value and the family's
     is_original: bool
 
 
@@ -40,14 +42,16 @@ def choose_family(config: TransformerConfig, original: Table | None) -> Choice:
 
 def _choices(config: TransformerConfig) -> Iterator[Choice]:
     for kind, model_type in {kind: name for name, kind in FAMILIES.items()}.items():
-        if kind.architecture:
+        if kind.architecture and not (
+            kind.heads_divide_width and config.d_model % config.num_heads
+        ):
             with suppress(InputError):  # it has another stack, or cannot have these sizes
                 choice = _try(config, partial(_new, kind, model_type), is_original=False)
                 if choice.family.config.stacks == config.stacks:
                     yield choice
 
 
-def _try(config: TransformerConfig, write: partial[dict[str, Any]], is_original: bool) -> Choice:
+def _try(config: TransformerConfig, write: partial[Table], is_original: bool) -> Choice:
     stored = nearest(config, family_of(write(config)).with_tensors_for(config))
     table = write(stored)
     family = family_of(table)
@@ -55,17 +59,19 @@ def _try(config: TransformerConfig, write: partial[dict[str, Any]], is_original:
     return Choice(table, family, stored, obstacles, is_original)
 
 
-def _new(kind: type[Family], model_type: str, config: TransformerConfig) -> dict[str, Any]:
-    names = {"model_type": model_type, "architectures": [kind.architecture]}
-    return names | kind.write_config(config)
+def _new(kind: type[Family], model_type: str, config: TransformerConfig) -> Table:
+    return {"model_type": model_type} | kind.write_config(config)
 
 
-def _amended(table: Table, config: TransformerConfig) -> dict[str, Any]:
+def _amended(table: Table, config: TransformerConfig) -> Table:
     """A config.json, with the keys changed that overrides have made untrue."""
     family = family_of(table)
     before, after = family.write_config(family.config), family.write_config(config)
     changed = {key: value for key, value in after.items() if before.get(key) != value}
-    return {"model_type": family.table["model_type"], **table, **changed}  # early BERTs name none
+    if config.dropout == 0 != family.config.dropout:
+        changed |= dict.fromkeys(family.more_dropouts, 0.0)
+    kept = {key: value for key, value in table.items() if key not in _ABOUT_OTHER_FILES}
+    return kept | {"model_type": family.table["model_type"]} | changed  # early BERTs name none
 
 
 def _why_not(best: Choice, choices: list[Choice]) -> str:

@@ -13,6 +13,8 @@ from triptych_specs.shapes import weight_shapes
 if TYPE_CHECKING:
     from triptych_specs.weights import Weight
 
+Fields = dict[str, Any]  # of our config, not yet checked
+
 # transformers takes padding as a mask, and ties no tables whose stored copies differ.
 _NO_PART_OF_THE_FUNCTION = ("dropout", "src_pad_id", "tgt_pad_id", "tie_embeddings")
 _BIASES = ("attention_bias", "attention_output_bias", "feed_forward_bias", "output_bias")
@@ -26,7 +28,9 @@ _READS_THE_STATES = r"(^output|\.(query|key|value|hidden|gate|router))\.weight$"
 _ENDS_IN_THE_STATES = r"\.embedding\.|\.output\.|(?<!query_)(?<!key_)norm\."
 
 
-def differences(ours: TransformerConfig, theirs: TransformerConfig) -> dict[str, tuple[Any, Any]]:
+def differences(
+    ours: TransformerConfig, theirs: TransformerConfig
+) -> dict[str, tuple[object, object]]:
     """The fields that make the two compute different things, each with both values."""
     first, second = _in_effect(ours), _in_effect(theirs)
     return {
@@ -38,7 +42,7 @@ def differences(ours: TransformerConfig, theirs: TransformerConfig) -> dict[str,
 
 def nearest(ours: TransformerConfig, theirs: TransformerConfig) -> TransformerConfig:
     """Our config, with each of their choices that other weights can make up for."""
-    changes: dict[str, Any] = {}
+    changes: Fields = {}
     own, other = spelled_out(ours), spelled_out(theirs)
     if any(other[key] > own[key] for key in (*_BIASES, "norm_bias")):  # filled with zeros
         changes |= {key: own[key] or other[key] for key in (*_BIASES, "norm_bias")}
@@ -92,7 +96,7 @@ def sinusoids(length: int, width: int, positions: str = "sinusoidal_halves") -> 
     return np.stack([np.sin(angles), np.cos(angles)], axis).reshape(length, width)
 
 
-def spelled_out(config: TransformerConfig) -> dict[str, Any]:
+def spelled_out(config: TransformerConfig) -> Fields:
     """The fields, with what None or a repeating pattern stands for."""
     depth = max(config.num_encoder_layers, config.num_decoder_layers)
     windows = "".join(islice(cycle(config.window_pattern if config.window else "f"), depth))
@@ -113,7 +117,7 @@ def spelled_out(config: TransformerConfig) -> dict[str, Any]:
     }
 
 
-def _in_effect(config: TransformerConfig) -> dict[str, Any]:
+def _in_effect(config: TransformerConfig) -> Fields:
     """The fields that describe a part that this model has."""
     fields = spelled_out(config)
     scaling = config.rotary_scaling if config.d_rotary else "none"
@@ -137,7 +141,7 @@ def _in_effect(config: TransformerConfig) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if not re.fullmatch("|".join(absent), key)}
 
 
-def _is_same(first: Any, second: Any) -> bool:
+def _is_same(first: object, second: object) -> bool:
     if isinstance(first, float) and isinstance(second, float):
         return math.isclose(first, second, rel_tol=1e-12)  # a scale may be stored as its square
     return bool(first == second)

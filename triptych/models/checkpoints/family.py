@@ -1,67 +1,102 @@
-"""What a model family must say about its checkpoints, and the help that it gets in saying it."""
+"""What a model family says about its checkpoints. Each statement serves reading and writing."""
 
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from triptych.models.checkpoints.equivalence import spelled_out
+from triptych.models.checkpoints.equivalence import Fields, spelled_out
 from triptych.models.checkpoints.files import Files
 from triptych.models.checkpoints.location import Location, Part
 from triptych.models.checkpoints.tying import HEAD, SOURCE, TARGET, tied_to, tying_that_holds
-from triptych_specs.config import Activation, TransformerConfig
+from triptych.system.config_files import Table
+from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
+from triptych_specs.shapes import Shape
 
 if TYPE_CHECKING:
     from triptych.models.checkpoints.tensors import Stored, TensorFile
     from triptych.models.generation.settings import GenerationSettings
 
-Table = Mapping[str, Any]
-
 _BAD_VALUE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-_FIXED_FOR_ALL: dict[str, Any] = {
-    "auto_map": None,
-    "quantization_config": None,
-    "pruned_heads": {},
-    "per_layer_config": {},
-}
-_ACTIVATIONS: dict[str, Activation] = {
-    "relu": "relu",
-    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
-    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_accurate"], "gelu_tanh"),
-    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_python_tanh"], "gelu_tanh"),
-    **dict.fromkeys(["silu", "swish"], "silu"),
+_FIXED_FOR_ALL: Table = {"pruned_heads": {}, "per_layer_config": {}, "configuration_files": []}
+_UNUSED_KINDS = {  # the first that matches
+    "buffer": r"(position_ids|token_type_ids|(attn|attention)\.(masked_)?bias|final_logits_bias"
+    r"|\.version|embed_positions\.weight|inv_freq|EncDecAttention\.relative_attention_bias.weight)$",
+    "pooler": r"(^|\.)pooler\.",
+    "vision model": r"(^|\.)(vision_tower|visual|multi_modal_projector)\.",
+    "extra prediction layers": r"(^|\.)mtp\.",
+    "task head": r"^(cls|lm_head)\.",
+    "layer": r"(^|\.)(encoder|decoder|embeddings|h|layers?)\.",
 }
 
 
-class Family(ABC):
-    """One kind of checkpoint, made from its config.json."""
+@dataclass(frozen=True)
+class Rule:
+    """Keys of config.json that need more than copying, to become our fields and back."""
 
-    architecture: ClassVar[str] = ""  # transformers' class, for a model trained from scratch
-    starts_with: ClassVar[tuple[str, ...]] = (
-        "bos",
-        "pad",
-    )  # a target, unless settings name a token
+    read: Callable[[Table], Fields]
+    write: Callable[[TransformerConfig], Table]
 
-    fields: ClassVar[dict[str, str]] = {}  # our fields that a key holds as they are, and their keys
-    defaults: ClassVar[dict[str, Any]] = {}  # for keys that config.json may leave out
-    aliases: ClassVar[dict[str, str]] = {}  # other spellings of keys
-    fixed: ClassVar[dict[str, Any]] = {}  # keys for which we can honour one value only
 
-    prefix: ClassVar[str] = ""  # a pattern that stored names may or may not start with
-    names: ClassVar[dict[str, str]] = {}  # patterns that turn our names into theirs, in order
-    shared_table: ClassVar[str | None] = None  # a name for the token table of both stacks
-    tying: ClassVar[str | None] = None  # the `tie_embeddings` that holds unless the tensors differ
+@dataclass(frozen=True)
+class Packing:
+    """Some weights of one module, stored side by side in one tensor."""
+
+    module: str  # a pattern for the end of our name for it
+    members: tuple[str, ...]
+    groups: Callable[[TransformerConfig], int] = lambda _: 1
+
+    def part(
+        self, name: str, config: TransformerConfig, shapes: Mapping[str, Shape]
+    ) -> Part | None:
+        module, member, kind = ["", *name.rsplit(".", 2)][-3:]
+        if member not in self.members or not re.search(f"{self.module}$", module):
+            return None
+        # Export tries a family on configs that lack a member.
+        widths = tuple(shapes.get(f"{module}.{x}.{kind}", (0,))[-1] for x in self.members)
+        return Part(self.members.index(member), widths, self.groups(config))
+
+
+class Family:
+    """One kind of checkpoint, made from its config.json. See docs/checkpoints.md."""
+
+    architecture = ""  # transformers' class, for a model trained from scratch
+    starts_with: tuple[str, ...] = ("bos", "pad")  # a target, unless the settings name a token
+    heads_divide_width = False  # whether transformers insists on it, whatever a head's size
+    is_multimodal = False  # whether we read only the language model of it
+    came_with_code = False  # whether it was published with an `auto_map` to its own classes
+
+    # How config.json becomes our config, and back.
+    defaults: Table = {}  # for keys that config.json may leave out
+    aliases: dict[str, str] = {}  # other spellings of keys
+    fixed: Table = {}  # keys for which we can honour one value only
+    always: Fields = {}  # our fields that have one value in this family
+    fields: dict[str, str] = {}  # our fields that a key holds as they are, and their keys
+    rules: tuple[Rule, ...] = ()
+    more_dropouts: tuple[str, ...] = ()  # keys for dropout in places where we have none
+
+    # Where our weights are stored.
+    prefix = ""  # a pattern that stored names may or may not start with
+    names: dict[str, str] = {}  # patterns that turn our names into theirs, in order
+    other_names: dict[str, str] = {}  # patterns that turn those into another spelling
+    packings: tuple[Packing, ...] = ()
+    input_first = "$^"  # a pattern for our matrices that are stored as (in, out)
+    less_one = "$^"  # a pattern for our weights that are stored as w - 1
+    shared_table: str | None = None  # a name for the token table of both stacks
+    tying: str | None = None  # the `tie_embeddings` that holds unless the tensors differ
 
     def __init__(self, table: Table) -> None:
         self.written = table
         # As in transformers, an alias wins over the key that it stands for.
         renamed = {key: table[alias] for alias, key in self.aliases.items() if alias in table}
-        self.table = {**self.defaults, **table, **renamed}
+        self.table = self.defaults | table | renamed
         for key, value in (_FIXED_FOR_ALL | self.fixed).items():
             if self.table.get(key) not in (value, None):
                 raise unsupported(key, self.table[key])
+        if self._names_other_code():
+            raise unsupported("auto_map", table["auto_map"])
         try:
             self.config = self.read_config(self.table)
         except InputError as error:
@@ -71,29 +106,53 @@ class Family(ABC):
         except _BAD_VALUE:
             raise InputError(f"config.json: {self._first_bad_value()}") from None
 
-    @abstractmethod
     def read_config(self, table: Table) -> TransformerConfig:
         """Our config, from config.json alone."""
+        fields = self.always | {field: table[key] for field, key in self.fields.items()}
+        for rule in self.rules:
+            fields |= rule.read(table)
+        return TransformerConfig(**fields | self.read(table))
 
     @classmethod
-    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
+    def write_config(cls, config: TransformerConfig) -> Table:
         """The keys that come nearest to our config. Reading them back shows how near that is."""
         values = spelled_out(config)
-        return {key: values[field] for field, key in cls.fields.items()}
+        table = {"architectures": [cls.architecture], **dict.fromkeys(cls.more_dropouts, 0.0)}
+        table |= {key: values[field] for field, key in cls.fields.items()}
+        for rule in cls.rules:
+            table |= rule.write(config)
+        return table | cls.write(config)
 
-    def copied(self, table: Table) -> dict[str, Any]:
-        return {field: table[key] for field, key in self.fields.items()}
+    def read(self, table: Table) -> Fields:
+        """With `write`, a rule that is this family's alone."""
+        return {}
+
+    @classmethod
+    def write(cls, config: TransformerConfig) -> Table:
+        return {}
 
     def stored_name(self, name: str) -> str:
         return rename(name, self.names)
 
-    def locate(self, name: str) -> Location:
-        """Where the weight that we call `name` is stored."""
+    def stored_names(self, name: str) -> tuple[str, ...]:
+        """All that the weight that we call `name` may be stored as, the usual one first."""
         # A tied table may be stored under the name of any of its uses.
         tied = [self.stored_name(use) for use in tied_to(name, self.config, self._tying)]
         if self.shared_table and (name in (SOURCE, TARGET) or (name == HEAD and tied)):
             tied.insert(0, self.shared_table)
-        return Location((self.stored_name(name), *tied), transposed=is_matrix(name))
+        usual = self.stored_name(name)
+        return tuple(dict.fromkeys([usual, rename(usual, self.other_names), *tied]))
+
+    def locate(self, name: str, config: TransformerConfig, shapes: Mapping[str, Shape]) -> Location:
+        """Where one of the weights of a config is stored. `shapes` are those of all of them."""
+        is_matrix = len(shapes[name]) == 2 and not re.search(r"\.embedding\.|relative_bias", name)
+        parts = (packing.part(name, config, shapes) for packing in self.packings)
+        return Location(
+            self.stored_names(name),
+            transposed=is_matrix and not re.search(self.input_first, name),
+            part=next(filter(None, parts), None),
+            offset=1 if re.search(self.less_one, name) else 0,
+        )
 
     def unprefixed(self, stored_names: Iterable[str]) -> dict[str, str]:
         """The stored names, by the names that `locate` uses."""
@@ -102,7 +161,12 @@ class Family(ABC):
     def find(self, name: str, tensors: "TensorFile") -> str | None:
         """The stored name of one of our weights."""
         stored = self.unprefixed(tensors.shapes)
-        return next((stored[x] for x in self.locate(name).names if x in stored), None)
+        return next((stored[x] for x in self.stored_names(name) if x in stored), None)
+
+    def kind_of(self, stored_name: str) -> str:
+        """What a tensor is, if none of our weights is read from it."""
+        kinds = (kind for kind, pattern in _UNUSED_KINDS.items() if re.search(pattern, stored_name))
+        return next(kinds, "task head")
 
     def refine(self, tensors: "TensorFile") -> TransformerConfig:
         """The config, corrected by what only the stored tensors can tell."""
@@ -135,14 +199,23 @@ class Family(ABC):
             table = dict(self.written)
             if table.get("force_bos_token_to_be_generated"):
                 table["forced_bos_token_id"] = table.get("bos_token_id")
-        settings = from_transformers(table)
-        if settings.decoder_start_token_id is None:
+        settings = from_transformers(table, self.config.vocab_size("decoder"))
+        if settings.decoder_start_token_id is None and self.config.has_encoder:
             return settings.replace(decoder_start_token_id=self.table.get("decoder_start_token_id"))
         return settings
 
     @property
     def _tying(self) -> str:
         return self.tying or self.config.tie_embeddings
+
+    def _names_other_code(self) -> bool:
+        """Code that we never run might be another model than the one that `model_type` names."""
+        classes = self.table.get("auto_map") or {}
+        if not isinstance(classes, dict):
+            return True
+        own = "." + self.architecture.partition("For")[0]
+        named = [x for key, x in classes.items() if key.startswith(("AutoModel", "AutoConfig"))]
+        return any(x and not (self.came_with_code and own in str(x)) for x in named)
 
     def _first_bad_value(self) -> str:
         """Families do arithmetic on values before our config can check them."""
@@ -158,31 +231,8 @@ def unsupported(key: str, value: object) -> InputError:
     return InputError(f"config.json sets {key} to {value!r:.80}, which is unsupported")
 
 
-def activation(name: object) -> Activation:
-    """Our name for one of transformers' activations."""
-    if str(name) not in _ACTIVATIONS:
-        raise InputError(f"the activation {name!r} is not one of {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[str(name)]
-
-
-def activation_name(config: TransformerConfig) -> str:
-    """transformers' name for our activation."""
-    return "gelu_pytorch_tanh" if config.activation == "gelu_tanh" else config.activation
-
-
 def rename(name: str, rules: Mapping[str, str]) -> str:
     """Apply each regular expression's replacement, in order."""
     for pattern, replacement in rules.items():
         name = re.sub(pattern, replacement, name)
     return name
-
-
-def is_matrix(name: str) -> bool:
-    """Whether one of our names is that of a linear map's matrix."""
-    return name.endswith(".weight") and not re.search(r"\.embedding\.|norm\.|relative_bias", name)
-
-
-def part_of_qkv(name: str) -> Part | None:
-    """For a weight or bias of the queries, keys or values: its place among the three."""
-    kinds, kind = ("query", "key", "value"), name.split(".")[-2]
-    return Part(kinds.index(kind), 3) if kind in kinds else None

@@ -1,13 +1,17 @@
-"""A checkpoint on the Hugging Face hub. Only the hub's own "not found" makes a file absent."""
+"""A checkpoint on the Hugging Face hub.
+
+While the hub answers, only its own "not found" makes a file absent. If it does not answer at all,
+the cache is all that there is, as it is for transformers.
+"""
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from triptych.models.checkpoints.files import Files
+from triptych.models.checkpoints.files import Files, Folder, is_inside
 from triptych_specs.errors import InputError
 
 _ATTEMPTS = 3
@@ -23,51 +27,64 @@ class HubRepository(Files):
         self.name, self._revision = name, revision or None
         self._repository, self._subfolder = "/".join(parts[:2]), parts[2:]
         self._snapshot: Path | None = None
+        self._is_offline = False
+        try:
+            config = self._download("config.json")
+        except InputError:
+            if not isinstance(cached := self._cached("config.json"), Path):
+                raise
+            config, self._is_offline = cached, True
+        if config is None:
+            raise InputError(f"{name} has no config.json")
         # Every other file comes from the commit that config.json came from.
-        self._snapshot = self.require("config.json").parents[len(self._subfolder)]
+        self._snapshot = config.parents[len(self._subfolder)]
         self._revision = self._snapshot.name
 
     def find(self, filename: str, download: bool = True) -> Path | None:
-        path = "/".join([*self._subfolder, filename])
-        file: dict[str, Any] = {"filename": path, "revision": self._revision}
+        cached = self._cached(filename)
+        if cached is None and download and not self._is_offline:
+            return self._download(filename)
+        return cached if isinstance(cached, Path) else None
+
+    def names_in(self, subfolder: str) -> list[str]:
+        assert self._snapshot is not None
+        cached = Folder(self._snapshot.joinpath(*self._subfolder)).names_in(subfolder)
+        if self._is_offline:
+            return cached
         try:
-            cached = hub.try_to_load_from_cache(self._repository, **file)
-            if self._snapshot and (cached is not None or not download):
-                return Path(cached) if isinstance(cached, str) else None
-            if not isinstance(cached, str):
-                self._ask_for(file)
-            return Path(hub.hf_hub_download(self._repository, **file))
+            entries = hub.HfApi().list_repo_tree(
+                self._repository, self._path(subfolder), recursive=True, revision=self._revision
+            )
+            paths = [entry.path for entry in entries if isinstance(entry, hub.RepoFile)]
+        except Exception as error:
+            if _is_final(error):  # there is no such folder, or this is a mirror that lists none
+                return cached
+            raise InputError(self._why_not(subfolder, error)) from None
+        return list(filter(is_inside, (x.split("/", len(self._subfolder))[-1] for x in paths)))
+
+    def _path(self, filename: str) -> str:
+        return "/".join([*self._subfolder, filename])
+
+    def _cached(self, filename: str) -> Path | Literal["absent"] | None:
+        with suppress(ValueError, OSError):  # no valid name, or no cache
+            path = self._path(filename)
+            found = hub.try_to_load_from_cache(self._repository, path, revision=self._revision)
+            if found is not None:
+                return Path(found) if isinstance(found, str) else "absent"
+        return None
+
+    def _download(self, filename: str) -> Path | None:
+        path = self._path(filename)
+        try:
+            _ask_for(hub.hf_hub_url(self._repository, path, revision=self._revision))
+            return Path(hub.hf_hub_download(self._repository, path, revision=self._revision))
         except Exception as error:  # the hub's client lets its transport's errors through
-            if self._is_absent(path, error):
+            is_about_more = errors.RepositoryNotFoundError | errors.RevisionNotFoundError
+            is_absent = _status(error) == 404 and not isinstance(error, is_about_more)
+            # A mirror's bare 404 for config.json may be about the whole repository.
+            if is_absent and (self._snapshot or isinstance(error, errors.RemoteEntryNotFoundError)):
                 return None
             raise InputError(self._why_not(filename, error)) from None
-
-    def _ask_for(self, file: dict[str, Any]) -> None:
-        """With no network this fails at once, where a download retries for 23 seconds."""
-        for attempt in range(1, _ATTEMPTS + 1):
-            try:
-                hub.get_hf_file_metadata(hub.hf_hub_url(self._repository, **file))
-                return
-            except Exception as error:
-                is_final = (_status(error) or 500) < 500 and _status(error) != 429
-                if is_final or attempt == _ATTEMPTS:
-                    raise
-
-    def _is_absent(self, path: str, error: Exception) -> bool:
-        """Whether the hub says that this commit has no such file, or has said so before."""
-        if self._snapshot is None:
-            return isinstance(error, errors.RemoteEntryNotFoundError)
-        note = self._snapshot.parents[1] / ".triptych_absent" / self._snapshot.name / path
-        is_about_more = errors.RepositoryNotFoundError | errors.RevisionNotFoundError
-        if _status(error) == 404 and not isinstance(error, is_about_more):
-            with suppress(OSError):
-                note.parent.mkdir(parents=True, exist_ok=True)
-                note.touch()
-            return True
-        with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` keeps a listing
-            listing = hub.get_cached_repo_tree(self._repository, revision=self._revision)
-            return path not in {entry.path for entry in listing}
-        return note.exists()
 
     def _why_not(self, filename: str, error: Exception) -> str:
         status = _status(error)
@@ -94,6 +111,22 @@ class HubRepository(Files):
         if self._snapshot is None:
             return f"{self.name!r} is no preset, file, folder or cached model, and {reason}"
         return f"cannot tell whether {self.name} has {filename}: it is not cached, and {reason}"
+
+
+def _ask_for(url: str) -> None:
+    """With no network this fails at once, where a download retries for 23 seconds."""
+    for attempt in range(1, _ATTEMPTS + 1):
+        try:
+            hub.get_hf_file_metadata(url)
+            return
+        except Exception as error:
+            if _is_final(error) or attempt == _ATTEMPTS:
+                raise
+
+
+def _is_final(error: Exception) -> bool:
+    status = _status(error)
+    return status is not None and status < 500 and status != 429
 
 
 def _status(error: BaseException) -> int | None:

@@ -3,14 +3,13 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from triptych.models.checkpoints.family import Family
 from triptych.models.checkpoints.files import Files
-from triptych.models.checkpoints.location import Location
 from triptych.models.checkpoints.origin import ORIGIN_FILES, Origin
 from triptych.models.text.tokenizer_files import TOKENIZER_FILES
-from triptych.system.config_files import make_config
+from triptych.system.config_files import Table, make_config
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
 
@@ -24,7 +23,9 @@ FILE_NAMES = {"config.json", "model.safetensors", *TOKENIZER_FILES, *ORIGIN_FILE
 
 
 class Native(Family):
-    def read_config(self, table: Mapping[str, Any]) -> TransformerConfig:
+    input_first = ""  # all
+
+    def read_config(self, table: Table) -> TransformerConfig:
         fields = dict(table)
         version = fields.pop("format_version")
         if type(version) is not int or version != FORMAT_VERSION:
@@ -34,8 +35,11 @@ class Native(Family):
         fields.pop("generation", None)
         return make_config(fields)
 
-    def locate(self, name: str) -> Location:
-        return Location((name,))
+    def stored_names(self, name: str) -> tuple[str, ...]:
+        return (name,)
+
+    def kind_of(self, stored_name: str) -> str:
+        return "layer"
 
     def generation_settings(self, files: Files) -> "GenerationSettings":
         from triptych.models.generation.settings import GenerationSettings

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -12,13 +11,15 @@ from safetensors import SafetensorError, safe_open
 from triptych.models.checkpoints.choosing import Choice
 from triptych.models.checkpoints.location import Location
 from triptych.models.checkpoints.origin import Origin
-from triptych.models.checkpoints.stored_weights import as_stored, kind_of
+from triptych.models.checkpoints.stored_weights import locations
 from triptych.models.checkpoints.tensors import Stored, write_tensors
 from triptych.models.checkpoints.tokenizer import hints_in
 from triptych.models.checkpoints.tying import SOURCE, TABLES, tied_to
 from triptych.models.generation.settings import GenerationSettings, to_transformers
 from triptych.models.text.tokenization import Tokenizer
 from triptych.models.text.tokenizer_files import TOKENIZER_FILES, publish
+from triptych.system.atomic import current_file
+from triptych.system.config_files import Table
 from triptych_specs.errors import InputError
 from triptych_specs.weights import Weight
 
@@ -28,10 +29,13 @@ FILE_NAMES = {"config.json", "model.safetensors", "generation_config.json", *TOK
 _METADATA = {"format": "pt", "exported_by": "triptych"}
 
 
-def was_exported(folder: Path) -> bool:
-    with suppress(OSError, SafetensorError), safe_open(folder / "model.safetensors", "np") as file:
-        return bool(file.metadata() == _METADATA)
-    return False
+def exported_files(folder: Path) -> set[str]:
+    """The weights and the companions that an earlier export wrote here; none if there was none."""
+    weights = current_file(folder, "model.safetensors")
+    with suppress(OSError, SafetensorError), safe_open(weights, "np") as file:
+        if (metadata := file.metadata() or {}).items() >= _METADATA.items():
+            return {weights.name, *metadata.get("companions", "").splitlines()}
+    return set()
 
 
 def write_published(
@@ -43,11 +47,19 @@ def write_published(
     origin: Origin | None,
 ) -> None:
     """Fill an existing folder. The `weights` are those of the choice's config."""
+    origin = origin or Origin()
     hints, with_types = hints_in(choice.family.table), choice.config.type_vocab_size > 1
     special = publish(tokenizer, folder, hints, with_types) if tokenizer else {}
     ids = _token_ids(choice, settings, special)
     tensors = _stored_tensors(choice, weights, origin)
-    write_tensors(folder / "model.safetensors", tensors, _METADATA)
+    write_tensors(
+        folder / "model.safetensors",
+        tensors,
+        _METADATA | {"companions": "\n".join(origin.companions)},
+    )
+    for name, content in origin.companions.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
 
     # transformers computes in the dtype that config.json names, whatever the tensors have.
     is_double = any(tensor.dtype == np.float64 for tensor in tensors.values())
@@ -57,17 +69,18 @@ def write_published(
     if choice.config.has_decoder:
         generation = to_transformers(settings.replace(decoder_start_token_id=None))
         known = {key: value for key, value in ids.items() if value is not None}
+        # With a window of 1, transformers' cache keeps every key and attends to all of them.
+        if choice.config.window == 1 or not (choice.is_original or table.get("use_cache", True)):
+            known["use_cache"] = False
         if choice.is_original and not settings.eos_token_ids:
             known.pop("eos_token_id", None)
         _write_json(folder / "generation_config.json", known | generation)
 
 
-def _token_ids(
-    choice: Choice, settings: GenerationSettings, special: Mapping[str, int]
-) -> dict[str, Any]:
+def _token_ids(choice: Choice, settings: GenerationSettings, special: Mapping[str, int]) -> Table:
     """The special tokens. Each is named, since a family's default may be outside the vocabulary."""
     config, start = choice.config, settings.decoder_start_token_id
-    ids: dict[str, Any] = {role: special.get(role) for role in ("bos", "eos", "pad")}
+    ids: Table = {role: special.get(role) for role in ("bos", "eos", "pad")}
     ids |= {x: choice.table[f"{x}_token_id"] for x in ids if f"{x}_token_id" in choice.table}
     if ends := settings.eos_token_ids:
         ids["eos"] = list(ends) if len(ends) > 1 else ends[0]
@@ -82,14 +95,14 @@ def _token_ids(
 
 
 def _stored_tensors(
-    choice: Choice, weights: Iterable[tuple[str, Weight]], origin: Origin | None
+    choice: Choice, weights: Iterable[tuple[str, Weight]], origin: Origin
 ) -> dict[str, Stored]:
-    origin = origin or Origin({}, {}, {}, {})
     names, tensors = _Names(choice, origin), dict[str, Stored]()
+    places, kind_of = locations(choice.family, choice.config, names.original), choice.family.kind_of
     for name, weight in weights:
         if not np.isfinite(weight).all():
             raise InputError(f"{name} holds NaN or infinity")
-        location = as_stored(choice.family.locate(name), names.original)
+        location = places[name]
         first, *copies = names.of(name, location)
         before = origin.carried.get(first)
         if before is not None and _is_unchanged(weight, before, location):
@@ -98,7 +111,7 @@ def _stored_tensors(
             if first not in tensors:
                 tensors[first] = np.empty(location.stored_shape(weight.shape), weight.dtype)
             location.write(weight, tensors[first])
-            tensor = tensors[first][None] if location.row else tensors[first]
+            tensor = tensors[first]
         tensors |= dict.fromkeys([first, *copies], tensor)
 
     stand_ins = choice.family.stand_ins().items()
@@ -134,7 +147,7 @@ class _Names:
         family, config, shared = self._family, self._config, self._family.shared_table
         uses = [name, *tied_to(name, config, config.tie_embeddings)]
         others = {shared, *(family.stored_name(use) for use in TABLES if use not in uses)}
-        found = self._found(x for use in uses for x in family.locate(use).names if x not in others)
+        found = self._found(x for use in uses for x in family.stored_names(use) if x not in others)
         if name != SOURCE or not shared or not family.has_shared_table:
             return found or [new]
         if config.shares_token_table or not config.has_decoder:
@@ -158,5 +171,5 @@ def _narrowed(tensor: Stored, dtype: str | None) -> Stored:
     return narrow if np.array_equal(narrow, tensor) else tensor
 
 
-def _write_json(path: Path, table: Mapping[str, Any]) -> None:
+def _write_json(path: Path, table: Table) -> None:
     path.write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")

@@ -1,40 +1,92 @@
 """Rotary positions in a config.json, in both of transformers' spellings."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
 
-from triptych.models.checkpoints.equivalence import spelled_out
-from triptych.models.checkpoints.family import Table, unsupported
+from triptych.models.checkpoints.equivalence import Fields, spelled_out
+from triptych.models.checkpoints.family import Rule, unsupported
+from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 
 _SCALINGS = {"default": "none", "linear": "linear", "llama3": "llama3", "yarn": "yarn"}
+_ORIGINAL, _FRACTION = "original_max_position_embeddings", "partial_rotary_factor"
 
 
-def rope_parameters(table: Table, **defaults: Any) -> dict[str, Any]:
-    """`rope_scaling` or else `rope_parameters`, over the settings that stand beside them."""
-    parameters = defaults | dict(table.get("rope_scaling") or table.get("rope_parameters") or {})
-    if any(isinstance(value, Mapping) for value in parameters.values()):
-        raise unsupported("rope_parameters", table.get("rope_parameters"))
-    if original := table.get("original_max_position_embeddings"):
-        parameters["original_max_position_embeddings"] = original
-    return parameters
+def rotary(base_key: str = "rope_theta", fraction_key: str | None = None) -> Rule:
+    """The same in every layer. Only a family with a `fraction_key` can turn part of a head."""
+
+    def read(table: Table) -> Fields:
+        own = dict(table.get("rope_scaling") or table.get("rope_parameters") or {})
+        if any(isinstance(value, dict) for value in own.values()):
+            raise unsupported("rope_parameters", own)
+        fraction = table.get(fraction_key or _FRACTION)
+        parameters = {"rope_theta": table[base_key], _FRACTION: fraction} | own
+        if table.get(_ORIGINAL):
+            parameters[_ORIGINAL] = table[_ORIGINAL]
+        return _fields(parameters, table["max_position_embeddings"], fraction_key is not None)
+
+    def write(config: TransformerConfig) -> Table:
+        return ({fraction_key: config.rotary_fraction} if fraction_key else {}) | {
+            "max_position_embeddings": config.max_len,
+            base_key: config.rotary_base,
+            "rope_scaling": _scaling(config),
+        }
+
+    return Rule(read, write)
 
 
-def rotary_fields(parameters: Table, max_len: int) -> dict[str, Any]:
+def rotary_by_layer_type(window_base: Callable[[Table], float]) -> Rule:
+    """The layers with a window may have another base, and then have no scaling."""
+
+    def read(table: Table) -> Fields:
+        by_type, max_len = table.get("rope_parameters") or {}, table["max_position_embeddings"]
+        if not by_type.keys() <= {"full_attention", "sliding_attention"}:
+            raise unsupported("rope_parameters", by_type)
+        full = by_type.get("full_attention", {"rope_type": "default"}) or {}
+        full = {"rope_theta": table["rope_theta"]} | full | (table.get("rope_scaling") or {})
+        local = {"rope_theta": window_base(table)} | (by_type.get("sliding_attention") or {})
+        # Inside the layer types, transformers takes no notice of YaRN's `truncate`.
+        fields, windowed = (
+            _fields({_FRACTION: table.get(_FRACTION)} | x | {"truncate": True}, max_len, False)
+            | {"max_len": max_len}
+            for x in (full, local)
+        )
+        if windowed == fields:
+            return fields
+        if windowed["rotary_scaling"] != "none":
+            raise unsupported("rope_parameters.sliding_attention", local)
+        return fields | {"window_rotary_base": local["rope_theta"]}
+
+    def write(config: TransformerConfig) -> Table:
+        full = {"rope_type": "default", "rope_theta": config.rotary_base} | (_scaling(config) or {})
+        local = {"rope_type": "default", "rope_theta": config.window_rotary_base}
+        by_type = {
+            "full_attention": full,
+            "sliding_attention": local if local["rope_theta"] else full,
+        }
+        return rotary().write(config) | {"rope_parameters": by_type}
+
+    return Rule(read, write)
+
+
+def _fields(parameters: Table, max_len: int, is_partial: bool) -> Fields:
     """Our config's fields, with `max_len` raised to the context that the scaling is meant for."""
+    fraction = 1.0 if parameters[_FRACTION] is None else parameters[_FRACTION]
+    if fraction != 1 and not is_partial:  # transformers would turn the whole head, or fail
+        raise unsupported(_FRACTION, fraction)
     kind = parameters.get("rope_type", parameters.get("type", "default"))
     if kind not in _SCALINGS:
         raise unsupported("rope_type", kind)
-    fields = {
+    fields: Fields = {
         "positions": "rotary_halves",
         "rotary_base": parameters["rope_theta"],
+        "rotary_fraction": fraction,
         "rotary_scaling": _SCALINGS[kind],
         "max_len": max_len,
     }
     if kind == "default":
         return fields
-    original = parameters.get("original_max_position_embeddings") or max_len
+    original = parameters.get(_ORIGINAL) or max_len
     factor = parameters["factor"]
     factor = max_len / original if factor is None else factor
     fields["rotary_factor"] = factor
@@ -56,16 +108,16 @@ def rotary_fields(parameters: Table, max_len: int) -> dict[str, Any]:
     }
 
 
-def rope_scaling(config: TransformerConfig) -> dict[str, Any] | None:
-    """The inverse of `rotary_fields`, in the spelling that transformers 4 and 5 both read."""
+def _scaling(config: TransformerConfig) -> Table | None:
+    """The inverse of `_fields`, in the spelling that transformers 4 and 5 both read."""
     kind, fields = config.rotary_scaling, spelled_out(config)
     if kind == "none":
         return None
-    scaling: dict[str, Any] = {"rope_type": kind, "factor": config.rotary_factor}
+    scaling: Table = {"rope_type": kind, "factor": config.rotary_factor}
     if kind == "linear":
         return scaling
     slow, fast = config.rotary_slow_turns, fields["rotary_fast_turns"]
-    scaling["original_max_position_embeddings"] = fields["rotary_original_len"]
+    scaling[_ORIGINAL] = fields["rotary_original_len"]
     if kind == "llama3":
         return scaling | {"low_freq_factor": slow, "high_freq_factor": fast}
     if config.rotary_magnitude is not None:

@@ -1,35 +1,27 @@
 """Our weights as a view of a checkpoint's tensors, and an account of the tensors left over."""
 
 import math
-import re
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from triptych.models.checkpoints.family import Family, Table
+from triptych.models.checkpoints.family import Family
 from triptych.models.checkpoints.location import Location
 from triptych.models.checkpoints.origin import Origin
 from triptych.models.checkpoints.tensors import FLOATS, TensorFile
+from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, first_few
 from triptych_specs.shapes import weight_shapes
 from triptych_specs.weights import Weight
-
-_UNUSED_KINDS = {  # the first that matches
-    "buffer": r"(position_ids|token_type_ids|(attn|attention)\.(masked_)?bias|final_logits_bias"
-    r"|\.version|embed_positions\.weight|inv_freq|EncDecAttention\.relative_attention_bias.weight)$",
-    "pooler": r"(^|\.)pooler\.",
-    "task head": r"^(cls|lm_head)\.|(^|\.)(vision_tower|multi_modal_projector)\.",
-    "layer": r"(^|\.)(encoder|decoder|embeddings|h|layers?)\.",
-}
 
 
 @dataclass(frozen=True)
 class UnusedTensor:
     name: str
     size: int
-    kind: str  # buffer, pooler, tied copy, task head or layer
+    kind: str  # "tied copy", or what `Family.kind_of` says
 
 
 class StoredWeights(Mapping[str, Weight]):
@@ -38,7 +30,7 @@ class StoredWeights(Mapping[str, Weight]):
     def __init__(
         self, tensors: TensorFile, family: Family, config: TransformerConfig, dtype: str
     ) -> None:
-        self._tensors, self._dtype = tensors, dtype
+        self._tensors, self._family, self._dtype = tensors, family, dtype
         layers = config.num_encoder_layers + config.num_decoder_layers
         if layers > len(tensors.shapes):  # before the loop over them, which could be endless
             raise InputError(
@@ -47,9 +39,9 @@ class StoredWeights(Mapping[str, Weight]):
             )
         self._shapes = weight_shapes(config)
         stored = family.unprefixed(tensors.shapes)
-        self._locations = {name: as_stored(family.locate(name), stored) for name in self._shapes}
+        self._locations = locations(family, config, stored)
         self._found = {
-            name: [stored[alias] for alias in dict.fromkeys(location.names) if alias in stored]
+            name: [stored[alias] for alias in location.names if alias in stored]
             for name, location in self._locations.items()
         }
         self._check_names_and_shapes()
@@ -78,7 +70,11 @@ class StoredWeights(Mapping[str, Weight]):
         used = {found[0] for found in self._found.values() if found}
         copies = {copy for found in self._found.values() for copy in found[1:]}
         return [
-            UnusedTensor(name, math.prod(shape), "tied copy" if name in copies else kind_of(name))
+            UnusedTensor(
+                name,
+                math.prod(shape),
+                "tied copy" if name in copies else self._family.kind_of(name),
+            )
             for name, shape in sorted(self._tensors.shapes.items())
             if name not in used
         ]
@@ -87,8 +83,9 @@ class StoredWeights(Mapping[str, Weight]):
         """All that `export` needs, beside the weights, to write these tensors again."""
         tensors, unused = self._tensors, self.unused()
         dtypes = {name: x for name, x in tensors.dtypes.items() if x in FLOATS.values()}
-        dtypes = {name: dtypes[name] for name in sorted(dtypes.keys() - _of_kind(unused, "buffer"))}
-        heads = sorted(_of_kind(unused, "pooler", "task head") & dtypes.keys())
+        kinds = {tensor.name: tensor.kind for tensor in unused}
+        dtypes = {name: dtypes[name] for name in sorted(dtypes) if kinds.get(name) != "buffer"}
+        heads = [name for name in dtypes if kinds.get(name) not in (None, "tied copy", "layer")]
         tokens = self._found[next(iter(self._shapes))][0]
         copies = {
             name: tokens
@@ -112,24 +109,17 @@ class StoredWeights(Mapping[str, Weight]):
             raise InputError(f"the config needs tensors that are not stored: {first_few(missing)}")
         for name, found in self._found.items():
             expected = self._locations[name].stored_shape(self._shapes[name])
-            # An output bias is stored as one row.
-            if found and (shape := self._tensors.shapes[found[0]]) not in (
-                expected,
-                (1, *expected),
-            ):
+            if found and (shape := self._tensors.shapes[found[0]]) != expected:
                 raise InputError(f"{found[0]} has shape {shape}, but the config needs {expected}")
 
 
-def as_stored(location: Location, stored: Container[str]) -> Location:
-    """Of a weight's two possible forms, the one that this checkpoint has."""
-    other = location.otherwise
-    return other if other and other.names[0] in stored else location
-
-
-def _of_kind(unused: list[UnusedTensor], *kinds: str) -> set[str]:
-    return {tensor.name for tensor in unused if tensor.kind in kinds}
-
-
-def kind_of(name: str) -> str:
-    kinds = (kind for kind, pattern in _UNUSED_KINDS.items() if re.search(pattern, name))
-    return next(kinds, "task head")
+def locations(
+    family: Family, config: TransformerConfig, stored: Container[str]
+) -> dict[str, Location]:
+    """Of each weight's possible forms, the one that a checkpoint with these tensors has."""
+    shapes = weight_shapes(config)
+    usual = {name: family.locate(name, config, shapes) for name in shapes}
+    return {
+        name: x.otherwise if x.otherwise and x.otherwise.names[0] in stored else x
+        for name, x in usual.items()
+    }

@@ -5,22 +5,26 @@ import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16, which safetensors needs)
 import numpy as np
 from jaxtyping import Shaped
 from safetensors import SafetensorError, safe_open
 
-from triptych.models.checkpoints.files import Files
-from triptych.models.text.tokenization import reading
-from triptych.system.config_files import read_table
+from triptych.models.checkpoints.files import Files, is_inside
+from triptych.system.config_files import read_table, reading
 from triptych_specs.errors import InputError
 from triptych_specs.shapes import Shape
+
+if TYPE_CHECKING:
+    import torch
 
 Stored = Shaped[np.ndarray, "..."]
 
 FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
+
+_USUAL_FILES, _INDEX = ("model.safetensors", "pytorch_model.bin"), ".index.json"
 
 
 class TensorFile(ABC):
@@ -52,7 +56,7 @@ class SafetensorsFile(TensorFile):
         with self._open() as file:
             return file.get_tensor(name) if row is None else file.get_slice(name)[row]
 
-    def _open(self) -> Any:
+    def _open(self) -> safe_open:
         with reading(self._path):
             self._path.open("rb").close()  # safetensors reports any failure here as a missing file
             return safe_open(self._path, framework="numpy")
@@ -78,7 +82,7 @@ class PytorchFile(TensorFile):
         tensor = tensor if row is None else tensor[row]
         return (tensor.float() if tensor.itemsize == 2 else tensor.clone()).numpy(force=True)
 
-    def _open(self, mapped: bool) -> dict[str, Any]:
+    def _open(self, mapped: bool) -> "dict[str, torch.Tensor]":
         import torch
 
         path = self._path
@@ -105,31 +109,23 @@ class Shards(TensorFile):
         return self._homes[name].read(name, row)
 
 
-def open_tensors(files: Files, required: bool) -> TensorFile | None:
-    """The stored tensors. Unless they are `required`: None if they are not all at hand."""
-    for filename, reader in (
-        ("model.safetensors", SafetensorsFile),
-        ("pytorch_model.bin", PytorchFile),
-    ):
-        if path := files.find(filename, download=required):
-            paths = [path]
-        elif index := files.find(f"{filename}.index.json", download=required):
-            found = {name: files.find(name, download=required) for name in _shard_names(index)}
-            paths = [path for path in found.values() if path]
-            if missing := [name for name, path in found.items() if path is None]:
-                if not required:
-                    return None
-                raise InputError(f"{files.name} lacks the shard {missing[0]} that its index names")
-        else:
-            continue
-        if pointer := next(filter(_is_lfs_pointer, paths), None):
-            if not required:
-                return None
-            raise InputError(f"{pointer} is only a Git LFS pointer: run `git lfs pull`")
-        return Shards([reader(path) for path in paths])
-    if required:
-        raise InputError(f"{files.name} has no weights: no model.safetensors or pytorch_model.bin")
-    return None
+def open_tensors(files: Files, required: bool, named: object = None) -> TensorFile | None:
+    """The stored tensors. Unless they are `required`: None if they are not all at hand.
+
+    `named` is the file that config.json says they are in.
+    """
+    candidates = [f"{name}{end}" for name in _USUAL_FILES for end in ("", _INDEX)]
+    if named is not None:
+        if not is_inside(named) or not str(named).removesuffix(_INDEX).endswith(".safetensors"):
+            raise InputError(f"transformers_weights names no safetensors file here: {named!r:.80}")
+        candidates = [str(named)]
+    try:
+        paths = _weight_files(files, candidates, download=required)
+    except InputError:
+        if required:
+            raise
+        return None
+    return Shards([(PytorchFile if x.suffix == ".bin" else SafetensorsFile)(x) for x in paths])
 
 
 def write_tensors(
@@ -146,6 +142,22 @@ def write_tensors(
     except SafetensorError as error:
         raise OSError(str(error)) from None
     path.chmod(mode)  # safetensors makes its file readable by the owner alone
+
+
+def _weight_files(files: Files, candidates: list[str], download: bool) -> list[Path]:
+    for name in candidates:
+        if path := files.find(name, download):
+            break
+    else:
+        raise InputError(f"{files.name} has no weights: no {' or '.join(candidates[::2])}")
+    paths = []
+    for shard in _shard_names(path) if name.endswith(_INDEX) else [name]:
+        if (found := files.find(shard, download)) is None:
+            raise InputError(f"{files.name} lacks the shard {shard} that its index names")
+        if _is_lfs_pointer(found):
+            raise InputError(f"{found} is only a Git LFS pointer: run `git lfs pull`")
+        paths.append(found)
+    return paths
 
 
 def _shard_names(index: Path) -> list[str]:

@@ -1,33 +1,27 @@
 """Finding a checkpoint's tokenizer."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
 
 from triptych.models.checkpoints.files import Files
-from triptych.models.text.tokenization import Tokenizer, reading
+from triptych.models.text.tokenization import Tokenizer
 from triptych.models.text.tokenizer_files import (
+    NAMED_TEMPLATES,
     SETTINGS_FILES,
     VOCABULARY_FILES,
     PublishedTokenizer,
     SavedTokenizer,
 )
-from triptych_specs.errors import InputError
+from triptych.system.config_files import Table
 
 
-def find_tokenizer(files: Files, table: Mapping[str, Any]) -> Tokenizer | None:
+def find_tokenizer(files: Files, table: Table) -> Tokenizer | None:
     """The tokenizer that lies beside a config.json. Its files are read, but not yet parsed."""
-    contents = _contents(files, "tokenizer.json")
-    for name in VOCABULARY_FILES:
-        try:
-            contents |= _contents(files, name)
-        except InputError:
-            # Beside a tokenizer.json few classes read these, and those fail loudly without them.
-            if "tokenizer.json" not in contents:
-                raise
-    if not contents:
+    # The settings are fetched first, so that a vocabulary in the hub's cache is never without them.
+    settings = files.contents(*SETTINGS_FILES, *files.names_in(NAMED_TEMPLATES))
+    vocabulary = files.contents(*VOCABULARY_FILES, "tokenizer.json")
+    if not vocabulary:
         return None
-    contents |= _contents(files, *SETTINGS_FILES)
+    contents = settings | vocabulary
 
     if "format_version" not in table:
         hints = hints_in(table) | {"name_or_path": files.name}
@@ -36,20 +30,12 @@ def find_tokenizer(files: Files, table: Mapping[str, Any]) -> Tokenizer | None:
         return SavedTokenizer(files.name, contents, {})
     # Only a Marian tokenizer was ever saved without its settings.
     marian = {"tokenizer_class": "MarianTokenizer"}
-    settings = json.dumps(marian | {"separate_vocabs": "target_vocab.json" in contents})
-    contents.setdefault("tokenizer_config.json", settings.encode())
+    implied = json.dumps(marian | {"separate_vocabs": "target_vocab.json" in contents})
+    contents.setdefault("tokenizer_config.json", implied.encode())
     return PublishedTokenizer(files.name, contents, {})
 
 
-def hints_in(table: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of config.json that AutoTokenizer chooses a class by."""
-    return {key: table[key] for key in ("model_type", "tokenizer_class") if table.get(key)}
-
-
-def _contents(files: Files, *names: str) -> dict[str, bytes]:
-    contents = {}
-    for name in names:
-        if path := files.find(name):
-            with reading(path):
-                contents[name] = path.read_bytes()
-    return contents
+def hints_in(table: Table) -> Table:
+    """The keys of config.json that AutoTokenizer chooses a class, or mends a pattern, by."""
+    keys = ("model_type", "tokenizer_class", "transformers_version")
+    return {key: table[key] for key in keys if table.get(key)}

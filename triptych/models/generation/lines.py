@@ -129,8 +129,11 @@ def _checked_messages(messages: object) -> Messages:
             f"each input must be a string or a list of messages, not {type(messages).__name__}"
         )
     for message in messages:
-        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
-            raise InputError(f"each message must have a role and a content, not {message!r:.60}")
+        keys = message.keys() if isinstance(message, Mapping) else set()
+        if "role" not in keys or not keys & {"content", "tool_calls", "function_call"}:
+            raise InputError(
+                f"each message must have a role and a content or tool_calls, not {message!r:.60}"
+            )
     return messages
 
 

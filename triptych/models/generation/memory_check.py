@@ -13,7 +13,7 @@ _FEWER = "use a smaller batch_size, or fewer beams or tokens"
 
 def require_room_for_one(config: TransformerConfig, settings: GenerationSettings) -> None:
     """Refuse a number of new tokens that not even one input on its own could reach."""
-    name = "max_new_tokens" if settings.max_new_tokens else "min_new_tokens"
+    name = "max_new_tokens" if settings.needs_room_for_all else "min_new_tokens"
     if tokens := getattr(settings, name):
         needed = bytes_to_decode(config, 1, settings.num_beams, 0, tokens, "float32")
         require_memory(needed, f"use a smaller model, or lower {name}, which is {tokens:,}")

@@ -86,7 +86,7 @@ def make_request(
     if settings.min_new_tokens is not None:
         shortest = len(prompt) + settings.min_new_tokens
     if settings.max_new_tokens is not None:
-        longest = len(prompt) + settings.max_new_tokens
+        longest = min(len(prompt) + settings.max_new_tokens, length_limit)
     else:
         by_default = len(prompt) + max(DEFAULT_NEW_TOKENS, settings.min_new_tokens or 0)
         longest = min(settings.max_length or by_default, length_limit)
@@ -95,7 +95,8 @@ def make_request(
 
 def _least_new_tokens(settings: GenerationSettings) -> int:
     """How many tokens were explicitly asked for, which there must be room for."""
-    return settings.max_new_tokens or settings.min_new_tokens or 1
+    most = settings.max_new_tokens if settings.needs_room_for_all else None
+    return most or settings.min_new_tokens or 1
 
 
 def _length_limit(config: TransformerConfig, settings: GenerationSettings) -> tuple[str, int]:

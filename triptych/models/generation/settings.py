@@ -1,8 +1,8 @@
 """How to generate. The names and meanings are those of transformers. See docs/generation.md."""
 
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
@@ -42,17 +42,19 @@ class GenerationSettings(Validated):
     # A checkpoint's settings that we cannot honour, as (name, value in JSON). They are kept, and
     # stop generation until the caller overrides them.
     unsupported: tuple[tuple[str, str], ...] = ()
+    # A caller's max_new_tokens must fit in the context. A checkpoint's own is only a bound.
+    needs_room_for_all: Annotated[bool, Field(exclude=True)] = False
 
     @field_validator(
         "eos_token_ids", "bad_words_ids", "suppress_tokens", "unsupported", mode="before"
     )
     @classmethod
-    def _lists_to_tuples(cls, value: Any) -> Any:
+    def _lists_to_tuples(cls, value: object) -> object:
         if isinstance(value, list | tuple):
             return tuple(map(cls._lists_to_tuples, value))
         return value
 
-    def overridden(self, **changes: Any) -> Self:
+    def overridden(self, **changes: object) -> Self:
         """These settings with a caller's on top.
 
         None leaves a setting as it is, except that it switches off a forced token or a setting
@@ -66,7 +68,7 @@ class GenerationSettings(Validated):
                 raise InputError(f"the generation setting {key} = {value!r} is unsupported")
         self.replace(**{key: 0 for key in changes if key not in type(self).model_fields})
         changes = {k: v for k, v in changes.items() if v is not None or k.startswith("forced_")}
-        implied: dict[str, Any] = {}
+        implied: dict[str, object] = {}
         if changes.keys() & {"temperature", "top_k", "top_p"}:
             implied["do_sample"] = True
         elif changes.get("num_beams", 1) != 1:
@@ -76,6 +78,8 @@ class GenerationSettings(Validated):
         for bound in ("min", "max"):
             if f"{bound}_length" in changes:
                 implied[f"{bound}_new_tokens"] = None
+        if changes.keys() & {"max_new_tokens", "max_length"}:
+            implied["needs_room_for_all"] = "max_new_tokens" in changes
         settings = self.replace(**(implied | changes | {"unsupported": ()}))
         for key, value in self.unsupported:
             if key not in switched_off | implied | changes and settings._is_affected_by(key):
@@ -97,7 +101,7 @@ class GenerationSettings(Validated):
 
 
 # Settings of transformers that change the result and that we lack, each with its neutral value.
-_UNSUPPORTED: dict[str, Any] = {
+_UNSUPPORTED: dict[str, object] = {
     "begin_suppress_tokens": [],
     "constraints": [],
     "diversity_penalty": 0,
@@ -129,11 +133,17 @@ _FOR_SAMPLING = {
 _FOR_BEAMS = {"diversity_penalty", "early_stopping", "length_penalty", "num_beam_groups"}
 
 
-def from_transformers(table: Mapping[str, Any]) -> GenerationSettings:
+def from_transformers(table: Mapping[str, object], vocab_size: int) -> GenerationSettings:
     """The settings in a generation_config.json, or in an older config.json."""
-    table = {key: value for key, value in table.items() if value is not None}
-    table.setdefault("decoder_start_token_id", table.get("bos_token_id"))
-    table["eos_token_ids"] = _as_list(table.get("eos_token_id"))
+    table = {key: value for key, value in table.items() if value not in (None, [], {})}
+    # A negative id is a way of saying "none".
+    starts = (table.get(f"{role}_token_id") for role in ("decoder_start", "bos"))
+    table["decoder_start_token_id"] = next(filter(_is_token, starts), None)
+    table["eos_token_ids"] = list(filter(_is_token, _as_list(table.get("eos_token_id"))))
+    suppressed = _as_list(table.get("suppress_tokens"))  # some cannot be generated anyway
+    table["suppress_tokens"] = [x for x in suppressed if type(x) is not int or 0 <= x < vocab_size]
+    if len(forced := _as_list(table.get("forced_eos_token_id"))) == 1:
+        table["forced_eos_token_id"] = forced[0]
     if table.get("do_sample"):
         table.setdefault("top_k", 50)  # what its author saw in transformers
     elif table.get("temperature") == 0:  # a way of saying "greedy"
@@ -143,7 +153,7 @@ def from_transformers(table: Mapping[str, Any]) -> GenerationSettings:
     ]
     fields = {}
     for key in GenerationSettings.model_fields:
-        if key in table and key not in ("seed", "unsupported"):
+        if key in table and key not in ("seed", "unsupported", "needs_room_for_all"):
             try:
                 GenerationSettings(**{key: table[key]})
                 fields[key] = table[key]
@@ -153,7 +163,7 @@ def from_transformers(table: Mapping[str, Any]) -> GenerationSettings:
     return GenerationSettings(**fields, unsupported=kept)
 
 
-def to_transformers(settings: GenerationSettings) -> dict[str, Any]:
+def to_transformers(settings: GenerationSettings) -> dict[str, object]:
     """The inverse of `from_transformers`."""
     table = settings.model_dump(exclude_defaults=True, exclude={"seed", "unsupported"})
     if ends := table.pop("eos_token_ids", None):
@@ -163,6 +173,10 @@ def to_transformers(settings: GenerationSettings) -> dict[str, Any]:
     return table | {key: json.loads(value) for key, value in settings.unsupported}
 
 
-def _as_list(ids: Any) -> Any:
+def _is_token(value: object) -> bool:
+    return value is not None and not (isinstance(value, int) and value < 0)
+
+
+def _as_list(ids: object) -> Sequence[object]:
     """transformers takes no end token, one, or a list."""
     return [] if ids is None else ids if isinstance(ids, list | tuple) else [ids]

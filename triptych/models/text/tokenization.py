@@ -1,18 +1,17 @@
 """What any tokenizer does, and one that needs nothing but a tokenizer.json."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from triptych_specs.errors import InputError
 
 if TYPE_CHECKING:
     import tokenizers
 
-Messages = Sequence[Mapping[str, Any]]  # a conversation: each has a "role" and a "content"
+Messages = Sequence[Mapping[str, object]]  # a conversation: each has a "role", most a "content"
 
 NO_CHAT_TEMPLATE = "this model has no chat template, so it takes plain text"
 _QUICK_TO_ENCODE = 100_000  # characters
@@ -144,7 +143,7 @@ class JsonTokenizer(Tokenizer):
     def size(self) -> int:
         return max(self._tokenizer.get_vocab().values(), default=-1) + 1
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         """A tokenizer_config.json with which transformers adds no rule of its own."""
         added = self._tokenizer.get_added_tokens_decoder().values()
         special = [token.content for token in added if token.special]
@@ -170,16 +169,3 @@ def check_text(*texts: str | None) -> None:
             (text or "").encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not UTF-8 at character {error.start + 1}") from None
-
-
-@contextmanager
-def reading(path: Path | str) -> Iterator[None]:
-    """The libraries that parse files raise plain exceptions, which do not name the file."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8") from None
-    except Exception as error:
-        raise InputError(f"{path} is cut off or damaged: {error}") from None

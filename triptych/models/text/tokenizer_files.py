@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from triptych.models.text.tokenization import (
     NO_CHAT_TEMPLATE,
@@ -17,10 +17,14 @@ from triptych.models.text.tokenization import (
     Messages,
     Tokenizer,
     check_text,
-    reading,
 )
+from triptych.system.config_files import Table, reading
 from triptych_specs.errors import InputError
 
+if TYPE_CHECKING:
+    from transformers import BatchEncoding, PreTrainedTokenizerBase
+
+NAMED_TEMPLATES = "additional_chat_templates"  # a folder
 SETTINGS_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -52,11 +56,11 @@ class PublishedTokenizer(Tokenizer):
     `hints` are the keys of config.json that AutoTokenizer chooses a class by.
     """
 
-    def __init__(self, name: str, files: Mapping[str, bytes], hints: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, files: Mapping[str, bytes], hints: Table) -> None:
         self._name, self._hints = name, dict(hints)
         self._files = {key: data.removeprefix(codecs.BOM_UTF8) for key, data in files.items()}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._name, self._files, self._hints)
 
     def encode(self, text: str, pair: str | None = None, limit: int | None = None) -> Encoding:
@@ -84,7 +88,7 @@ class PublishedTokenizer(Tokenizer):
     def encode_chat(self, messages: Messages) -> list[int]:
         if not self._theirs.chat_template:
             raise InputError(NO_CHAT_TEMPLATE)
-        check_text(*(str(message["content"]) for message in messages))
+        check_text(*(str(message.get("content")) for message in messages))
         try:
             # The template writes any BOS itself, so the tokenizer adds none.
             return self._theirs.apply_chat_template(
@@ -112,7 +116,11 @@ class PublishedTokenizer(Tokenizer):
         settings = self._table("tokenizer_config.json")
         settings["tokenizer_class"] = type(self._theirs).__name__
         settings |= {key: getattr(self._theirs, key) for key in _BEYOND_THE_FILE}
-        files = self._files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+        files = dict(self._files)
+        if isinstance(templates := self._theirs.chat_template, dict):  # these need no folder
+            settings["chat_template"] = [{"name": k, "template": x} for k, x in templates.items()]
+            files.pop("chat_template.jinja", None)
+        files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
         for name in SETTINGS_FILES + VOCABULARY_FILES:
             if name in files:
                 (folder / name).write_bytes(files[name])
@@ -131,14 +139,18 @@ class PublishedTokenizer(Tokenizer):
         return length
 
     @cached_property
-    def _theirs(self) -> Any:
+    def _theirs(self) -> "PreTrainedTokenizerBase":
         for name in self._files:  # transformers does not say which file it could not parse
             if name.endswith(".json"):
                 self._table(name)
             elif name.endswith((".txt", ".jinja")):
                 self._text(name)
-        if self._table("tokenizer_config.json").get("auto_map"):
+        settings = self._table("tokenizer_config.json")
+        code = settings.get("auto_map")
+        if code.get("AutoTokenizer") if isinstance(code, dict) else code:
             raise InputError(f"the tokenizer of {self._name} is custom code (auto_map)")
+        if settings.get("fast_tokenizer_files") not in (None, [], ["tokenizer.json"]):
+            raise InputError(f"the tokenizer of {self._name} sets fast_tokenizer_files")
         try:
             tokenizer = _auto_tokenizer(self._files, self._hints)
         except Exception as error:
@@ -166,7 +178,7 @@ class PublishedTokenizer(Tokenizer):
     def _source_names(self) -> dict[int, str]:
         return {token_id: name for name, token_id in self._theirs.get_vocab().items()}
 
-    def _call(self, *texts: str | None, **options: Any) -> Any:
+    def _call(self, *texts: str | None, **options: object) -> "BatchEncoding":
         check_text(*texts)
         tokenizer = self._theirs
         try:
@@ -180,7 +192,7 @@ class PublishedTokenizer(Tokenizer):
         except (IndexError, KeyError):
             return None
 
-    def _table(self, filename: str) -> dict[str, Any]:
+    def _table(self, filename: str) -> Table:
         text = self._text(filename) if filename in self._files else "{}"
         with reading(f"{filename} of {self._name}"):
             return dict(json.loads(text))
@@ -234,7 +246,7 @@ class SavedTokenizer(PublishedTokenizer):
         return JsonTokenizer(tokenizer, self._settings.get("truncation_side", "right"))
 
     @cached_property
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Table:
         return self._table("tokenizer_config.json")
 
     @cached_property
@@ -243,12 +255,10 @@ class SavedTokenizer(PublishedTokenizer):
         return self._table("tokenizer.json")["model"].get("type") == "BPE"
 
 
-def publish(
-    tokenizer: Tokenizer, folder: Path, hints: Mapping[str, Any], with_types: bool
-) -> dict[str, int]:
+def publish(tokenizer: Tokenizer, folder: Path, hints: Table, with_types: bool) -> dict[str, int]:
     """Save it for AutoTokenizer, and try that out. Returns the ids of "bos", "eos" and "pad"."""
     tokenizer.save(folder)
-    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
     if "tokenizer_config.json" not in files:
         inputs = ["input_ids", *["token_type_ids"] * with_types, "attention_mask"]
         settings = SavedTokenizer("the export", files, {})._backend.settings()
@@ -268,14 +278,18 @@ def publish(
     }
 
 
-def _auto_tokenizer(files: Mapping[str, bytes], hints: Mapping[str, Any]) -> Any:
+def _auto_tokenizer(files: Mapping[str, bytes], hints: Table) -> "PreTrainedTokenizerBase":
     from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
     config = AutoConfig.for_model(**hints) if "model_type" in hints else PreTrainedConfig(**hints)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
+        Path(folder, NAMED_TEMPLATES).mkdir()
         for name, data in files.items():
-            Path(folder, name).write_bytes(data)
+            if Path(folder, name).parent.is_dir():
+                Path(folder, name).write_bytes(data)
+        if "model_type" in hints:  # `fix_mistral_regex` looks for the file itself
+            Path(folder, "config.json").write_text(json.dumps(hints), encoding="utf-8")
         return AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=False, local_files_only=True
         )

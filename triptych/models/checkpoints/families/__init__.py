@@ -13,8 +13,9 @@ from triptych.models.checkpoints.families.pegasus import Pegasus
 from triptych.models.checkpoints.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from triptych.models.checkpoints.families.roberta import Roberta, XlmRoberta
 from triptych.models.checkpoints.families.t5 import T5
-from triptych.models.checkpoints.family import Family, Table
+from triptych.models.checkpoints.family import Family
 from triptych.models.checkpoints.native import Native
+from triptych.system.config_files import Table
 from triptych_specs.errors import InputError
 
 FAMILIES: dict[str, type[Family]] = {

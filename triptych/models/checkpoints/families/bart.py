@@ -1,11 +1,19 @@
 """BART: the paper's two stacks, with learned positions and a norm after each embedding."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from triptych.models.checkpoints.family import Family, Table, activation, activation_name
+from triptych.models.checkpoints.equivalence import Fields
+from triptych.models.checkpoints.family import Family
 from triptych.models.checkpoints.location import Location
+from triptych.models.checkpoints.rules import (
+    activation_in,
+)
+from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
+from triptych_specs.shapes import Shape
 
 if TYPE_CHECKING:
     from triptych.models.checkpoints.tensors import TensorFile
@@ -13,8 +21,8 @@ if TYPE_CHECKING:
 
 class Bart(Family):
     architecture = "BartForConditionalGeneration"
-    starts_with: ClassVar[tuple[str, ...]] = ("eos",)
-    fields: ClassVar[dict[str, str]] = {
+    starts_with: tuple[str, ...] = ("eos",)
+    fields = {
         "src_vocab_size": "vocab_size",
         "src_pad_id": "pad_token_id",
         "d_model": "d_model",
@@ -26,7 +34,7 @@ class Bart(Family):
         "dropout": "dropout",
         "scale_embeddings": "scale_embedding",
     }
-    defaults: ClassVar[dict[str, Any]] = {
+    defaults = {
         "vocab_size": 50265,
         "d_model": 1024,
         **dict.fromkeys(["encoder_layers", "decoder_layers"], 12),
@@ -40,12 +48,12 @@ class Bart(Family):
         "pad_token_id": 1,
         "decoder_start_token_id": 2,
     }
-    aliases: ClassVar[dict[str, str]] = {
+    aliases = {
         "hidden_size": "d_model",
         "num_attention_heads": "encoder_attention_heads",
         "num_hidden_layers": "encoder_layers",
     }
-    fixed: ClassVar[dict[str, Any]] = {
+    fixed = {
         "is_encoder_decoder": True,
         "is_causal": None,
         "normalize_before": False,
@@ -53,9 +61,16 @@ class Bart(Family):
         "normalize_embedding": True,
         "static_position_embeddings": False,
     }
+    always = {
+        "positions": "learned",
+        "position_offset": 2,
+        "embedding_norm": True,
+        "output_bias": False,
+    }
+    rules = (activation_in("activation_function"),)
     prefix = r"model\."
     shared_table = "shared.weight"
-    names: ClassVar[dict[str, str]] = {
+    names = {
         r"embedding\.tokens": "embed_tokens",
         r"embedding\.positions": "embed_positions",
         r"embedding\.norm": "layernorm_embedding",
@@ -67,48 +82,36 @@ class Bart(Family):
         r"feed_forward\.hidden": "fc1",
         r"feed_forward\.output": "fc2",
         r"feed_forward_norm": "final_layer_norm",
-        r"^output": "lm_head",
+        r"^output\.weight": "lm_head.weight",
+        r"^output\.bias": "final_logits_bias",
     }
 
-    def read_config(self, table: Table) -> TransformerConfig:
-        return TransformerConfig(
-            **self.read_stacks(table),
-            tgt_vocab_size=table["vocab_size"],
-            tgt_pad_id=table["pad_token_id"],
-            positions="learned",
-            position_offset=2,
-            embedding_norm=True,
-            output_bias=False,
-            tie_embeddings="all" if table["tie_word_embeddings"] else "none",
-        )
-
-    def read_stacks(self, table: Table) -> dict[str, Any]:
-        """The fields that Marian spells the same way."""
+    def read(self, table: Table) -> Fields:
         for size in ("attention_heads", "ffn_dim"):
             encoder, decoder = table[f"encoder_{size}"], table[f"decoder_{size}"]
             if encoder != decoder:
                 raise InputError(f"encoder_{size} {encoder} and decoder_{size} {decoder} differ")
+        pad = table["pad_token_id"]  # which must stay visible if decoding starts from it
         return {
-            **self.copied(table),
-            "activation": activation(table["activation_function"]),
+            "tgt_vocab_size": table["vocab_size"],
+            "tgt_pad_id": None if pad == table["decoder_start_token_id"] else pad,
+            "tie_embeddings": "all" if table["tie_word_embeddings"] else "none",
         }
 
     @classmethod
-    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
-        return super().write_config(config) | {
+    def write(cls, config: TransformerConfig) -> Table:
+        return {
             "encoder_layers": config.num_encoder_layers or 1,  # it always has both stacks
             "decoder_layers": config.num_decoder_layers or 1,
             "decoder_attention_heads": config.num_heads,
             "decoder_ffn_dim": config.d_ff,
-            "activation_function": activation_name(config),
             "tie_word_embeddings": config.tie_embeddings == "all",
             "is_encoder_decoder": True,
         }
 
-    def locate(self, name: str) -> Location:
-        if name == "output.bias":
-            return Location(("final_logits_bias",), optional=True, row=True)
-        return super().locate(name)
+    def locate(self, name: str, config: TransformerConfig, shapes: Mapping[str, Shape]) -> Location:
+        location = super().locate(name, config, shapes)
+        return replace(location, optional=True, unit_axis=0) if name == "output.bias" else location
 
     def refine(self, tensors: "TensorFile") -> TransformerConfig:
         # A buffer that is nearly always zeros, and then no part of the parameter count.

@@ -1,21 +1,21 @@
 """BERT: an encoder with learned positions and segment types."""
 
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING
 
-from triptych.models.checkpoints.family import Family, Table, activation, activation_name, rename
-from triptych.models.checkpoints.location import Location
+from triptych.models.checkpoints.family import Family, Rule
+from triptych.models.checkpoints.rules import (
+    activation_in,
+)
+from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 
 if TYPE_CHECKING:
     from triptych.models.checkpoints.tensors import Stored
 
-_OLDER_NAMES = {r"LayerNorm\.weight": "LayerNorm.gamma", r"LayerNorm\.bias": "LayerNorm.beta"}
-
 
 class Bert(Family):
     architecture = "BertModel"
-    fields: ClassVar[dict[str, str]] = {
+    fields = {
         "src_vocab_size": "vocab_size",
         "src_pad_id": "pad_token_id",
         "d_model": "hidden_size",
@@ -27,7 +27,7 @@ class Bert(Family):
         "dropout": "hidden_dropout_prob",
         "layer_norm_eps": "layer_norm_eps",
     }
-    defaults: ClassVar[dict[str, Any]] = {
+    defaults = {
         "vocab_size": 30522,
         "hidden_size": 768,
         "num_hidden_layers": 12,
@@ -40,15 +40,23 @@ class Bert(Family):
         "layer_norm_eps": 1e-12,
         "pad_token_id": 0,
     }
-    fixed: ClassVar[dict[str, Any]] = {
+    fixed = {
         "position_embedding_type": "absolute",
         "is_decoder": False,
         "is_causal": False,
         "is_encoder_decoder": False,
         "add_cross_attention": False,
     }
+    always = {
+        "num_decoder_layers": 0,
+        "positions": "learned",
+        "embedding_norm": True,
+        "scale_embeddings": False,
+    }
+    rules: tuple[Rule, ...] = (activation_in("hidden_act"),)
+    more_dropouts: tuple[str, ...] = ("attention_probs_dropout_prob",)
     prefix = r"bert\."
-    names: ClassVar[dict[str, str]] = {
+    names = {
         r"encoder\.embedding\.": "embeddings.",
         r"\.tokens": ".word_embeddings",
         r"\.positions": ".position_embeddings",
@@ -62,27 +70,11 @@ class Bert(Family):
         r"feed_forward\.output": "output.dense",
         r"feed_forward_norm": "output.LayerNorm",
     }
-
-    def read_config(self, table: Table) -> TransformerConfig:
-        return TransformerConfig(
-            **self.copied(table),
-            num_decoder_layers=0,
-            activation=activation(table["hidden_act"]),
-            positions="learned",
-            embedding_norm=True,
-            scale_embeddings=False,
-        )
+    other_names = {r"LayerNorm\.weight": "LayerNorm.gamma", r"LayerNorm\.bias": "LayerNorm.beta"}
 
     @classmethod
-    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
-        return super().write_config(config) | {
-            "type_vocab_size": config.type_vocab_size or 1,
-            "hidden_act": activation_name(config),
-        }
-
-    def locate(self, name: str) -> Location:
-        location = super().locate(name)
-        return replace(location, names=(location.names[0], rename(location.names[0], _OLDER_NAMES)))
+    def write(cls, config: TransformerConfig) -> Table:
+        return {"type_vocab_size": config.type_vocab_size or 1}
 
     def stand_ins(self) -> "dict[str, Stored]":
         import numpy as np

@@ -1,18 +1,15 @@
 """DistilBERT: BERT without segment types, under other names."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
-
 from triptych.models.checkpoints.families.bert import Bert
-from triptych.models.checkpoints.family import Table, activation, activation_name
-from triptych_specs.config import TransformerConfig
+from triptych.models.checkpoints.family import Family
+from triptych.models.checkpoints.rules import (
+    activation_in,
+)
 
-if TYPE_CHECKING:
-    from triptych.models.checkpoints.tensors import Stored
 
-
-class DistilBert(Bert):
+class DistilBert(Family):
     architecture = "DistilBertModel"
-    fields: ClassVar[dict[str, str]] = {
+    fields = {
         "src_vocab_size": "vocab_size",
         "src_pad_id": "pad_token_id",
         "d_model": "dim",
@@ -22,7 +19,7 @@ class DistilBert(Bert):
         "max_len": "max_position_embeddings",
         "dropout": "dropout",
     }
-    defaults: ClassVar[dict[str, Any]] = {
+    defaults = {
         "vocab_size": 30522,
         "dim": 768,
         "n_layers": 6,
@@ -33,13 +30,17 @@ class DistilBert(Bert):
         "dropout": 0.1,
         "pad_token_id": 0,
     }
-    aliases: ClassVar[dict[str, str]] = {
+    aliases = {
         "hidden_size": "dim",
         "num_attention_heads": "n_heads",
         "num_hidden_layers": "n_layers",
     }
+    fixed = Bert.fixed
+    always = Bert.always | {"layer_norm_eps": 1e-12}
+    rules = (activation_in("activation"),)
+    more_dropouts = ("attention_dropout", "qa_dropout", "seq_classif_dropout")
     prefix = r"distilbert\."
-    names: ClassVar[dict[str, str]] = {
+    names = {
         r"encoder\.embedding\.": "embeddings.",
         r"\.tokens": ".word_embeddings",
         r"\.positions": ".position_embeddings",  # stored even if they are sinusoids
@@ -51,21 +52,4 @@ class DistilBert(Bert):
         r"feed_forward\.output": "ffn.lin2",
         r"feed_forward_norm": "output_layer_norm",
     }
-
-    def read_config(self, table: Table) -> TransformerConfig:
-        return TransformerConfig(
-            **self.copied(table),
-            num_decoder_layers=0,
-            activation=activation(table["activation"]),
-            layer_norm_eps=1e-12,
-            positions="learned",
-            embedding_norm=True,
-            scale_embeddings=False,
-        )
-
-    @classmethod
-    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
-        return super(Bert, cls).write_config(config) | {"activation": activation_name(config)}
-
-    def stand_ins(self) -> "dict[str, Stored]":
-        return {}  # it has no pooler
+    other_names = Bert.other_names

@@ -1,22 +1,19 @@
 """GPT-2: a pre-norm decoder, whose layers store (in, out) matrices with Q, K and V packed."""
 
-from dataclasses import replace
-from typing import Any, ClassVar
-
-from triptych.models.checkpoints.family import (
-    Family,
-    Table,
-    activation,
-    activation_name,
-    part_of_qkv,
+from triptych.models.checkpoints.equivalence import Fields
+from triptych.models.checkpoints.families.decoder import DECODER
+from triptych.models.checkpoints.family import Family, Packing
+from triptych.models.checkpoints.rules import (
+    TIED,
+    activation_in,
 )
-from triptych.models.checkpoints.location import Location, Part
+from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 
 
 class Gpt2(Family):
     architecture = "GPT2LMHeadModel"
-    fields: ClassVar[dict[str, str]] = {
+    fields = {
         "tgt_vocab_size": "vocab_size",
         "d_model": "n_embd",
         "num_heads": "n_head",
@@ -25,7 +22,7 @@ class Gpt2(Family):
         "dropout": "resid_pdrop",
         "layer_norm_eps": "layer_norm_epsilon",
     }
-    defaults: ClassVar[dict[str, Any]] = {
+    defaults = {
         "vocab_size": 50257,
         "n_embd": 768,
         "n_layer": 12,
@@ -37,20 +34,23 @@ class Gpt2(Family):
         "layer_norm_epsilon": 1e-5,
         "tie_word_embeddings": True,
     }
-    aliases: ClassVar[dict[str, str]] = {
+    aliases = {
         "hidden_size": "n_embd",
         "max_position_embeddings": "n_positions",
         "num_attention_heads": "n_head",
         "num_hidden_layers": "n_layer",
     }
-    fixed: ClassVar[dict[str, Any]] = {
+    fixed = {
         "is_causal": True,
         "is_encoder_decoder": False,
         "scale_attn_by_inverse_layer_idx": False,
         "add_cross_attention": False,
     }
+    always = DECODER | {"positions": "learned"}
+    rules = (activation_in("activation_function"), TIED)
+    more_dropouts = ("attn_pdrop", "summary_first_dropout", "classifier_dropout")
     prefix = r"transformer\."
-    names: ClassVar[dict[str, str]] = {
+    names = {
         r"decoder\.embedding\.tokens": "wte",
         r"decoder\.embedding\.positions": "wpe",
         r"decoder\.norm": "ln_f",
@@ -63,32 +63,19 @@ class Gpt2(Family):
         r"feed_forward_norm": "ln_2",
         r"^output": "lm_head",
     }
+    packings = (Packing("self_attention", ("query", "key", "value")),)
+    input_first = r"\.layers\."
 
-    def read_config(self, table: Table) -> TransformerConfig:
-        config = TransformerConfig(
-            **self.copied(table),
-            tgt_pad_id=None,  # every id is a token
-            num_encoder_layers=0,
-            activation=activation(table["activation_function"]),
-            norm_first=True,
-            final_norm=True,
-            positions="learned",
-            scale_embeddings=False,
-            attention_scale=None if table["scale_attn_weights"] else 1.0,
-            output_bias=False,
-            tie_embeddings="decoder" if table["tie_word_embeddings"] else "none",
-        )
-        return config.replace(d_ff=table.get("n_inner") or 4 * config.d_model)
-
-    @classmethod
-    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
-        return super().write_config(config) | {
-            "n_inner": config.d_ff,
-            "activation_function": activation_name(config),
-            "scale_attn_weights": config.attention_scale != 1,
-            "tie_word_embeddings": config.ties_output,
+    def read(self, table: Table) -> Fields:
+        return {
+            "d_ff": table.get("n_inner") or 4 * table["n_embd"],
+            "attention_scale": None if table["scale_attn_weights"] else 1.0,
         }
 
-    def locate(self, name: str) -> Location:
-        packed = part_of_qkv(name) or Part()
-        return replace(super().locate(name), transposed=name == "output.weight", packed=packed)
+    @classmethod
+    def write(cls, config: TransformerConfig) -> Table:
+        return {
+            "n_inner": config.d_ff,
+            "scale_attn_weights": config.attention_scale != 1,
+            "embd_pdrop": config.dropout,
+        }

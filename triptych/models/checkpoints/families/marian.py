@@ -1,10 +1,11 @@
 """Marian (opus-mt): the paper's own architecture, stored under BART's names."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING
 
-from triptych.models.checkpoints.equivalence import sinusoids
+from triptych.models.checkpoints.equivalence import Fields, sinusoids
 from triptych.models.checkpoints.families.bart import Bart
-from triptych.models.checkpoints.family import Family, Table
+from triptych.models.checkpoints.family import Family
+from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 
 if TYPE_CHECKING:
@@ -14,31 +15,30 @@ if TYPE_CHECKING:
 class Marian(Bart):
     architecture = "MarianMTModel"
     starts_with = Family.starts_with
-    defaults: ClassVar[dict[str, Any]] = Bart.defaults | {
+    defaults = Bart.defaults | {
         "vocab_size": 58101,
         "share_encoder_decoder_embeddings": True,
         **dict.fromkeys(["pad_token_id", "decoder_start_token_id"], 58100),
     }
-    fixed: ClassVar[dict[str, Any]] = Bart.fixed | {
+    fixed = Bart.fixed | {
         "normalize_embedding": False,
         "static_position_embeddings": True,
     }
+    always = {"positions": "sinusoidal_halves"}
 
-    def read_config(self, table: Table) -> TransformerConfig:
+    def read(self, table: Table) -> Fields:
         shared = table["share_encoder_decoder_embeddings"]
-        tie: Literal["all", "decoder"] = "all" if shared else "decoder"
         own_vocab_size = None if shared else table.get("decoder_vocab_size")
-        return TransformerConfig(
-            **self.read_stacks(table),
-            tgt_vocab_size=own_vocab_size or table["vocab_size"],
-            tgt_pad_id=None,  # decoding starts from the pad id, which must stay visible
-            positions="sinusoidal_halves",
-            tie_embeddings=tie if table["tie_word_embeddings"] else "none",
-        )
+        tie = "all" if shared else "decoder"
+        return super().read(table) | {
+            "tgt_vocab_size": own_vocab_size or table["vocab_size"],
+            "tgt_pad_id": None,
+            "tie_embeddings": tie if table["tie_word_embeddings"] else "none",
+        }
 
     @classmethod
-    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
-        return super().write_config(config) | {
+    def write(cls, config: TransformerConfig) -> Table:
+        return super().write(config) | {
             "decoder_vocab_size": config.tgt_vocab_size,
             "share_encoder_decoder_embeddings": config.tie_embeddings == "all",
             "tie_word_embeddings": config.ties_output,

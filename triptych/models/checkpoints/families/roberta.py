@@ -1,27 +1,28 @@
 """RoBERTa: BERT, with positions that count real tokens only and start after the pad id."""
 
-from typing import Any, ClassVar
-
+from triptych.models.checkpoints.equivalence import Fields
 from triptych.models.checkpoints.families.bert import Bert
-from triptych.models.checkpoints.family import Table
+from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 
 
 class Roberta(Bert):
     architecture = "RobertaModel"
-    defaults: ClassVar[dict[str, Any]] = Bert.defaults | {"vocab_size": 50265, "pad_token_id": 1}
+    defaults = Bert.defaults | {"vocab_size": 50265, "pad_token_id": 1}
     prefix = r"roberta\."
 
-    def read_config(self, table: Table) -> TransformerConfig:
-        config, offset = super().read_config(table), table["pad_token_id"] + 1
-        return config.replace(
-            position_offset=offset, max_len=config.max_len - offset, positions_skip_padding=True
-        )
+    def read(self, table: Table) -> Fields:
+        offset = table["pad_token_id"] + 1
+        return {
+            "position_offset": offset,
+            "max_len": table["max_position_embeddings"] - offset,
+            "positions_skip_padding": True,
+        }
 
     @classmethod
-    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
+    def write(cls, config: TransformerConfig) -> Table:
         pad_id = config.src_pad_id or 0
-        return super().write_config(config) | {
+        return super().write(config) | {
             "pad_token_id": pad_id,
             "max_position_embeddings": pad_id + 1 + config.max_len,
         }
@@ -29,4 +30,4 @@ class Roberta(Bert):
 
 class XlmRoberta(Roberta):
     architecture = "XLMRobertaModel"
-    defaults: ClassVar[dict[str, Any]] = Roberta.defaults | {"vocab_size": 30522}
+    defaults = Roberta.defaults | {"vocab_size": 30522}

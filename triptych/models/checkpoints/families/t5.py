@@ -3,15 +3,13 @@
 Version 1.1 (and Flan-T5) gates its feed-forward layers, and has a head of its own.
 """
 
-from typing import Any, ClassVar
-
-from triptych.models.checkpoints.family import (
-    Family,
-    Table,
+from triptych.models.checkpoints.equivalence import Fields
+from triptych.models.checkpoints.family import Family, unsupported
+from triptych.models.checkpoints.rules import (
     activation,
     activation_name,
-    unsupported,
 )
+from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 
 MAX_LEN = 8192  # the model has no limit of its own
@@ -20,7 +18,7 @@ MAX_LEN = 8192  # the model has no limit of its own
 class T5(Family):
     architecture = "T5ForConditionalGeneration"
     starts_with = ("pad",)
-    fields: ClassVar[dict[str, str]] = {
+    fields = {
         "src_vocab_size": "vocab_size",
         "src_pad_id": "pad_token_id",
         "d_model": "d_model",
@@ -33,7 +31,7 @@ class T5(Family):
         "relative_buckets": "relative_attention_num_buckets",
         "relative_max_distance": "relative_attention_max_distance",
     }
-    defaults: ClassVar[dict[str, Any]] = {
+    defaults = {
         "vocab_size": 32128,
         "d_model": 512,
         "d_kv": 64,
@@ -48,16 +46,27 @@ class T5(Family):
         "feed_forward_proj": "relu",
         **dict.fromkeys(["pad_token_id", "decoder_start_token_id"], 0),
     }
-    aliases: ClassVar[dict[str, str]] = {
+    aliases = {
         "hidden_size": "d_model",
         "num_attention_heads": "num_heads",
         "num_hidden_layers": "num_layers",
         "head_dim": "d_kv",
     }
-    fixed: ClassVar[dict[str, Any]] = {"is_causal": None}
+    fixed = {"is_causal": None}
+    always = {
+        "tgt_pad_id": None,  # decoding starts from the pad id, which must stay visible
+        "max_len": MAX_LEN,
+        "norm": "rms",
+        "norm_first": True,
+        "final_norm": True,
+        "positions": "relative",
+        "attention_scale": 1.0,
+        "scale_embeddings": False,
+        **dict.fromkeys(["attention_bias", "feed_forward_bias", "output_bias"], False),
+    }
     shared_table = "shared.weight"
     tying = "all"  # in transformers, whatever config.json says
-    names: ClassVar[dict[str, str]] = {
+    names = {
         r"embedding\.tokens": "embed_tokens",
         r"^output": "lm_head",
         r"^(encoder|decoder)\.norm": r"\1.final_layer_norm",
@@ -74,7 +83,7 @@ class T5(Family):
         r"Dense\.gate": "Dense.wi_0",
     }
 
-    def read_config(self, table: Table) -> TransformerConfig:
+    def read(self, table: Table) -> Fields:
         *kind, function = table["feed_forward_proj"].split("-")
         if kind not in ([], ["gated"]):
             raise unsupported("feed_forward_proj", table["feed_forward_proj"])
@@ -85,40 +94,30 @@ class T5(Family):
         has_decoder = table.get("architectures") != ["T5EncoderModel"]
         has_decoder &= table.get("is_encoder_decoder") is not False
         decoder_layers = table["num_decoder_layers"] or self.written.get("num_layers", 6)
-        return TransformerConfig(
-            **self.copied(table),
-            tgt_vocab_size=table["vocab_size"],
-            tgt_pad_id=None,  # decoding starts from the pad id, which must stay visible
-            num_decoder_layers=decoder_layers if has_decoder else 0,
-            max_len=MAX_LEN,
-            activation=activation(table.get("dense_act_fn", function)),
-            gated_feed_forward=table.get("is_gated_act", bool(kind)),
-            norm="rms",
-            norm_first=True,
-            final_norm=True,
-            positions="relative",
-            attention_scale=1.0,
-            scale_embeddings=False,
-            attention_bias=False,
-            feed_forward_bias=False,
-            output_bias=False,
-            logit_scale=table["d_model"] ** -0.5 if is_first_version else 1.0,
-            tie_embeddings="all" if is_first_version else "inputs",
-        )
+        return {
+            "tgt_vocab_size": table["vocab_size"],
+            "num_decoder_layers": decoder_layers if has_decoder else 0,
+            "activation": activation(table.get("dense_act_fn", function)),
+            "gated_feed_forward": table.get("is_gated_act", bool(kind)),
+            "logit_scale": table["d_model"] ** -0.5 if is_first_version else 1.0,
+            "tie_embeddings": "all" if is_first_version else "inputs",
+        }
 
     @classmethod
-    def write_config(cls, config: TransformerConfig) -> dict[str, Any]:
+    def write(cls, config: TransformerConfig) -> Table:
         gated = "gated-" if config.gated_feed_forward else ""
         function = activation_name(config)
         # "gated-gelu" stands for the tanh form, so the exact one goes by its other name.
         function = "gelu_python" if gated and function == "gelu" else function
         is_first_version = config.logit_scale != 1
-        keys = super().write_config(config) | {
+        keys: Table = {
             "num_layers": config.num_encoder_layers or 1,  # it always has an encoder
             "num_decoder_layers": config.num_decoder_layers or None,
             "feed_forward_proj": gated + function,
             "scale_decoder_outputs": is_first_version,
             "tie_word_embeddings": is_first_version,
+            # transformers gives the decoder's cache as many layers as the encoder has.
+            "use_cache": config.num_decoder_layers <= config.num_encoder_layers,
         }
         return keys if config.has_decoder else keys | {"architectures": ["T5EncoderModel"]}
 
