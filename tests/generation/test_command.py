@@ -76,7 +76,7 @@ def test_a_cut_source_keeps_its_closing_token(checkpoints):
 def test_bad_input_is_named(generate, checkpoints):
     generate("A child\nGröße\n".encode("cp1252")).assert_refused("not UTF-8 at line 2, byte 3")
     generate(b"A child\rTwo dogs\r").assert_refused("carriage returns and no newline")
-    generate("A child".encode("utf-16-le")).assert_refused("not UTF-8", "is UTF-16")
+    generate("A child".encode("utf-16-le")).assert_refused("not UTF-8", "NUL byte")
     generate(b"A child\nTwo\0dogs\n").assert_refused("not UTF-8", "line 2")
     generate(CONTENT, "--impl", "pytorch").assert_refused("did you mean 'torch'")
     run_cli("generate", checkpoints["gpt2"], "--input", "absent.txt").assert_refused("absent.txt")

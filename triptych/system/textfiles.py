@@ -36,6 +36,6 @@ def decode_lines(file: IO[bytes], name: str) -> Iterator[str]:
             raise InputError(f"{name} is not UTF-8 at {place}: save it as UTF-8") from None
         if "\0" in line:
             raise InputError(f"{name} is not UTF-8 text: line {number} has a NUL byte")
-        if number == 1 and "\r" in line:
-            raise InputError(f"{name} has carriage returns in line 1: save it with LF or CRLF")
+        if number == 1 and "\r" in line and not raw.endswith(b"\n"):
+            raise InputError(f"{name} has carriage returns and no newline: save it with LF or CRLF")
         yield line
