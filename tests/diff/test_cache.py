@@ -51,7 +51,7 @@ def test_a_right_cache_passes_even_if_it_gives_the_last_logits_alone():
 
     for step in (stepping(), last_only):
         result = check_cache(full, step, IDS, framework="numpy")
-        assert (result.ok, result.first_position, len(result.trials)) == (True, None, 3)
+        assert (result.ok, result.first_position, len(result.trials)) == (True, None, 11)
 
 
 @pytest.mark.parametrize(
@@ -83,3 +83,32 @@ def test_no_cause_is_named_without_evidence():
 def test_a_step_that_returns_no_cache_is_refused():
     with pytest.raises(InputError, match=r"\(logits, cache\)"):
         check_cache(full, lambda ids, cache: full(ids), IDS)
+
+
+@pytest.mark.parametrize("size", [2, 4, 5, 8, 9])
+def test_a_cache_that_is_wrong_for_one_size_of_later_chunk_fails(size):
+    def step(ids, cache):
+        seen = ids if cache is None else np.hstack([cache, ids])
+        is_wrong = cache is not None and ids.shape[1] == size
+        return full(ids if is_wrong else seen)[:, -ids.shape[1] :], seen
+
+    assert not check_cache(full, step, IDS, framework="numpy").ok
+
+
+@pytest.mark.parametrize(
+    ("model", "ids", "message"),
+    [
+        (full, np.full((1, 8), 3), "could not show a fault"),
+        (full, IDS[:, :2], "could not show a fault"),
+        (lambda ids: TABLE[ids], IDS, "do not depend on the earlier ids"),
+        (lambda ids: full(ids) * 0, IDS, "do not depend on the earlier ids"),
+        (lambda ids: full(ids) * np.nan, IDS, "NaN"),
+    ],
+)
+def test_what_could_not_show_a_fault_is_no_pass(model, ids, message):
+    def step(new, cache):
+        seen = new if cache is None else np.hstack([cache, new])
+        return model(seen)[:, -new.shape[1] :], seen
+
+    with pytest.raises(InputError, match=message):
+        check_cache(model, step, ids, framework="numpy")

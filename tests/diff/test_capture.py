@@ -1,8 +1,10 @@
 """A capture's file stands in for its model, and the command line takes every kind of side."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -41,7 +43,9 @@ def test_a_capture_of_version_1_still_opens():
 def test_a_file_gives_the_same_answer_as_its_model(tmp_path):
     original, port = (torch.nn.Linear(3, 3).to(torch.bfloat16) for _ in range(2))
     capture(original, X, gradients=True).save(path := tmp_path / "original.safetensors")
-    assert diff(path, port, X).to_dict() == diff(original, port, X).to_dict()
+    stored, live = diff(path, port, X), diff(original, port, X)
+    assert replace(stored, first=None, last=None) == replace(live, first=None, last=None)
+    assert stored.first.original.line == live.first.original.line
     assert diff(path, original, gradients=True).gradients.ok
 
 
@@ -51,7 +55,7 @@ def test_other_inputs_and_other_files_are_refused(tmp_path):
     path = tmp_path / "file.safetensors"
     for about, message in [
         ({}, "not a capture"),
-        ({"format": "triptych-capture", "version": "2"}, "version 2"),
+        ({"format": "triptych-capture", "version": "3"}, "version 3"),
     ]:
         save_file({"w": W}, path, about)
         with pytest.raises(InputError, match=message):
@@ -115,3 +119,34 @@ def test_text_is_read_by_the_side_that_is_a_model(command, checkpoints):
     assert command("theirs.py:model", model, "--text", "a cat sat")[0] == 0
     status, _, err = command("theirs.py:model", "theirs.py:model", "--text", "a cat")
     assert status == 2 and "--tokenizer" in err
+
+
+def test_a_saved_capture_holds_no_absolute_path(tmp_path, monkeypatch):
+    here, path = Path(__file__), tmp_path / "capture.safetensors"
+    for folder, file in ((here.parents[1], "diff/test_capture.py"), (tmp_path, "test_capture.py")):
+        monkeypatch.chdir(folder)
+        capture(lambda x: (lambda y: np.tanh(y @ W))(x), X).save(path)
+        assert str(here.parent).encode() not in path.read_bytes()
+        assert diff(path, lambda x: np.sin(x @ W)).first.original.file == file
+
+
+def test_a_list_of_ids_in_a_capture_of_version_1_is_one_output():
+    """It is of `lambda ids: ids.tolist()`, on [[11, 22, 33], [44, 55, 66]]."""
+    stored = STORED.with_name("capture_v1_list.safetensors")
+    assert diff(stored, lambda ids: ids.tolist()).ok
+    assert not diff(stored, lambda ids: ids[::-1].tolist()).ok
+
+
+def test_an_ordinary_file_of_inputs_fits_parameters_of_other_names(command):
+    Path("two.py").write_text(
+        "def original(input_ids, attention_mask):\n"
+        "    return dict(sum=input_ids + attention_mask, n=1)\n"
+        "def port(input_ids, mask): return input_ids + mask\n"
+        "def wrapper(**inputs): return port(inputs['input_ids'], inputs['attention_mask'])\n"
+    )
+    np.savez("two.npz", attention_mask=X.astype(ml_dtypes.bfloat16), input_ids=X * 2)
+    for port in ("two.py:port", "two.py:wrapper"):
+        arguments = "two.py:original", port, "--inputs", "two.npz"
+        assert [command(*arguments, *more)[0] for more in ([], ["--outputs", "sum"])] == [1, 0]
+    status, _, err = command("two.py:port", "sides.py:port", "--inputs", "two.npz")
+    assert status == 2 and "no place for the input" in err

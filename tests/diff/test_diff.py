@@ -204,9 +204,10 @@ def test_nested_outputs_and_keyword_inputs_are_paired():
     def original(x, *, scale):
         return {"states": (x @ W * scale, x @ V), "extra": x.sum(0)}
 
-    result = diff(original, lambda x, scale: [x @ W * scale, x @ V], X, kwargs={"scale": 2.0})
+    options = {"kwargs": {"scale": 2.0}, "outputs": "states"}
+    result = diff(original, lambda x, scale: [x @ W * scale, x @ V], X, **options)
     assert result.ok and "extra" in result.notes[0]
-    result = diff(original, lambda x, scale: [x @ W * scale, x @ W], X, kwargs={"scale": 2.0})
+    result = diff(original, lambda x, scale: [x @ W * scale, x @ W], X, **options)
     assert (result.ok, result.output) == (False, "states.1")
 
 

@@ -25,6 +25,8 @@ def test_a_port_passes_and_its_fault_is_placed_in_both_models(port):
     model, weights, inputs = original(port.partition("_")[0])
     recorded = capture(model, *inputs, gradients=True)
     assert diff(recorded, planted(port)[0].build(weights), gradients=True).ok
+    whole = diff(recorded, model)  # with its cache, which is compared only if both return it
+    assert whole.ok and not whole.notes
     fault, *modules = CASES[port]
     faulty, lines = planted(port, FAULTS[port][fault])
     first = diff(recorded, faulty.build(weights)).first

@@ -83,10 +83,11 @@ def are_whole(*arrays: Values) -> bool:
 
     Large floats are all whole, so floats count only if they could hardly be whole by chance.
     """
-    if not all(x.dtype.kind in "biu" or (x == np.rint(x)).all() for x in arrays):
+    if any(x.dtype.kind in "biu" for x in arrays):
+        return True
+    if not all((x == np.rint(x)).all() for x in arrays):
         return False
-    chances = (np.minimum(_spacing(x[x != 0]), 1).prod() for x in arrays)
-    return any(x.dtype.kind in "biu" for x in arrays) or math.prod(chances) < _BY_CHANCE
+    return math.prod(np.minimum(_spacing(x[x != 0]), 1).prod() for x in arrays) < _BY_CHANCE
 
 
 def _spacing(array: Values) -> Float[np.ndarray, "..."]:

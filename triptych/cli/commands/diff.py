@@ -25,6 +25,13 @@ def diff(
         str | None,
         typer.Option(metavar="A,B", help="The arrays that each side takes: torch, jax or numpy."),
     ] = None,
+    outputs: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B=C",
+            help="Compare only these. B=C pairs the original's B with the port's C.",
+        ),
+    ] = None,
     gradients: Annotated[
         bool, typer.Option("--gradients", help="Also compare the backward pass.")
     ] = False,
@@ -40,8 +47,10 @@ def diff(
     names = [original, port]
     given = command_inputs(names, text, inputs, tokenizer)
     kinds = None if frameworks is None else frameworks.replace(",", " ").split()
+    items = [] if outputs is None else [item.strip().split("=", 1) for item in outputs.split(",")]
+    chosen = {item[0]: item[-1] for item in items} or None
     with in_a_command(), imported(*filter(is_code, names)) as found, progress() as report:
         mine, theirs = (found.pop(0) if is_code(name) else name for name in names)
-        result = diff_on(mine, theirs, given, kinds, gradients, report)
+        result = diff_on(mine, theirs, given, kinds, chosen, gradients, report)
     emit(result, as_json)
     raise typer.Exit(0 if result.ok else 1)

@@ -6,26 +6,29 @@ from typing import Any
 
 import numpy as np
 
+from triptych.models.running.backends import HostArray
 from triptych.system.terminal import Progress, quiet
-from triptych.verify.diff.capture_files import read_capture
-from triptych.verify.diff.captures import Capture
+from triptych.verify.diff.captures import Capture, read_capture
+from triptych.verify.diff.capturing import make_capture
 from triptych.verify.diff.comparison import compare_captures
-from triptych.verify.diff.measuring import measure
+from triptych.verify.diff.memory import require_memory_to_start
+from triptych.verify.diff.pairing import Choice
 from triptych.verify.diff.result import Difference
-from triptych.verify.diff.room import require_room_to_start
 from triptych.verify.diff.sides import given_inputs, names_a_capture, subject_of
 from triptych.verify.recording.runs import Inputs
+from triptych.verify.user_models.arrays import is_float
 from triptych_specs.errors import InputError
 
 _NAMES = ("the original", "the port")
 
 
 def diff(
-    original: Any,
-    port: Any,
-    *inputs: Any,
-    kwargs: Mapping[str, Any] | None = None,
+    original: object,
+    port: object,
+    *inputs: object,
+    kwargs: Mapping[str, object] | None = None,
     frameworks: Sequence[str | None] | None = None,
+    outputs: Choice = None,
     gradients: bool = False,
     progress: Progress = quiet,
 ) -> Difference:
@@ -33,17 +36,19 @@ def diff(
 
     Each is a PyTorch, NNX, bound Linen or Equinox module, a MODEL, a function, or a capture or its
     file. `frameworks`, such as ("torch", "jax"), says which arrays each function takes. With a
-    capture, the inputs may be left out. Neither model is changed.
+    capture, the inputs may be left out. `outputs` chooses what to compare, such as "logits",
+    and by default that is everything. Neither model is changed.
     """
     given = given_inputs(inputs, kwargs)
-    return diff_on(original, port, given, frameworks, gradients, progress)
+    return diff_on(original, port, given, frameworks, outputs, gradients, progress)
 
 
 def diff_on(
-    original: Any,
-    port: Any,
+    original: object,
+    port: object,
     given: Inputs,
     frameworks: Sequence[str | None] | None,
+    outputs: Choice,
     gradients: bool,
     progress: Progress,
 ) -> Difference:
@@ -62,17 +67,17 @@ def diff_on(
     for side, name in zip(subjects, _NAMES, strict=True):
         if gradients and side.framework == "numpy":
             raise InputError(f"{name} runs in NumPy, which has no gradients")
-    require_room_to_start([s for s in subjects if not isinstance(s, Capture)], given, gradients)
+    require_memory_to_start([s for s in subjects if not isinstance(s, Capture)], given, gradients)
     mine, theirs = (
-        side if isinstance(side, Capture) else measure(side, given, name, gradients, progress)
+        side if isinstance(side, Capture) else make_capture(side, given, name, gradients, progress)
         for side, name in zip(subjects, _NAMES, strict=True)
     )
     progress("Pairing their values")
     with np.errstate(all="ignore"):
-        return compare_captures(mine, theirs, gradients)
+        return compare_captures(mine, theirs, outputs, gradients)
 
 
-def assert_same(original: Any, port: Any, *inputs: Any, **options: Any) -> None:
+def assert_same(original: object, port: object, *inputs: object, **options: Any) -> None:
     """Raise an `AssertionError` that holds the answer, unless `diff` finds agreement."""
     __tracebackhide__ = True
     result = diff(original, port, *inputs, **options)
@@ -81,9 +86,9 @@ def assert_same(original: Any, port: Any, *inputs: Any, **options: Any) -> None:
 
 
 def capture(
-    model: Any,
-    *inputs: Any,
-    kwargs: Mapping[str, Any] | None = None,
+    model: object,
+    *inputs: object,
+    kwargs: Mapping[str, object] | None = None,
     framework: str | None = None,
     gradients: bool = False,
     progress: Progress = quiet,
@@ -91,12 +96,12 @@ def capture(
     """Record one side of a `diff`. `.save(path)` writes it, to be compared somewhere else."""
     given = given_inputs(inputs, kwargs)
     subject = subject_of(model, framework)
-    require_room_to_start([subject], given, gradients)
-    return measure(subject, given, "the model", gradients, progress)
+    require_memory_to_start([subject], given, gradients)
+    return make_capture(subject, given, "the model", gradients, progress)
 
 
-def _stored(side: Any) -> Capture | None:
-    return read_capture(Path(side).expanduser()) if names_a_capture(side) else None
+def _stored(side: object) -> Capture | None:
+    return read_capture(Path(str(side)).expanduser()) if names_a_capture(side) else None
 
 
 def _inputs_of(capture: Capture, name: str, given: Inputs) -> Inputs:
@@ -115,5 +120,6 @@ def _inputs_of(capture: Capture, name: str, given: Inputs) -> Inputs:
     return given
 
 
-def _are_equal(one: Any, other: Any) -> bool:
-    return np.array_equal(one.astype(np.float32), other.astype(np.float32), equal_nan=True)
+def _are_equal(one: HostArray, other: HostArray) -> bool:
+    dtype = np.float32 if is_float(one) else np.float64
+    return np.array_equal(one.astype(dtype), other.astype(dtype), equal_nan=True)

@@ -1,13 +1,14 @@
 """Taking a model's gradients, with the backward pass recorded as the forward pass is."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from triptych.models.running.backends import HostArray
 from triptych.system.memory import require_memory
-from triptych.verify.diff.captures import Backward, Capture, Output
+from triptych.verify.diff.captures import Capture, Output
 from triptych.verify.recording.places import outermost
 from triptych.verify.recording.runs import Inputs, finished, new_tape, recording
 from triptych.verify.recording.tape import Tape, TapeFull
@@ -24,7 +25,7 @@ from triptych_specs.errors import InputError
 Gradients = dict[str, Any]
 
 
-def measure_backward(subject: Subject, inputs: Inputs, forward: Capture, name: str) -> Backward:
+def capture_backward(subject: Subject, inputs: Inputs, forward: Capture, name: str) -> Capture:
     if subject.framework == "numpy":
         raise InputError(f"{name} runs in NumPy, which has no gradients")
     activations = sum(
@@ -42,9 +43,8 @@ def measure_backward(subject: Subject, inputs: Inputs, forward: Capture, name: s
         raise InputError(f"the backward pass of {name} cannot be recorded: {error}") from None
     # What varies in the backward pass is what depends on the output's gradient.
     run = finished(tape, gradients)
-    return Backward(
-        {key: Output(array, run.ends.get(key)) for key, array in run.outputs.items()}, run.values
-    )
+    found = {key: Output(array, run.ends.get(key)) for key, array in run.outputs.items()}
+    return replace(forward, gradients=found, backward_values=run.values)
 
 
 def _main_output(result: Any) -> Any:

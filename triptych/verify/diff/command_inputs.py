@@ -4,8 +4,10 @@ import zipfile
 import zlib
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
+from triptych.models.running.backends import HostArray
 from triptych.models.running.batches import Batch, random_batch
 from triptych.models.sources import load_config, resolve
 from triptych.models.text_batches import teacher_forced_batch
@@ -50,6 +52,11 @@ def _ids_of(batch: Batch) -> Inputs:
     )
 
 
+def _restored(array: HostArray) -> HostArray:
+    """NumPy's files have no name for bfloat16, and hold it as two raw bytes."""
+    return array.view(ml_dtypes.bfloat16) if array.dtype == "V2" else array
+
+
 def _read(path: Path) -> Inputs:
     """`np.savez` calls the arrays that it got by position arr_0, arr_1 and so on."""
     if not path.is_file():
@@ -57,12 +64,12 @@ def _read(path: Path) -> Inputs:
     try:
         stored = np.load(path)
         if isinstance(stored, np.ndarray):
-            return given_inputs((stored,), None)
+            return given_inputs((_restored(stored),), None)
         with stored:
             require_memory(
                 sum(item.file_size for item in stored.zip.infolist()), "use smaller inputs"
             )
-            arrays = {name: np.asarray(stored[name]) for name in stored}
+            arrays = {name: _restored(np.asarray(stored[name])) for name in stored}
     except InputError:
         raise
     except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:

@@ -6,10 +6,12 @@ import numpy as np
 
 from triptych.models.running.backends import HostArray
 from triptych.verify.diff.captures import Capture
+from triptych.verify.diff.judging import Judgement
 from triptych.verify.diff.layouts import aligned
-from triptych.verify.diff.outputs import OutputPair
-from triptych.verify.diff.parting import Parting
-from triptych.verify.diff.patterns import Pattern, by_position, by_value, reordering
+from triptych.verify.diff.lines.divergence import Divergence
+from triptych.verify.diff.pairing import unbatched
+from triptych.verify.diff.patterns import by_position, by_value, reordering
+from triptych.verify.diff.result import Pattern
 from triptych.verify.recording.rounding import HALVES, epsilon
 from triptych.verify.recording.values import Value, widened
 
@@ -17,12 +19,18 @@ _HERE, _OUTPUT = "Here", "The output"
 
 
 def describe(
-    original: Capture, port: Capture, pair: OutputPair, parting: Parting | None
+    original: Capture,
+    port: Capture,
+    names: tuple[str, str],
+    judged: Judgement,
+    divergence: Divergence | None,
 ) -> list[Pattern]:
     """One pattern of each kind, with those of the first difference before those of the output."""
     found = [
-        *(_at_the_parting(parting, port) if parting else ()),
-        *_at_the_output(original, port, pair),
+        *(_at_the_divergence(divergence, port) if divergence else ()),
+        *_at_the_output(
+            original.outputs[names[0]].array, port.outputs[names[1]].array, judged, port
+        ),
     ]
     patterns: dict[str, Pattern] = {}
     for pattern in filter(None, found):
@@ -30,18 +38,28 @@ def describe(
     return list(patterns.values())
 
 
-def _at_the_output(original: Capture, port: Capture, pair: OutputPair) -> Iterator[Pattern | None]:
-    expected, actual = original.outputs[pair.original].array, port.outputs[pair.port].array
-    tolerance = 2 * pair.tolerance or 100 * epsilon(pair.precision)
+def _at_the_output(
+    expected: HostArray, actual: HostArray, judged: Judgement, port: Capture
+) -> Iterator[Pattern | None]:
+    tolerance = 2 * judged.tolerance or 100 * epsilon(judged.precision)
+    if judged.is_whole:
+        wrong, tolerance = np.flatnonzero(judged.errors), 0.0
+        spot = tuple(map(int, np.unravel_index(wrong[0], expected.shape)))
+        example = (
+            f"At {spot}, the original has {expected[spot]} and the port {actual.flat[wrong[0]]}"
+        )
+        counts = f"{wrong.size:,} of {expected.size:,} whole numbers differ"
+        yield Pattern("whole numbers", f"{_OUTPUT}: {counts}. {example}.")
     for name, array in (("original", expected), ("port", actual)):
         if count := np.count_nonzero(np.isnan(widened(array))):
             yield Pattern(
                 "nan", f"The {name}'s output has NaN in {count:,} of {array.size:,} places."
             )
-        elif np.isposinf(widened(array)).any():
+        elif np.isinf(widened(array)).any() and np.isinf(judged.overall_error):
             yield Pattern("nan", f"The {name}'s output has infinities.")
-    yield (order := reordering(expected, actual, min(tolerance, 1e-3), _OUTPUT))
-    if expected.squeeze().shape != actual.squeeze().shape:
+    order = reordering(expected, actual, min(tolerance, 1e-3), _OUTPUT)
+    yield order
+    if unbatched(expected.shape) != unbatched(actual.shape):
         shapes = f"{expected.shape} in the original and {actual.shape} in the port"
         yield Pattern("shape", f"The output has the shape {shapes}.")
     elif not order and expected.dtype.kind != "c" != actual.dtype.kind:
@@ -50,34 +68,37 @@ def _at_the_output(original: Capture, port: Capture, pair: OutputPair) -> Iterat
         yield by_position(expected, actual, tolerance, port.inputs, _OUTPUT)
 
 
-def _at_the_parting(parting: Parting, port: Capture) -> Iterator[Pattern | None]:
-    value = parting.port.values[parting.first_port]
-    operands = [parting.port.values[index] for index in value.parents]
-    if parting.factor is not None:
-        yield Pattern("factor", f"{_HERE}: off by a constant factor of {parting.factor:.6g}.")
+def _at_the_divergence(divergence: Divergence, port: Capture) -> Iterator[Pattern | None]:
+    value = divergence.value
+    operands = [divergence.port.values[index] for index in value.parents]
+    if divergence.factor is not None:
+        yield Pattern("factor", f"{_HERE}: off by a constant factor of {divergence.factor:.6g}.")
         return
     if value.sketch and value.sketch.broken:
         yield Pattern("nan", f"{_HERE}: the port's first NaN or infinity.")
     half = next((v.dtype for v in (value, *operands) if v.dtype in HALVES), None)
-    if half and parting.port.twins.precision not in HALVES:
+    if half and divergence.precision not in HALVES:
         yield Pattern("rounded", f"{_HERE}: rounded to half precision ({half}).")
         return
-    yield _masks(parting)
-    match = parting.port.twins.nearest(parting.first_port)
-    tolerance = match.tolerance if match else 10 * epsilon(parting.port.twins.precision)
+    yield _masks(divergence)
+    match = divergence.port.twins.nearest(divergence.first_port)
+    tolerance = match.tolerance if match else 10 * epsilon(divergence.precision)
     if match and match.is_twin:
-        twin = parting.original.values[match.index]
+        twin = divergence.original.values[match.index]
         if twin.data is not None and value.data is not None:
             yield reordering(twin.data, value.data, tolerance, _HERE)
-    elif arrays := _counterparts(parting):
+    elif arrays := _counterparts(divergence):
         yield by_value(*arrays, tolerance, _HERE)
         yield by_position(*arrays, 4 * tolerance, port.inputs, _HERE)
     elif value.kind == "product":
-        yield _misarranged_operand(parting)
+        yield _misarranged_operand(divergence)
 
 
-def _masks(parting: Parting) -> Pattern | None:
-    sides = (parting.original, parting.first_original), (parting.port, parting.first_port)
+def _masks(divergence: Divergence) -> Pattern | None:
+    sides = (
+        (divergence.original, divergence.first_original),
+        (divergence.port, divergence.first_port),
+    )
     mine, theirs = (search.values[index].sketch for search, index in sides)
     if not (mine and theirs) or mine.hidden == theirs.hidden or mine.size != theirs.size:
         return None
@@ -88,18 +109,18 @@ def _masks(parting: Parting) -> Pattern | None:
     return Pattern("mask", f"{_HERE}: a mask hides {counts}.")
 
 
-def _counterparts(parting: Parting) -> tuple[HostArray, HostArray] | None:
+def _counterparts(divergence: Divergence) -> tuple[HostArray, HostArray] | None:
     """The original's value that the port's was meant to be, and the port's, laid out alike."""
-    actual = parting.port.values[parting.first_port].data
+    actual = divergence.value.data
     if actual is None or actual.dtype.kind == "c":
         return None
-    nearest = parting.port.twins.nearest(parting.first_port)
-    indices = [parting.first_original, *(i for i in parting.original.frontier[:60])]
+    nearest = divergence.port.twins.nearest(divergence.first_port)
+    indices = [divergence.first_original, *(i for i in divergence.original.unconfirmed[:60])]
     if nearest and nearest.distance < 1e-3:
         # With too small an epsilon, the nearest is their value before they add theirs.
-        is_taken = parting.original.twins.has_twin(nearest.index)
-        indices = [parting.first_original, nearest.index] if is_taken else [nearest.index]
-    values = (parting.original.values[index] for index in indices)
+        is_taken = divergence.original.twins.has_twin(nearest.index)
+        indices = [divergence.first_original, nearest.index] if is_taken else [nearest.index]
+    values = (divergence.original.values[index] for index in indices)
     arrays = [
         v.data
         for v in values
@@ -110,13 +131,13 @@ def _counterparts(parting: Parting) -> tuple[HostArray, HostArray] | None:
     return (best[0], best[1]) if best and best[2] > 0.5 else None
 
 
-def _misarranged_operand(parting: Parting) -> Pattern | None:
+def _misarranged_operand(divergence: Divergence) -> Pattern | None:
     """A product of the right values is wrong if one of them is in the wrong order."""
-    mine = _operands(parting.original.values, parting.first_original)
-    for actual in _operands(parting.port.values, parting.first_port):
+    mine = _operands(divergence.original.values, divergence.first_original)
+    for actual in _operands(divergence.port.values, divergence.first_port):
         for expected in mine:
             if expected.size == actual.size and aligned(expected, actual)[2] < 0.9999:
-                tolerance = max(1e-5, epsilon(parting.port.twins.precision) / 8)
+                tolerance = max(1e-5, epsilon(divergence.precision) / 8)
                 if pattern := reordering(expected, actual, tolerance, "What this line takes in"):
                     return pattern
     return None

@@ -2,49 +2,42 @@
 
 import math
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from triptych.models.running.backends import HostArray
 from triptych.verify.agreement import TOLERANCES
-from triptych.verify.diff.captures import Backward, Capture
+from triptych.verify.diff.captures import Capture, Output
+from triptych.verify.diff.judging import Judgement
 from triptych.verify.diff.layouts import sample, transpositions
-from triptych.verify.diff.outputs import OutputPair
-from triptych.verify.diff.parting import Parting, find_parting
+from triptych.verify.diff.lines.divergence import Divergence, find_divergence
+from triptych.verify.diff.lines.twins import Twins
 from triptych.verify.diff.result import Gradients
-from triptych.verify.diff.twins import Twins
-from triptych.verify.diff.weight_pairs import WeightPair
+from triptych.verify.diff.weights.pairs import WeightPair
 from triptych.verify.recording.values import Value, ancestors, widened
 from triptych_specs.errors import InputError
 
-_COMPARABLE = (
-    "same",
-    "transposed",
-    "reshaped",
-    "reordered",
-    "rounded",
-    "shifted",
-    "summed",
-    "packed",
-    "split",
-)
+# A weight that was changed in these ways has another gradient, and rightly so.
+_INCOMPARABLE = ("scaled", "recomputed")
 _STOPS = ("detach", "stop_gradient")
 
 
 def compare_gradients(
-    original: Capture, port: Capture, pairs: list[WeightPair], output: OutputPair
-) -> tuple[Gradients, Parting | None]:
-    mine, theirs = _backward(original, "original"), _backward(port, "port")
-    pairs = [pair for pair in pairs if pair.relation in _COMPARABLE]
-    pairs += [
-        WeightPair("same", name, name) for name in mine.gradients if name.startswith("input ")
-    ]
-    pairs = [p for p in pairs if p.original in mine.gradients and p.port in theirs.gradients]
+    original: Capture,
+    port: Capture,
+    pairs: list[WeightPair],
+    names: tuple[str, str],
+    output: Judgement,
+) -> tuple[Gradients, Divergence | None]:
+    mine, theirs = _gradients(original, "original"), _gradients(port, "port")
+    pairs = [pair for pair in pairs if pair.relation not in _INCOMPARABLE]
+    pairs += [WeightPair("same", name, name) for name in mine if name.startswith("input ")]
+    pairs = [p for p in pairs if p.original in mine and p.port in theirs]
     if not pairs:
         raise InputError("there are no gradients to compare: no weight or input is on both sides")
     largest = (
-        max(float(np.abs(widened(mine.gradients[p.original].array)).max(initial=0)) for p in pairs)
-        or 1.0
+        max(float(np.abs(widened(mine[p.original].array)).max(initial=0)) for p in pairs) or 1.0
     )
     least = TOLERANCES["float64" if output.precision == "float64" else "float32"].gradient
     tolerance = max(least, 3 * output.tolerance, 4 * output.error)
@@ -58,22 +51,27 @@ def compare_gradients(
     )
     if not wrong:
         return result, None
-    return result, _at_a_stop(original, port, wrong, output) or _in_the_backward_pass(
-        mine, theirs, wrong, output, error
-    )
+    ends = [(original.outputs[names[0]].end, port.outputs[names[1]].end)]
+    forward = find_divergence(original.values, port.values, ends, output.precision, 1.0)
+    if forward and (stop := _at_a_stop(forward, wrong)):
+        return result, stop
+    recordings = original.backward_values, port.backward_values
+    for value in chain(*recordings):  # whose noise is not measured, but is about this
+        value.noise = output.tolerance / 4
+    ends = [(mine[pair.original].end, theirs[pair.port].end) for pair in wrong]
+    return result, find_divergence(*recordings, ends, output.precision, max(error, 0.1))
 
 
-def _backward(side: Capture, name: str) -> Backward:
-    if side.backward is None:
+def _gradients(side: Capture, name: str) -> dict[str, Output]:
+    if side.gradients is None:
         reason = side.unrecorded or "it was captured without gradients=True"
         raise InputError(f"the {name} has no gradients, because {reason}")
-    return side.backward
+    return side.gradients
 
 
 def _gap(pair: WeightPair, pairs: list[WeightPair], original: Capture, port: Capture) -> float:
     """Weights with equal values may be paired crosswise, or be the copies of one tied weight."""
-    assert original.backward and port.backward
-    mine, theirs = original.backward.gradients, port.backward.gradients
+    mine, theirs = _gradients(original, "original"), _gradients(port, "port")
 
     def gap(one: str, other: str) -> float:
         return _sorted_gap(mine[one].array[pair.original_part], theirs[other].array[pair.port_part])
@@ -114,38 +112,24 @@ def _laid_out_as(model: HostArray, weight: HostArray, gradient: HostArray) -> Ho
     return widened(gradient).transpose(axes).reshape(model.shape)
 
 
-def _at_a_stop(
-    original: Capture, port: Capture, wrong: list[WeightPair], output: OutputPair
-) -> Parting | None:
+def _at_a_stop(forward: Divergence, wrong: list[WeightPair]) -> Divergence | None:
     """A value that one side alone holds back from the gradient, downstream of a wrong one."""
-    ends = original.outputs[output.original].end, port.outputs[output.port].end
-    if ends[0] is None or ends[1] is None:
-        return None
-    sides = (
-        (port, original, {p.port for p in wrong}, 1),
-        (original, port, {p.original for p in wrong}, 0),
-    )
-    for side, other, names, number in sides:
-        twins = Twins(side.values, other.values, output.precision, 0.01)
-        stopped = Twins(side.values, _stops(other.values), output.precision, 0.01)
-        live = ancestors(side.values, [ends[number]])  # type: ignore[list-item]
-        for index in sorted(live, reverse=True):
+    for side, other, names in (
+        (forward.port, forward.original, {pair.port for pair in wrong}),
+        (forward.original, forward.port, {pair.original for pair in wrong}),
+    ):
+        twins = Twins(side.values, other.values, forward.precision, 0.01)
+        stopped = Twins(side.values, list(filter(_is_stop, other.values)), forward.precision, 0.01)
+        for index in sorted(ancestors(side.values, side.ends), reverse=True):
             if not _is_stop(side.values[index]) or stopped.has_twin(index):
                 continue
             upstream = {side.values[i].weight for i in ancestors(side.values, [index])}
             if upstream & names or all(name.startswith("input ") for name in names):
-                parting = find_parting(
-                    original.values, port.values, [(ends[0], ends[1])], output.precision, 1.0
-                )
                 match = twins.nearest(index)
-                twin = match.index if match and match.is_twin else ends[1 - number]
-                first = (twin, index) if number else (index, twin)
-                return replace(parting, first_original=first[0], first_port=first[1])  # type: ignore[arg-type]
+                twin = match.index if match and match.is_twin else other.ends[0]
+                mine, theirs = (twin, index) if side is forward.port else (index, twin)
+                return replace(forward, first_original=mine, first_port=theirs)
     return None
-
-
-def _stops(values: list[Value]) -> list[Value]:
-    return [value for value in values if _is_stop(value)]
 
 
 def _is_stop(value: Value) -> bool:
@@ -153,15 +137,3 @@ def _is_stop(value: Value) -> bool:
     return value.operation in _STOPS and any(
         word in value.place.source for word in (*_STOPS, ".data")
     )
-
-
-def _in_the_backward_pass(
-    mine: Backward, theirs: Backward, wrong: list[WeightPair], output: OutputPair, error: float
-) -> Parting | None:
-    ends = [(mine.gradients[pair.original].end, theirs.gradients[pair.port].end) for pair in wrong]
-    known = [(one, other) for one, other in ends if one is not None and other is not None]
-    if not known:
-        return None
-    for value in (*mine.values, *theirs.values):  # whose noise is not measured, but is about this
-        value.noise = output.tolerance / 4
-    return find_parting(mine.values, theirs.values, known, output.precision, max(error, 0.1))

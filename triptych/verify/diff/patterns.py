@@ -1,24 +1,19 @@
 """What the difference between two arrays looks like."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool
 
 from triptych.models.running.backends import HostArray
+from triptych.verify.agreement import scales_of
+from triptych.verify.diff.judging import rms
 from triptych.verify.diff.layouts import rearrangement
-from triptych.verify.diff.outputs import rms
+from triptych.verify.diff.result import Pattern
 from triptych.verify.recording.rounding import HALVES, epsilon
 from triptych.verify.recording.values import sketch, widened
 
 Mask = Bool[np.ndarray, "..."]
-
-
-@dataclass(frozen=True)
-class Pattern:
-    kind: str
-    text: str
 
 
 def reordering(
@@ -88,8 +83,7 @@ def by_position(
 ) -> Pattern | None:
     """Which rows or positions are right. Both have the same shape, with any batch axis first."""
     expected, actual = (widened(x).clip(-1e8, 1e8) for x in (expected, actual))
-    largest = np.abs(expected[np.abs(expected) < 1e8]).max(initial=0)
-    wrong = ~(np.abs(actual - expected) <= 2 * tolerance * largest)
+    wrong = ~(np.abs(actual - expected) <= 2 * tolerance * scales_of(expected))
     if not wrong.any():
         return None
     for padding in _paddings(inputs):

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -13,12 +12,16 @@ from rich.text import Text
 
 from triptych.system.display import Displayable
 from triptych.system.terminal import printable
-from triptych.verify.diff.audit import WeightNote
-from triptych.verify.diff.patterns import Pattern
+from triptych.verify.diff.lines.divergence import Divergence
 from triptych.verify.recording.values import Value
 from triptych_specs.errors import first_few
 
 _MOST_SUSPECTS = 3
+_UNCOVERED = {
+    "ambiguous": "it is not clear which output is which",
+    "unpaired": "one returns more than the other",
+    "empty": "an output has nothing to compare",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,25 @@ class Locations:
 
 
 @dataclass(frozen=True)
+class Pattern:
+    """What a difference looks like."""
+
+    kind: str
+    text: str
+
+
+@dataclass(frozen=True)
+class WeightNote:
+    """`suspect` says that it bears on the first difference. The others are mere facts."""
+
+    kind: str
+    original: str | None
+    port: str | None
+    detail: str = ""
+    suspect: bool = False
+
+
+@dataclass(frozen=True)
 class Gradients:
     ok: bool
     error: float  # against the largest gradient of the model
@@ -58,7 +80,7 @@ class Gradients:
 
 @dataclass(frozen=True, repr=False)
 class Difference(Displayable):
-    """The answer of `diff`. `error` is max|port - original| / max|original| in the worst output.
+    """The answer of `diff`. `error` is that of the worst token of the worst output.
 
     If the outputs agree and the gradients do not, `last` and `first` are of the backward pass.
     """
@@ -69,6 +91,9 @@ class Difference(Displayable):
     precision: str
     output: str  # the name of the worst output, or "" if there is only one
     outputs_agree: bool
+    gradual: bool = (
+        False  # the error passed because it builds up, and `tolerance` is no more than it
+    )
     last: Locations | None = None
     first: Locations | None = None
     patterns: tuple[Pattern, ...] = ()
@@ -76,7 +101,7 @@ class Difference(Displayable):
     gradients: Gradients | None = None
     notes: tuple[str, ...] = ()
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return asdict(self) | {"weights": [asdict(n) for n in self.weights if n.kind != "same"]}
 
     def __rich__(self) -> RenderableType:
@@ -100,22 +125,35 @@ class Difference(Displayable):
             summary = ", ".join(f"{count:,} {kind}" for kind, count in counts.most_common())
             yield Text.assemble(("\nWeights", "bold"), f": {summary}" if summary else "")
             yield from map(indented, self._suspects())
+            for kind in ("never used", "unpaired"):
+                plain = [note for note in self.weights if note.kind == kind and not note.suspect]
+                names = [note.port or f"the original's {note.original}" for note in plain]
+                yield from [indented(f"{kind}: {first_few(names)}.", style="dim")] if names else ()
         if self.notes:
             yield Text("")
             yield from (Text(printable(note)) for note in self.notes)
 
     def _verdict(self) -> str:
         where = f" in output {printable(self.output)!r}" if self.output else ""
-        allowed = f"{self.precision} allows {figure(self.tolerance)}"
+        allowed = f"where {self.precision} allows {figure(self.tolerance)}"
+        if self.gradual:
+            allowed = "which builds up as rounding does, and comes from no one step"
         error, backward = f"the error is {figure(self.error)}", self.gradients
-        if any(pattern.kind == "random" for pattern in self.patterns):
+        kinds = [pattern.kind for pattern in self.patterns]
+        if "random" in kinds:
             return "The models do not agree: an output is random between calls."
+        is_rest_right = self.error <= self.tolerance
+        if kinds and kinds[0] in _UNCOVERED and (is_rest_right or not self.first):
+            rest = f" In the rest, {error}, {allowed}." if is_rest_right else ""
+            return f"The models do not agree: {_UNCOVERED[kinds[0]]}.{rest}"
         if math.isinf(self.error):
             return f"The models do not agree{where}."
         if not self.outputs_agree:
-            return f"The models do not agree{where}: {error}, where {allowed}."
+            return f"The models do not agree{where}: {error}, {allowed}."
+        if backward is None and not self.tolerance:
+            return "The models agree: their whole numbers are the same."
         if backward is None:
-            return f"The models agree: {error}, where {allowed}."
+            return f"The models agree: {error}{where}, {allowed}."
         if backward.ok:
             gradients = f"{figure(backward.error)} over {backward.compared} gradients"
             return f"The models agree, and so do their gradients: {error}, and {gradients}."
@@ -133,6 +171,20 @@ class Difference(Displayable):
             yield f"{note.kind}: {name} {note.detail}."
         if len(suspects) > _MOST_SUSPECTS:
             yield f"{len(suspects) - _MOST_SUSPECTS} more are in `weights`."
+
+
+def located(divergence: Divergence | None) -> tuple[Locations | None, Locations | None]:
+    """The last values that agree, and the first that do not."""
+    if divergence is None:
+        return None, None
+
+    def both(mine: int, theirs: int) -> Locations:
+        values = divergence.original.values[mine], divergence.port.values[theirs]
+        return Locations(*map(Location.of, values))
+
+    last = divergence.port.last_agreeing(divergence.first_port)
+    first = both(divergence.first_original, divergence.first_port)
+    return both(*last[::-1]) if last else None, first
 
 
 def figure(value: float) -> str:
@@ -159,6 +211,6 @@ def both_sides(
 
 def _short(file: str) -> str:
     """Relative to the working folder if it lies there, and otherwise by its name."""
-    path = Path(file)
+    path = Path(file).absolute()
     is_near = path.is_relative_to(Path.cwd()) and "site-packages" not in path.parts
     return str(path.relative_to(Path.cwd())) if is_near else path.name

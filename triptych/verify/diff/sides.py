@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,22 +27,22 @@ _THEIR_KEYWORDS = {
 }
 
 
-def given_inputs(args: tuple[Any, ...], kwargs: Any) -> Inputs:
+def given_inputs(args: tuple[object, ...], kwargs: Mapping[str, object] | None) -> Inputs:
     if kwargs is not None and not hasattr(kwargs, "keys"):
         raise InputError(f"kwargs must be a dict of inputs, not {type(kwargs).__name__}")
     inputs = Inputs(args, kwargs or {}).map(_native_copy)
     for name, array in inputs.arrays().items():
-        if array.dtype.kind in "OSUMm" or array.dtype.names:
+        if array.dtype.kind in "OSUMm" or array.dtype.type is np.void:
             raise InputError(f"input {name} must hold numbers, not {array.dtype}")
     return inputs
 
 
-def _native_copy(array: Any) -> HostArray:
+def _native_copy(array: object) -> HostArray:
     host = to_numpy(array)
     return np.array(host, host.dtype if host.dtype.isnative else host.dtype.newbyteorder())
 
 
-def names_a_capture(side: Any) -> bool:
+def names_a_capture(side: object) -> bool:
     """Any file but a config is taken for one."""
     if not isinstance(side, str | os.PathLike):
         return False
@@ -50,7 +51,7 @@ def names_a_capture(side: Any) -> bool:
     return path.suffix == ".safetensors" or (is_file and path.suffix not in (".json", ".toml"))
 
 
-def subject_of(side: Any, framework: str | None) -> Subject:
+def subject_of(side: object, framework: str | None) -> Subject:
     """A MODEL is run by our implementation in that framework, by default PyTorch."""
     if isinstance(side, str | os.PathLike | TransformerConfig):
         impl = "flax" if framework == "jax" else framework or "torch"
@@ -70,15 +71,13 @@ def own_config(subject: Subject) -> TransformerConfig | None:
 def inputs_for(subject: Subject, inputs: Inputs) -> Inputs:
     config = own_config(subject)
     if inputs.loose:
-        known = _keywords(subject.model) | (set(_THEIR_KEYWORDS) if config else set())
-        unknown = [value for name, value in inputs.kwargs.items() if name not in known]
-        inputs = Inputs(
-            (*inputs.args, *unknown), {k: x for k, x in inputs.kwargs.items() if k in known}
-        )
+        inputs = _fitted(subject.model, inputs, set(_THEIR_KEYWORDS) if config else set())
     if config:
         inputs = _as_ours(config, inputs)
     if subject.framework == "torch":  # which cannot index with the uint16 of most token files
-        inputs = inputs.map(lambda x: x.astype(np.int64) if x.dtype in ("uint16", "uint32") else x)
+        inputs = inputs.map(
+            lambda x: x.astype(np.int64) if x.dtype.kind == "u" and x.itemsize > 1 else x
+        )
     dtypes = {to_numpy(w.array).dtype for w in subject.weights().values() if w.trainable}
     if subject.framework != "torch" or len(dtypes) != 1:
         return inputs
@@ -94,11 +93,31 @@ def inputs_for(subject: Subject, inputs: Inputs) -> Inputs:
     return inputs.map(cast)
 
 
-def _keywords(model: Any) -> set[str]:
+def _fitted(model: Any, inputs: Inputs, understood: set[str]) -> Inputs:
+    """An array whose name the model does not know takes the next parameter that is still free."""
     try:
-        return set(inspect.signature(getattr(model, "forward", model)).parameters)
+        parameters = inspect.signature(getattr(model, "forward", model)).parameters
     except (TypeError, ValueError):  # a built-in function may have no signature
-        return set()
+        return Inputs((*inputs.args, *inputs.kwargs.values()), {})
+    args, kwargs = list(inputs.args), dict(inputs.kwargs)
+    unknown = [name for name in kwargs if name not in parameters and name not in understood]
+    for parameter in list(parameters.values())[len(args) :]:
+        if parameter.kind == parameter.VAR_POSITIONAL:
+            args += [kwargs.pop(name) for name in unknown]
+            unknown = []
+        elif parameter.kind == parameter.VAR_KEYWORD:
+            unknown = []
+        elif parameter.kind != parameter.KEYWORD_ONLY:
+            if parameter.name in kwargs and (
+                unknown or parameter.kind == parameter.POSITIONAL_ONLY
+            ):
+                args.append(kwargs.pop(parameter.name))
+            elif unknown:
+                args.append(kwargs.pop(unknown.pop(0)))
+    if unknown:
+        takes = ", ".join(parameters) or "nothing"
+        raise InputError(f"a side that takes {takes} has no place for the input {unknown[0]!r}")
+    return Inputs(tuple(args), kwargs)
 
 
 def _as_ours(config: TransformerConfig, inputs: Inputs) -> Inputs:

@@ -10,6 +10,7 @@ import numpy as np
 
 from triptych.models.running.backends import HostArray
 from triptych.verify.recording import in_numpy
+from triptych.verify.recording.outputs import named_outputs
 from triptych.verify.recording.places import Locator, outermost
 from triptych.verify.recording.rounding import allowed_epsilon, jittered
 from triptych.verify.recording.tape import Jitter, Tape
@@ -92,7 +93,7 @@ def recording(subject: Subject, tape: Tape) -> Iterator[None]:
 
 def finished(tape: Tape, result: Any) -> Run:
     ends = {}
-    for name, array in named_arrays(result):
+    for name, array in named_outputs(result):
         last = len(tape.values) - 1
         is_array = framework_of(array) and not isinstance(array, np.generic)
         index = tape.index_of(array, tape.locator.here()) if is_array else last
@@ -102,7 +103,7 @@ def finished(tape: Tape, result: Any) -> Run:
 
 
 def copied(result: Any) -> dict[str, HostArray]:
-    return {name: np.array(to_numpy(array)) for name, array in named_arrays(result)}
+    return {name: np.array(to_numpy(array)) for name, array in named_outputs(result)}
 
 
 def _recorder(subject: Subject) -> Any:

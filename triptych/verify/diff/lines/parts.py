@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 import numpy as np
 from jaxtyping import Bool
 
-from triptych.verify.diff.twins import Twins
+from triptych.verify.diff.lines.twins import Twins
 from triptych.verify.recording.rounding import HALVES
 from triptych.verify.recording.values import Elements, Sketch, Value, sorted_elements
 

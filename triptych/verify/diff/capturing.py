@@ -1,5 +1,6 @@
 """Making a capture: two plain calls, a recorded one, and one that rounds differently."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,9 +9,10 @@ import numpy as np
 
 from triptych.models.running.backends import HostArray
 from triptych.system.terminal import Progress
+from triptych.verify.diff.backward import capture_backward
 from triptych.verify.diff.captures import Capture, HeldWeight, Output
-from triptych.verify.diff.outputs import rms
-from triptych.verify.diff.room import require_room_for_outputs
+from triptych.verify.diff.judging import token_errors
+from triptych.verify.diff.memory import require_memory_for_outputs
 from triptych.verify.diff.sides import inputs_for, own_config
 from triptych.verify.recording.rounding import HALVES, epsilon, working_precision
 from triptych.verify.recording.runs import Inputs, Run, run_plainly, run_recorded
@@ -22,7 +24,7 @@ from triptych.verify.user_models.subjects import Subject
 from triptych_specs.errors import InputError
 
 
-def measure(
+def make_capture(
     subject: Subject, given: Inputs, name: str, gradients: bool, progress: Progress
 ) -> Capture:
     inputs = inputs_for(subject, given)
@@ -31,12 +33,12 @@ def measure(
         first = _first_call(subject, inputs, name)
         if not first:
             raise InputError(f"{name} returned no array")
-        require_room_for_outputs(sum(widened(array).nbytes for array in first.values()))
+        require_memory_for_outputs(sum(widened(array).nbytes for array in first.values()))
         with their_code(name):
             second = run_plainly(subject, inputs)
     dtypes = [array.dtype.name for array in first.values()]
     outputs = {
-        key: Output(array, unsteadiness=_spread(array, second.get(key))[1])
+        key: Output(array, unsteadiness=_unsteadiness(array, second.get(key)))
         for key, array in first.items()
     }
     try:
@@ -45,29 +47,29 @@ def measure(
         precision = working_precision([], dtypes, {})
         weights = _weights(subject, None)
         return Capture(
-            subject.framework, precision, given.arrays(), outputs, [], weights, None, str(error)
+            subject.framework, precision, given.arrays(), outputs, [], weights, str(error)
         )
     weights = _weights(subject, run)
     stored = {path: weight.array.dtype.name for path, weight in weights.items()}
     precision = working_precision(run.values, dtypes, stored)
     outputs = {key: replace(output, end=run.ends.get(key)) for key, output in outputs.items()}
     # One call is a poor sample if there are few outputs, or if rounding can flip a choice.
-    is_few = min(array.size for array in first.values()) < 32
-    for seed in range(1, 2 + 2 * (is_few or precision in HALVES)):
+    is_few = any(array.size < 32 for array in first.values())
+    for seed in range(1, 4 if is_few or precision in HALVES or _makes_choices(run.values) else 2):
         stage = f"Measuring the rounding noise of {name}"
         try:
             other = _recorded(subject, inputs, Jitter(precision, seed), stage, progress)
         except (Crash, TapeFull):  # their code may insist on an exact result
             break
         _note_noise(run.values, other.values)
-        outputs = {key: _with_noise(out, run, other, key) for key, out in outputs.items()}
+        for key, output in outputs.items():
+            if key in other.outputs and other.outputs[key].shape == output.array.shape:
+                outputs[key] = replace(output, rerounded=(*output.rerounded, other.outputs[key]))
     _reconnect(run.values)
     capture = Capture(subject.framework, precision, given.arrays(), outputs, run.values, weights)
     if gradients:
-        from triptych.verify.diff.backward import measure_backward
-
         progress(f"Taking the gradients of {name}")
-        capture = replace(capture, backward=measure_backward(subject, inputs, capture, name))
+        capture = capture_backward(subject, inputs, capture, name)
     return capture
 
 
@@ -115,25 +117,19 @@ def _weights(subject: Subject, run: Run | None) -> dict[str, HeldWeight]:
     }
 
 
-def _spread(array: HostArray, other: HostArray | None) -> tuple[float, float]:
-    """The typical and the largest difference, where both are finite."""
-    if other is None or other.shape != array.shape:
-        return 0.0, 0.0
+def _makes_choices(values: list[Value]) -> bool:
+    """Whether it turns floats into indices, as a router or greedy decoding does."""
+    indices = (value for value in values if value.varies and "int" in value.dtype)
+    return any(epsilon(values[parent].dtype) for value in indices for parent in value.parents)
+
+
+def _unsteadiness(array: HostArray, again: HostArray | None) -> float:
+    if again is None or again.shape != array.shape:
+        return math.inf
+    if array.tobytes() == again.tobytes():
+        return 0.0
     with np.errstate(all="ignore"):
-        gaps = np.abs(widened(array) - widened(other))
-    gaps = np.where(np.isfinite(gaps) & (widened(array) > -1e8), gaps, 0)
-    return rms(gaps), float(gaps.max(initial=0))
-
-
-def _with_noise(output: Output, run: Run, other: Run, key: str) -> Output:
-    if key not in run.outputs:
-        return output
-    typical, largest = _spread(run.outputs[key], other.outputs.get(key))
-    return replace(
-        output,
-        typical_noise=max(output.typical_noise, typical),
-        largest_noise=max(output.largest_noise, largest),
-    )
+        return float(token_errors(again, array).max(initial=0))
 
 
 def _note_noise(values: list[Value], others: list[Value]) -> None:

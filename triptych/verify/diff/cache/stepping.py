@@ -28,8 +28,8 @@ class Stepper:
         self.step, self.is_batched = step, is_batched
 
     def feed(
-        self, ids: Ids, sizes: Sequence[int], edit: Callable[[int, Any], Any] = lambda _, x: x
-    ) -> tuple[list[Logits], Any]:
+        self, ids: Ids, sizes: Sequence[int], edit: Callable[[int, object], object] = lambda _, x: x
+    ) -> tuple[list[Logits], object]:
         """Each call's logits, and the last cache. `edit` gets the cache after each call."""
         with self.step.unchanged():
             return self._feed(ids, sizes, edit)
@@ -38,10 +38,10 @@ class Stepper:
         """The call that comes after these, as a function of its ids alone."""
         return _Resumed(self.step, lambda: self._feed(ids, sizes, lambda _, x: x)[1])
 
-    def theirs(self, ids: Ids) -> Any:
+    def theirs(self, ids: Ids) -> Ids:
         return ids if self.is_batched else ids[0]
 
-    def logits(self, result: Any, batch: int) -> Logits:
+    def logits(self, result: object, batch: int) -> Logits:
         """A step may give its last position's logits alone, with or without an axis for it."""
         arrays = dict(named_arrays(result))
         array = arrays.get("logits", next(iter(arrays.values()), None))
@@ -51,8 +51,8 @@ class Stepper:
         return array.reshape(batch, -1, array.shape[-1])
 
     def _feed(
-        self, ids: Ids, sizes: Sequence[int], edit: Callable[[int, Any], Any]
-    ) -> tuple[list[Logits], Any]:
+        self, ids: Ids, sizes: Sequence[int], edit: Callable[[int, object], object]
+    ) -> tuple[list[Logits], object]:
         logits, cache = [], None
         with self.step.running(), plainly(self.step):
             for number, (start, end) in enumerate(pairwise([0, *accumulate(sizes)])):
@@ -70,7 +70,7 @@ class Stepper:
 class _Resumed(Subject):
     """The earlier calls are made anew each time, because a step may write into its cache."""
 
-    def __init__(self, step: Subject, make_cache: Callable[[], Any]) -> None:
+    def __init__(self, step: Subject, make_cache: Callable[[], object]) -> None:
         super().__init__(step.model, step.framework)
         self._make_cache = make_cache
 

@@ -1,4 +1,4 @@
-"""The weights that the first difference casts doubt on.
+"""A note on each weight, and on those that the first difference casts doubt on.
 
 A port may store its weights as it likes, so none is accused unless it is read where the values
 part.
@@ -9,29 +9,52 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from triptych.verify.diff.audit import WeightNote
-from triptych.verify.diff.clearing import Side
 from triptych.verify.diff.layouts import aligned
-from triptych.verify.diff.parting import Parting
-from triptych.verify.diff.weight_pairs import ALTERED, WeightPair, Weights, arrangement
+from triptych.verify.diff.lines.divergence import Divergence
+from triptych.verify.diff.lines.graph import Graph
+from triptych.verify.diff.result import WeightNote
+from triptych.verify.diff.weights.pairs import ALTERED, WeightPair, Weights, arrangement
 from triptych.verify.recording.values import ancestors, sketch, widened
 
 # The layouts of convolution kernels in PyTorch and in JAX, from either to the other.
 _USUAL_KERNELS = ("", "as (2, 1, 0)", "as (2, 3, 1, 0)", "as (3, 2, 0, 1)", "as (2, 3, 0, 1)")
 
 
+def weight_notes(original: Weights, port: Weights, pairs: list[WeightPair]) -> list[WeightNote]:
+    """What became of each weight, with none accused yet."""
+    was_recorded = any(map(port.is_used, port.names))
+
+    def kind(name: str, otherwise: str) -> str:
+        return "never used" if was_recorded and not port.is_used(name) else otherwise
+
+    mine, theirs = {pair.original for pair in pairs}, {pair.port for pair in pairs}
+    used = filter(original.is_used, original.names)
+    return [
+        *(WeightNote(kind(p.port, p.relation), p.original, p.port, p.detail) for p in pairs),
+        *(WeightNote("unpaired", name, None) for name in used if name not in mine),
+        *(WeightNote(kind(n, "unpaired"), None, n) for n in port.names if n not in theirs),
+    ]
+
+
 class Suspects:
     def __init__(
-        self, original: Weights, port: Weights, pairs: list[WeightPair], parting: Parting
+        self, original: Weights, port: Weights, pairs: list[WeightPair], divergence: Divergence
     ) -> None:
-        self.original, self.port, self.pairs, self.parting = original, port, pairs, parting
-        self._mine = _weights_at(parting.original, parting.first_original)
-        self._theirs = _weights_at(parting.port, parting.first_port)
-        self._before = ancestors(parting.port.values, [parting.first_port])
+        self.original, self.port, self.pairs, self.divergence = original, port, pairs, divergence
+        self._mine = _weights_at(divergence.original, divergence.first_original)
+        self._theirs = _weights_at(divergence.port, divergence.first_port)
+        self._before = ancestors(divergence.port.values, [divergence.first_port])
         self._swap, self._neutral = self._swapped_by_name(), self._left_neutral()
         self._theirs += [self._neutral] if self._neutral else []
 
-    def among(self, notes: list[WeightNote]) -> Iterator[WeightNote]:
+    def marked_in(self, notes: list[WeightNote]) -> list[WeightNote]:
+        """Each suspect comes first, and takes the place of the plain notes on its weights."""
+        suspects = list(self._among(notes))
+        named = {(s.original, s.port) for s in suspects}
+        named |= {half for one, other in named for half in ((one, None), (None, other))}
+        return suspects + [note for note in notes if (note.original, note.port) not in named]
+
+    def _among(self, notes: list[WeightNote]) -> Iterator[WeightNote]:
         if self._swap:
             for one, other in (self._swap, self._swap[::-1]):
                 yield _suspect("swapped", one, f"holds the values that belong in {other.port}")
@@ -40,7 +63,7 @@ class Suspects:
         for note in notes:
             if note.original not in self._mine:
                 continue
-            is_allowed = note.detail == f"to {self.parting.port.twins.precision}"
+            is_allowed = note.detail == f"to {self.divergence.precision}"
             if note.kind == "never used":
                 yield replace(note, detail="is loaded, but the port never reads it", suspect=True)
             elif note.kind in ("rounded", "scaled", "shifted") and not is_allowed:
@@ -50,20 +73,20 @@ class Suspects:
             if pair.original in self._mine and is_intact and self.port.is_telling(pair.port):
                 yield from self._misread(pair) if pair.port in self._theirs else self._unread(pair)
 
-    def moved_back(self) -> Parting:
+    def moved_back(self) -> Divergence:
         """The values part only after a neutral weight, or two swapped ones, have been read."""
         if self._neutral and (use := self.port.held[self._neutral].first_use) is not None:
-            return replace(self.parting, first_port=use)
+            return replace(self.divergence, first_port=use)
         if self._swap is None:
-            return self.parting
+            return self.divergence
         first, second = self._swap
         mine, theirs = self.original.held[second.original], self.port.held[first.port]
         if mine.first_use is None or theirs.first_use is None:
-            return self.parting
-        return replace(self.parting, first_original=mine.first_use, first_port=theirs.first_use)
+            return self.divergence
+        return replace(self.divergence, first_original=mine.first_use, first_port=theirs.first_use)
 
     def _swapped_by_name(self) -> tuple[WeightPair, WeightPair] | None:
-        """Two weights read just before the parting that each hold what the other's name says."""
+        """Two weights read just before the divergence that each hold what the other's name says."""
         port = self.port
         recent = [name for name in port.names if port.held[name].first_use in self._before][-6:]
         pairs = [pair for pair in self.pairs if port.is_telling(pair.port)]
@@ -121,7 +144,7 @@ class Suspects:
         expected = self.original.array(pair.original)[pair.original_part]
         relation, detail = arrangement(expected, self.port.array(pair.port)[pair.port_part])
         is_unusual = relation == "reordered" or detail not in _USUAL_KERNELS
-        if self.parting.port.values[self.parting.first_port].operation.startswith("conv_"):
+        if self.divergence.value.operation.startswith("conv_"):
             if is_unusual and expected.ndim > 2:
                 yield _suspect(relation, pair, f"is {relation} {detail}".strip())
         elif self._would_mend(pair):
@@ -143,23 +166,27 @@ class Suspects:
 
     def _would_mend(self, pair: WeightPair) -> bool:
         """Whether what the port multiplies here, times the original's matrix, is a right value."""
-        side = self.parting.port
-        value = side.values[self.parting.first_port]
+        side = self.divergence.port
+        value = self.divergence.value
         matrix = widened(self.original.array(pair.original)[pair.original_part].squeeze())
         flats = [matrix.reshape(math.prod(matrix.shape[:n]), -1) for n in range(1, matrix.ndim)]
-        for index in side.parents(self.parting.first_port):
+        for index in side.parents(self.divergence.first_port):
             rows = side.values[index].data
             rows = side.values[side.producer(index)].data if rows is None else rows
             for option in (x for flat in flats for x in (flat, flat.T)):
                 if rows is not None and rows.size % len(option) == 0:
                     product = sketch(widened(rows).reshape(-1, len(option)) @ option)
                     match = side.twins.nearest_to(product, 4 * side.twins.noise_of(value))
-                    if match and match.is_twin and not side.twins.has_twin(self.parting.first_port):
+                    if (
+                        match
+                        and match.is_twin
+                        and not side.twins.has_twin(self.divergence.first_port)
+                    ):
                         return True
         return False
 
 
-def _weights_at(side: Side, index: int) -> list[str]:
+def _weights_at(side: Graph, index: int) -> list[str]:
     """The weights that the value reads, or that the rest of its line does before any product."""
     values, run = side.values, [index]
     for later in range(index + 1, len(values)):

@@ -1,10 +1,9 @@
 """Pairing two models' weights by their values."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from triptych.verify.recording.values import Sketch, sketch, widened
 
 ALTERED = ("rounded", "scaled", "shifted", "recomputed", "summed")
 
-Part = tuple[Any, ...]  # an index into an array
+Part = tuple[slice, ...]  # an index into an array
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +79,7 @@ def arrangement(source: HostArray, target: HostArray) -> tuple[str, str]:
     return "reordered", ""
 
 
-def key(sketch: Sketch) -> tuple[Any, ...]:
+def key(sketch: Sketch) -> Hashable:
     return sketch.counts, (sketch.ranks.astype(np.float32) + 0.0).tobytes()
 
 
@@ -88,7 +87,7 @@ def _equal(
     original: Weights, port: Weights, mine: list[str], theirs: list[str]
 ) -> Iterator[WeightPair]:
     """Weights with equal values, such as untrained gains, pair in their order of use."""
-    groups: dict[Any, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    groups: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, (weights, names) in enumerate(((original, mine), (port, theirs))):
         for name in names:
             groups[key(weights.sketches[name])][side].append(name)

@@ -10,10 +10,10 @@ from triptych.verify.user_models.subjects import Subject
 
 _ADVICE = "use a smaller batch or shorter inputs"
 # An output is held for each call, and comparing two takes several temporary copies.
-_OUTPUT_COPIES = 12
+_OUTPUT_COPIES = 20
 
 
-def require_room_to_start(subjects: list[Subject], given: Inputs, gradients: bool) -> None:
+def require_memory_to_start(subjects: list[Subject], given: Inputs, gradients: bool) -> None:
     """Before anything runs. Only a MODEL's shapes are known without a call."""
     needed = ROOM * len(subjects)
     for subject in subjects:
@@ -28,6 +28,6 @@ def require_room_to_start(subjects: list[Subject], given: Inputs, gradients: boo
     require_memory(needed, _ADVICE)
 
 
-def require_room_for_outputs(size: int) -> None:
+def require_memory_for_outputs(size: int) -> None:
     """After the first call, whose outputs have `size` bytes."""
     require_memory(ROOM + _OUTPUT_COPIES * size, _ADVICE)

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from triptych.models.running.backends import HostArray
 from triptych.models.running.batches import Ids
-from triptych.verify.diff.stepping import Logits, Stepper
+from triptych.verify.diff.cache.stepping import Logits, Stepper
+from triptych.verify.diff.judging import token_errors
+from triptych.verify.recording.runs import Inputs, run_plainly
 from triptych.verify.recording.values import widened
 from triptych.verify.user_models.arrays import framework_of, from_numpy, is_float, to_numpy
 from triptych.verify.user_models.contents import Item, contents
-from triptych.verify.user_models.crashes import Crash
+from triptych.verify.user_models.crashes import Crash, their_code
+from triptych.verify.user_models.subjects import Subject
+from triptych_specs.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,27 @@ class CacheCause:
 
 
 class Experiments:
-    """`reach` is the most that rounding can move a logit by."""
+    """`reach` is the largest error that rounding can give the logits."""
 
-    def __init__(self, stepper: Stepper, ids: Ids, reach: float) -> None:
-        self.stepper, self.ids, self.reach = stepper, ids, reach
+    def __init__(self, full: Subject, stepper: Stepper, ids: Ids, reach: float) -> None:
+        self.full, self.stepper, self.ids, self.reach = full, stepper, ids, reach
 
-    def causes(self, first_position: int) -> Iterator[CacheCause]:
+    def require_telling(self, expected: Logits) -> None:
+        """A pass means nothing if a broken cache would have given the same logits."""
+        earlier = self.ids[:, :-1]
+        if earlier.shape[1] < 3 or (earlier == earlier[:, :1]).all():
+            raise InputError("these ids could not show a fault: give four or more, and varied ones")
+        changed = np.hstack([self._other_tokens(earlier), self.ids[:, -1:]])
+        if not self._differ(self._full_pass(changed)[:, -1], expected[:, -1]):
+            raise InputError(
+                "full's last logits do not depend on the earlier ids by more than rounding, so no "
+                "fault in the cache could show: use trained or larger random weights, in float32"
+            )
+
+    def causes(self, expected: Logits, first_position: int) -> Iterator[CacheCause]:
+        if cause := self._full_sees_future(expected):
+            yield cause
+            return
         for experiment in (
             self._stuck_positions,
             self._top_left_mask,
@@ -41,6 +59,14 @@ class Experiments:
                     yield cause
             except Crash:  # an experiment that their step cannot take shows nothing
                 continue
+
+    def _full_sees_future(self, expected: Logits) -> CacheCause | None:
+        """No cache can match a full pass in which tokens see later ones."""
+        changed = np.hstack([self.ids[:, :-1], self._other_tokens(self.ids[:, -1:])])
+        if not self._differ(self._full_pass(changed)[:, :-1], expected[:, :-1]):
+            return None
+        evidence = "its last token changes the logits before it"
+        return CacheCause("full-sees-future", "The full pass is not causal", evidence)
 
     def _stuck_positions(self) -> CacheCause | None:
         """In the first layer's cache, a repeated token differs from itself by position alone."""
@@ -81,7 +107,7 @@ class Experiments:
         """Slots that are still empty after two calls are filled with noise before the second."""
         empty = {path: x == 0 for path, x in self._cache(self.ids, [1, 1]).items() if x.ndim > 2}
 
-        def spoil(number: int, cache: Any) -> Any:
+        def spoil(number: int, cache: object) -> object:
             holder = [cache]
             for item in _arrays(holder) if number == 0 else ():
                 where = empty.get(item.path)
@@ -109,24 +135,32 @@ class Experiments:
 
     def _matters(self, position: int, sizes: Sequence[int]) -> bool | None:
         """Whether another token there changes the first logits of the second call."""
-        tokens, changed = np.unique(self.ids), self.ids.copy()
-        changed[:, position] = tokens[
-            (np.searchsorted(tokens, changed[:, position]) + 1) % len(tokens)
-        ]
+        changed = self.ids.copy()
+        changed[:, position] = self._other_tokens(changed[:, position])
         before, after = (self.stepper.feed(ids, sizes)[0][1] for ids in (self.ids, changed))
-        if len(tokens) < 2 or before.shape[1] != sizes[1]:
+        if np.array_equal(changed, self.ids) or before.shape[1] != sizes[1]:
             return None
         # A token that is hidden makes no difference at all, not even by rounding.
         is_same = np.array_equal(before[:, 0], after[:, 0])
         return False if is_same else self._differ(before[:, 0], after[:, 0]) or None
 
     def _differ(self, one: Logits, other: Logits) -> bool:
-        return bool(np.abs(one - other).max() > self.reach)
+        return bool(token_errors(one, other).max() > self.reach)
+
+    def _other_tokens(self, ids: Ids) -> Ids:
+        """From among those that were given, since the vocabulary may forbid others."""
+        tokens = np.unique(self.ids)
+        return tokens[(np.searchsorted(tokens, ids) + 1) % len(tokens)]
+
+    def _full_pass(self, ids: Ids) -> Logits:
+        with self.full.unchanged(), their_code("full"):
+            outputs = run_plainly(self.full, Inputs((self.stepper.theirs(ids),), {}))
+        return self.stepper.logits(outputs, len(ids))
 
     def _cache(self, ids: Ids, sizes: Sequence[int]) -> dict[str, HostArray]:
         arrays: dict[str, HostArray] = {}
 
-        def keep(number: int, cache: Any) -> Any:
+        def keep(number: int, cache: object) -> object:
             if number == len(sizes) - 1:
                 arrays.update(
                     {x.path: np.array(widened(to_numpy(x.value))) for x in _arrays([cache])}
@@ -137,7 +171,7 @@ class Experiments:
         return arrays
 
 
-def _arrays(holder: list[Any]) -> list[Item]:
+def _arrays(holder: list[object]) -> list[Item]:
     return [item for item in contents(holder) if framework_of(item.value) and is_float(item.value)]
 
 

@@ -1,11 +1,13 @@
-"""Which of one side's values the other side vouches for.
+"""One side's values as a graph, and which of them the other side confirms.
 
-A value is cleared if it, or anything computed from it, has a twin: there are many ways to reach
+A value is confirmed if it, or anything computed from it, has a twin: there are many ways to reach
 a right result.
 """
 
-from triptych.verify.diff.parts import Parts
-from triptych.verify.diff.twins import Twins
+from collections import defaultdict
+
+from triptych.verify.diff.lines.parts import Parts
+from triptych.verify.diff.lines.twins import Twins
 from triptych.verify.recording.rounding import HALVES
 from triptych.verify.recording.values import Value, ancestors
 
@@ -13,33 +15,33 @@ _LOOKAHEAD = 48  # how many of a value's descendants are sought in parts or with
 _SLIGHT = 2e-4
 
 
-class Side:
+class Graph:
     """One side's values, held against the other's. `ends` are its outputs that differ."""
 
     def __init__(self, twins: Twins, reverse: Twins, ends: list[int]) -> None:
         self.twins, self.parts, self._reverse = twins, Parts(twins), reverse
         self.values, self.ends = twins.mine, ends
         self.live = sorted(i for i in ancestors(self.values, ends) if self.values[i].varies)
-        self.cleared: set[int] = set()
-        self._children: dict[int, list[int]] = {index: [] for index in self.live}
+        self.confirmed: set[int] = set()
+        self._children: dict[int, list[int]] = defaultdict(list)
         for index in reversed(self.live):
             if self.is_near_miss(index):
-                self.cleared.discard(index)
-            elif index not in self.cleared and twins.has_twin(index):
-                self.cleared.add(index)
+                self.confirmed.discard(index)
+            elif index not in self.confirmed and twins.has_twin(index):
+                self.confirmed.add(index)
             for parent in self.parents(index):
                 self._children[parent].insert(0, index)
-                if index in self.cleared:
-                    self.cleared.add(parent)
+                if index in self.confirmed:
+                    self.confirmed.add(parent)
 
     @property
-    def frontier(self) -> list[int]:
-        return [i for i in self.live if i not in self.cleared and self.values[i].is_telling]
+    def unconfirmed(self) -> list[int]:
+        return [i for i in self.live if i not in self.confirmed and self.values[i].is_telling]
 
     def is_near_miss(self, index: int) -> bool:
         """Whether it all but has a twin, and misses by enough to account for the outputs.
 
-        A small difference can drown in a later sum, whose twin then vouches for nothing.
+        A small difference can drown in a later sum, whose twin then confirms nothing.
         """
         error = self.twins.error
         if error > 0.01 or self.twins.precision in HALVES or not self.is_close(index):
@@ -62,24 +64,24 @@ class Side:
     def is_part(self, index: int) -> bool:
         return self.parts.find(index) is not None
 
-    def is_vouched_for(self, index: int) -> bool:
+    def has_counterpart(self, index: int) -> bool:
         return self.twins.has_twin(index) or bool(self.twins.scaled(index)) or self.is_part(index)
 
     def is_suspect(self, index: int) -> bool:
         """Whether nothing accounts for it, not even a difference of style."""
         value = self.values[index]
         is_judged = value.is_telling or (value.sketch is not None and value.sketch.broken > 0)
-        if not is_judged or value.kind == "source" or index in self.cleared:
+        if not is_judged or value.kind == "source" or index in self.confirmed:
             return False
         if self.only_rearranges(index):
             return False
         if self.is_near_miss(index) or self.is_nearly_a_part(index):
             return True
-        if self.is_vouched_for(index):
+        if self.has_counterpart(index):
             return False
         # In half precision, unrelated values pass for scaled twins too easily.
         later = [] if self.twins.precision in HALVES else self.descendants(index)
-        return not any(map(self.is_vouched_for, later))
+        return not any(map(self.has_counterpart, later))
 
     def only_rearranges(self, index: int) -> bool:
         """A lookup does more, and so may a slice, if it is the wrong part of a packed value."""
@@ -88,7 +90,7 @@ class Side:
         if value.kind != "layout" or any(map(_is_table, sources)):
             return False
         wholes = (i for i in self.parents(index) if self.values[i].size > value.size)
-        return all(i not in self.cleared or self.is_vouched_for(i) for i in wholes)
+        return all(i not in self.confirmed or self.has_counterpart(i) for i in wholes)
 
     def last_agreeing(self, index: int) -> tuple[int, int] | None:
         """The latest value that it is made from which the other side has too, and theirs."""

@@ -1,56 +1,97 @@
 """Choosing, on each side, the one value to point at."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from triptych.models.running.backends import HostArray
-from triptych.verify.diff.clearing import Side
 from triptych.verify.diff.layouts import aligned
-from triptych.verify.diff.twins import Twins
+from triptych.verify.diff.lines.graph import Graph
+from triptych.verify.diff.lines.twins import Twins
 from triptych.verify.recording.rounding import HALVES
-from triptych.verify.recording.values import Value
+from triptych.verify.recording.values import Value, ancestors
 
 
 @dataclass(frozen=True)
-class Parting:
-    original: Side
-    port: Side
+class Divergence:
+    original: Graph
+    port: Graph
     first_original: int
     first_port: int
     factor: float | None  # of the port's values over the original's, if that is all that differs
 
+    @property
+    def precision(self) -> str:
+        return self.port.twins.precision
 
-def find_parting(
+    @property
+    def value(self) -> Value:
+        """The port's first value that differs."""
+        return self.port.values[self.first_port]
+
+
+def find_divergence(
     original: list[Value],
     port: list[Value],
-    ends: list[tuple[int, int]],
+    ends: Sequence[tuple[int | None, int | None]],
     precision: str,
     error: float,
     is_part: bool = False,
-) -> Parting:
+) -> Divergence | None:
     """`ends` are the outputs that differ, as a value on each side, and `error` is by how much.
 
-    With `is_part`, the port computes only a part of each value, and so can vouch for none.
+    With `is_part`, the port computes only a part of each value, and so can confirm none.
     """
+    known = [(one, other) for one, other in ends if one is not None and other is not None]
+    if not known:  # a side was not recorded
+        return None
     there, back = Twins(original, port, precision, error), Twins(port, original, precision, error)
-    mine = Side(there, back, [end for end, _ in ends])
-    theirs = Side(back, there, [end for _, end in ends])
-    mine.parts.anchor, theirs.parts.anchor = (min(s.frontier, default=0) for s in (theirs, mine))
+    mine = Graph(there, back, [end for end, _ in known])
+    theirs = Graph(back, there, [end for _, end in known])
+    mine.parts.anchor, theirs.parts.anchor = (min(s.unconfirmed, default=0) for s in (theirs, mine))
     first_port, factor = _first(theirs)
     if is_part:
         last = theirs.last_agreeing(first_port)
         first_original = _next_after(mine, last[1] if last else -1, port[first_port])
     else:
         first_original, _ = _first(mine)
-    return Parting(mine, theirs, first_original, first_port, factor)
+    return Divergence(mine, theirs, first_original, first_port, factor)
 
 
-def _first(side: Side) -> tuple[int, float | None]:
+def arises_in_one_step(divergence: Divergence, copied: Collection[str]) -> bool:
+    """Whether a slight error does so, as rounding does not: that builds up.
+
+    The exception is a table that each side computed beforehand, whose rounding was not measured.
+    `copied` names the port's weights that are no such table.
+    """
+    side, index = divergence.port, divergence.first_port
+    if divergence.precision in HALVES:
+        return False
+    if not side.is_nearly_a_part(index) and not divergence.factor:
+        # The first may be nearest to the wrong value, such as theirs before its epsilon is added.
+        close = list(filter(side.is_close, [index, *side.descendants(index)]))[:3]
+        misses = [
+            match.distance
+            for i in close
+            if (match := side.twins.nearest(i)) and (i == close[0] or match.distance <= 1e-4)
+            if match.distance >= (1.5 if i == index else 3) * match.tolerance
+        ]
+        if not misses:
+            return False
+        if misses[0] > 1e-4:
+            return True
+    values = side.values
+    fixed = ancestors(values, [i for i in values[index].parents if not values[i].varies])
+    tables = (values[i] for i in fixed if values[i].kind == "source")
+    return all(v.weight in copied for v in tables if v.is_telling or (v.weight and not v.sketch))
+
+
+def _first(side: Graph) -> tuple[int, float | None]:
     """A wrong factor, order or mask passes for style at first, so those are followed back."""
     index = next(filter(side.is_suspect, side.live), None)
     if index is None:
-        index = next((end for end in side.ends if not side.is_vouched_for(end)), side.ends[0])
+        index = next((end for end in side.ends if not side.has_counterpart(end)), side.ends[0])
     if side.is_near_miss(index) and not side.twins.scaled(index):
         return index, None
     if rescaling := _rescaling(side, index):
@@ -59,7 +100,7 @@ def _first(side: Side) -> tuple[int, float | None]:
     return next((earlier for earlier in found if earlier is not None), side.producer(index)), None
 
 
-def _next_after(side: Side, index: int, like: Value) -> int:
+def _next_after(side: Graph, index: int, like: Value) -> int:
     """The next value that is computed, on the same line as `like` if there is one."""
     later = [i for i in side.live if i > index and side.values[i].is_telling] or side.ends
     line = like.place.file, like.place.line
@@ -67,7 +108,7 @@ def _next_after(side: Side, index: int, like: Value) -> int:
     return next(same, next((i for i in later if side.values[i].kind != "layout"), later[0]))
 
 
-def _rescaling(side: Side, index: int) -> tuple[int, float] | None:
+def _rescaling(side: Graph, index: int) -> tuple[int, float] | None:
     """If the value, or what it is made from, is right but for a factor: where that came in."""
 
     def only_scaled(indices: list[int]) -> list[int]:
@@ -88,14 +129,14 @@ def _rescaling(side: Side, index: int) -> tuple[int, float] | None:
     return index, match.factor
 
 
-def _is_scaling(side: Side, index: int) -> bool:
+def _is_scaling(side: Graph, index: int) -> bool:
     value = side.values[index]
     is_by_a_number = sum(side.values[parent].is_telling for parent in value.parents) == 1
     is_by_weight = any(side.values[parent].weight for parent in value.parents)
     return value.operation.startswith(("mul", "div")) and is_by_a_number and not is_by_weight
 
 
-def _masking(side: Side, index: int) -> int | None:
+def _masking(side: Graph, index: int) -> int | None:
     """The mask that feeds it, if that hides another share than any mask on their side does."""
 
     def masked_operands(index: int) -> list[int]:
@@ -115,18 +156,17 @@ def _hidden_share(value: Value) -> float:
     return value.sketch.hidden / value.sketch.size if value.sketch and value.is_telling else 0.0
 
 
-def _transposing(side: Side, index: int) -> int | None:
+def _transposing(side: Graph, index: int) -> int | None:
     """The square matrices that feed it, if they are the other side's transposed."""
     for operand in side.operands(index) if side.values[index].kind != "product" else ():
-        earliest = None
-        while _is_transposed(side, operand):
-            earliest, operand = operand, max(side.operands(operand), default=index)
-        if earliest is not None:
-            return earliest
+        if _is_transposed(side, operand):
+            while (earlier := side.operands(operand)) and _is_transposed(side, earlier[-1]):
+                operand = earlier[-1]
+            return operand
     return None
 
 
-def _is_transposed(side: Side, index: int) -> bool:
+def _is_transposed(side: Graph, index: int) -> bool:
     data = side.values[index].data
     if data is None or data.ndim < 2 or data.shape[-1] != data.shape[-2]:
         return False
@@ -138,7 +178,7 @@ def _is_transposed(side: Side, index: int) -> bool:
     return crossed and not straight
 
 
-def _misordering(side: Side, index: int) -> int | None:
+def _misordering(side: Graph, index: int) -> int | None:
     """Rows in the wrong order stay twins through any step that treats each row alike.
 
     This follows such steps back, to the line that first put the rows out of order.
@@ -161,7 +201,7 @@ def _misordering(side: Side, index: int) -> int | None:
     return None
 
 
-def _twin_arrays(side: Side, index: int) -> list[HostArray]:
+def _twin_arrays(side: Graph, index: int) -> list[HostArray]:
     """Its twin, in each layout that the other side had it in."""
     match = side.twins.nearest(index)
     if match is None or not match.is_twin or side.twins.precision in HALVES:

@@ -1,9 +1,8 @@
 """`check_cache`: a model's cached steps, held against its own full pass."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 from rich.console import Group, RenderableType
@@ -12,19 +11,18 @@ from rich.text import Text
 from triptych.models.running.batches import Ids
 from triptych.system.display import Displayable
 from triptych.system.terminal import Progress, quiet
-from triptych.verify.diff.cache_causes import CacheCause, Experiments
+from triptych.verify.diff.cache.causes import CacheCause, Experiments
+from triptych.verify.diff.cache.stepping import Logits, Stepper
 from triptych.verify.diff.captures import Capture, Output
-from triptych.verify.diff.comparison import located
-from triptych.verify.diff.measuring import measure
-from triptych.verify.diff.outputs import is_random, judge
-from triptych.verify.diff.parting import find_parting
-from triptych.verify.diff.result import Locations, both_sides, figure, indented
-from triptych.verify.diff.stepping import Logits, Stepper
+from triptych.verify.diff.capturing import make_capture
+from triptych.verify.diff.judging import is_random, judge
+from triptych.verify.diff.lines.divergence import find_divergence
+from triptych.verify.diff.result import Locations, both_sides, figure, indented, located
 from triptych.verify.recording.rounding import HALVES
-from triptych.verify.recording.runs import Inputs, run_plainly
+from triptych.verify.recording.runs import Inputs
 from triptych.verify.user_models.arrays import to_numpy
-from triptych.verify.user_models.crashes import Crash, their_code
-from triptych.verify.user_models.subjects import Subject, hold
+from triptych.verify.user_models.crashes import Crash
+from triptych.verify.user_models.subjects import hold
 from triptych_specs.errors import InputError
 
 
@@ -57,7 +55,7 @@ class CacheCheck(Displayable):
     def cause(self) -> str | None:
         return self.causes[0].id if self.causes else None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return asdict(self) | {"cause": self.cause}
 
     def __rich__(self) -> RenderableType:
@@ -85,9 +83,9 @@ class CacheCheck(Displayable):
 
 
 def check_cache(
-    full: Callable[..., Any],
-    step: Callable[..., Any],
-    ids: Any,
+    full: Callable[..., object],
+    step: Callable[..., object],
+    ids: object,
     *,
     framework: str | None = None,
     progress: Progress = quiet,
@@ -108,15 +106,21 @@ def check_cache(
         raise InputError(f"ids must be whole numbers, (batch, len) with len over 1, not {found}")
     ids, whole = np.atleast_2d(given), hold(full, framework)
     stepper = Stepper(hold(step, framework or whole.framework), given.ndim == 2)
-    reference = measure(whole, Inputs((given,), {}), "full", False, progress)
+    reference = make_capture(whole, Inputs((given,), {}), "full", False, progress)
     output = reference.outputs.get("logits", next(iter(reference.outputs.values())))
     if output.array.shape[:-1] != given.shape:
         raise InputError(f"full must give logits for every position, but gave {output.array.shape}")
     if is_random(output, reference.precision):
         raise InputError("full is random between calls, so switch its dropout off")
-    expected = stepper.logits(output.array, len(ids))
+    expected = Output(
+        stepper.logits(output.array, len(ids)),
+        rerounded=tuple(stepper.logits(x, len(ids)) for x in output.rerounded),
+    )
+    itself = judge(expected, Output(expected.array), reference.precision)
+    if not itself.agrees:
+        raise InputError("full gives NaN or no finite logit, so there is nothing to compare with")
     trials: list[Trial] = []
-    for name, sizes in _schedules(ids.shape[1]).items():
+    for sizes, name in _schedules(ids.shape[1]).items():
         progress(f"Feeding {name}")
         try:
             logits = stepper.feed(ids, sizes)[0]
@@ -124,63 +128,61 @@ def check_cache(
             if all(trial.first_position is None for trial in trials):
                 raise
             continue
-        trials.append(
-            _trial(name, sizes, logits, replace(output, array=expected), reference.precision)
-        )
-    failed = next((trial for trial in trials if trial.first_position is not None), None)
+        trials.append(_trial(name, sizes, logits, expected, reference.precision))
     error = max(trial.error for trial in trials)
-    if failed is None or failed.first_position is None:
+    failed = {trial: trial.first_position for trial in trials if trial.first_position is not None}
+    if not failed:
+        Experiments(whole, stepper, ids, itself.leeway).require_telling(expected.array)
         return CacheCheck(True, None, error, tuple(trials))
     progress("Looking for the cause")
-    reach = 4 * output.largest_noise
-    causes = _leak(whole, stepper, ids, expected, reach) or tuple(
-        Experiments(stepper, ids, reach).causes(failed.first_position)
-    )
-    # A call with several tokens, or with many before it, has the most to show.
-    fullest = [trial for trial in trials if trial.first_position is not None][-1]
+    position = next(iter(failed.values()))
+    causes = Experiments(whole, stepper, ids, 2 * itself.tolerance).causes(expected.array, position)
+    # A call with several tokens has the most to show, if it comes after others.
+    chunked = (trial for trial in failed if min(trial.sizes[:2]) > 2)
+    fullest = next(chunked, list(failed)[-1])
     with np.errstate(all="ignore"):
         last, first = _locate(reference, output, stepper, ids, fullest, progress)
-    return CacheCheck(False, failed.first_position, error, tuple(trials), causes, last, first)
+    return CacheCheck(False, position, error, tuple(trials), tuple(causes), last, first)
 
 
-def _schedules(length: int) -> dict[str, tuple[int, ...]]:
-    prefill = max(length * 3 // 4, 1)
-    return {
-        "one token at a time": (1,) * length,
-        f"a prefill of {prefill}, then one at a time": (prefill,) + (1,) * (length - prefill),
-        "chunks of 3": (3,) * (length // 3) + (length % 3,) * bool(length % 3),
+def _schedules(length: int) -> dict[tuple[int, ...], str]:
+    """The ways in which people feed a cache, as the size of each call."""
+    prefill, third = max(length * 3 // 4, 1), length // 3
+    # A windowed cache may be wrong only for chunks that fill its window, or that overrun it.
+    chunks = [*range(2, 9), *(2**power for power in range(4, length.bit_length()))]
+    rests = [length - 1, *(size for size in chunks if length / 2 < size < length), length // 2]
+    ways = {
+        "one token at a time": [],
+        f"a prefill of {prefill}, then one at a time": [prefill],
+        **{f"chunks of {size}": [size] * length for size in chunks if size <= length / 2},
+        "two turns of a chat": [third, 1, 1, third + 1],
+        **{
+            f"a prefix of {length - size}, then {size} at once": [length - size, size]
+            for size in rests
+        },
     }
+    schedules: dict[tuple[int, ...], str] = {}
+    for name, sizes in ways.items():
+        ends = {min(end, length) for end in accumulate([0, *sizes, *[1] * length])}
+        schedules.setdefault(tuple(np.diff(sorted(ends)).tolist()), name)
+    return schedules
 
 
 def _trial(
     name: str, sizes: tuple[int, ...], logits: list[Logits], full: Output, precision: str
 ) -> Trial:
-    """The steps are taken to round as much as the full pass does."""
-    errors, wrong = [], []
+    positions: list[int] = []
     for size, end, actual in zip(sizes, accumulate(sizes), logits, strict=True):
         if actual.shape[1] not in (1, size) or actual.shape[2] != full.array.shape[2]:
             shape = (len(actual), size, full.array.shape[2])
             raise InputError(f"step must give logits of shape {shape}, not {actual.shape}")
-        for offset, position in enumerate(range(end - actual.shape[1], end)):
-            expected = replace(full, array=full.array[:, position])
-            pair = judge(expected, replace(full, array=actual[:, offset]), precision)
-            errors.append(pair.error)
-            wrong += [] if pair.is_slight else [position]
-    return Trial(name, sizes, max(errors), min(wrong, default=None))
-
-
-def _leak(
-    full: Subject, stepper: Stepper, ids: Ids, expected: Logits, reach: float
-) -> tuple[CacheCause, ...]:
-    """No cache can match a full pass in which tokens see later ones."""
-    changed = ids.copy()
-    changed[:, -1] = np.where(ids[:, -1] == ids.max(), ids.min(), ids.max())
-    with full.unchanged(), their_code("full"):
-        actual = stepper.logits(run_plainly(full, Inputs((stepper.theirs(changed),), {})), len(ids))
-    if not np.abs(actual - expected)[:, :-1].max() > reach:
-        return ()
-    evidence = "its last token changes the logits before it"
-    return (CacheCause("full-sees-future", "The full pass is not causal", evidence),)
+        positions += range(end - actual.shape[1], end)
+    rerounded = tuple(x[:, positions] for x in full.rerounded)
+    expected = Output(full.array[:, positions], rerounded=rerounded)
+    judged = judge(expected, Output(np.concatenate(logits, axis=1)), precision)
+    errors = judged.errors.reshape(len(full.array), len(positions), -1).max(axis=(0, 2))
+    wrong = (at for at, error in zip(positions, errors, strict=True) if error > judged.leeway)
+    return Trial(name, sizes, judged.error, next(wrong, None))
 
 
 def _locate(
@@ -193,13 +195,11 @@ def _locate(
     done = sum(end <= trial.first_position for end in accumulate(trial.sizes))
     start = sum(trial.sizes[:done])
     new = Inputs((stepper.theirs(ids[:, start : start + trial.sizes[done]]),), {})
-    step = measure(stepper.at(ids, trial.sizes[:done]), new, "step", False, progress)
+    step = make_capture(stepper.at(ids, trial.sizes[:done]), new, "step", False, progress)
     end = next(iter(step.outputs.values())).end
-    if output.end is None or end is None:
-        return None, None
     ends = [(output.end, end)]
     return located(
-        find_parting(
+        find_divergence(
             reference.values, step.values, ends, reference.precision, trial.error, is_part=True
         )
     )
