@@ -1,4 +1,4 @@
-"""The Transformer in Flax NNX. Read masks, attention, embeddings, layers, model, modern."""
+"""The Transformer in Flax NNX. Read masks, attention, embeddings, layers, model, modern/."""
 
 from impl_flax.fast import optimize
 from impl_flax.masks import create_future_mask, create_masks, create_padding_mask

@@ -1,87 +1,162 @@
-"""The key-value cache: decoding a token at a time without recomputing the earlier ones.
+"""The cache: decoding a token at a time without reading the earlier ones again.
 
-A token's keys and values never change once it has been read, and attention is the only place where
-tokens meet. So the real decoder runs on the new tokens alone, with kernels that remember.
+Tokens meet only in a layer's mixer. So the decoder runs on the new tokens alone, and each mixer is
+given a `State`, in which it keeps what it will need of them later.
 
-JAX compiles a function anew for each shape. So every size here is rounded up to one of a few, the
-mask hides the spare slots, and the place to write is passed as a number, which changes no shape.
+JAX compiles a function anew for each shape, so a state's arrays have all their room from the start,
+and the mask hides what is not filled yet. They cannot be changed, so each step makes new ones.
 """
 
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.lax import dynamic_update_slice_in_dim as write
-from jaxtyping import Bool, Float, Integer
+from jaxtyping import Bool, Float, Integer, PyTree
 
-from impl_flax.attention import Kernel, PerKey, PerQuery, Scores
-from impl_flax.buckets import grow, round_up
-from impl_flax.compiled import Compiled, compiled
-from impl_flax.layers import States
 from impl_flax.masks import Mask
-from impl_flax.model import Transformer
-from triptych_specs.parts import attentions, replaced, with_kernels
+from triptych_specs.layers import Layer, describe_layers
+
+if TYPE_CHECKING:
+    from impl_flax.model import Transformer
+
+PerToken = Float[Array, "batch tokens heads width"]
+Positions = Integer[Array, "batch tokens"]
 
 
-class _Slots(NamedTuple):
-    keys: Float[Array, "batch kv_heads room d_head"]  # a head's keys lie together
-    values: Float[Array, "batch kv_heads room d_head"]
-    positions: Integer[Array, "batch 1 room 1"]
+@jax.tree_util.register_dataclass
+@dataclass
+class State:
+    """What one mixer keeps: arrays with a row for each row of the batch."""
+
+    arrays: list[Array] = field(default_factory=list)
+    start: int = 0  # how many tokens came before this step
+    positions: Positions | None = None  # of every token so far, and of the room for more
+
+    def prepare(self, start: int, positions: Positions) -> None:
+        self.start, self.positions = start, positions
+
+    def extend(self, *new: Array) -> list[Array]:
+        """Take in what the mixer has made of the new tokens, and return all that it is to read."""
+        self.arrays = list(new) or self.arrays
+        return self.arrays
+
+    def columns(self, mask: Mask) -> tuple[Mask, Positions | None]:
+        """The mask and the positions of the tokens that the mixer reads, out of all so far."""
+        return mask, self.positions
+
+    def keep(self, rows: Integer[Array, " kept"]) -> None:
+        self.arrays = _take(self.arrays, rows)
 
 
-class CachedKernel:
-    """Stores each call's keys and values, and attends to all that it has stored so far."""
+@jax.tree_util.register_dataclass
+@dataclass
+class Source(State):
+    """Cross-attention's keys and values, which the first step makes once and for all."""
 
-    def __init__(self, slots: _Slots | None, start: int, kernel: Kernel) -> None:
-        self.slots, self.start, self.kernel = slots, start, kernel
+    def extend(self, *new: PerToken) -> list[PerToken]:
+        return [x.swapaxes(1, 2) for x in super().extend(*(by_head(x, x.shape[1]) for x in new))]
 
-    def __call__(
-        self,
-        query: PerQuery,
-        key: PerKey,
-        value: PerKey,
-        mask: Mask,
-        query_positions: Integer[Array, "batch queries"] | None,
-        key_positions: Integer[Array, "batch keys"] | None,
-    ) -> tuple[PerQuery, Scores | None]:
-        positions = jnp.zeros(key.shape[:2], int) if key_positions is None else key_positions
-        new = _Slots(key.swapaxes(1, 2), value.swapaxes(1, 2), positions[:, None, :, None])
-        if self.slots is None:
-            self.slots = _make_room(new, mask.shape[-1])
-        else:  # an array cannot be changed, so this gives new ones
-            self.slots = jax.tree.map(
-                partial(write, start_index=self.start, axis=2), self.slots, new
-            )
-        key, value, positions = (slots.swapaxes(1, 2) for slots in self.slots)
-        return self.kernel(query, key, value, mask, query_positions, positions[:, :, 0, 0])
+
+@jax.tree_util.register_dataclass
+@dataclass
+class Slots(State):
+    """A slot for every token: its key and value, or the latent that they are made from."""
+
+    def prepare(self, start: int, positions: Positions) -> None:
+        super().prepare(start, positions)
+        if self.arrays and (missing := positions.shape[1] - self.arrays[0].shape[2]):
+            self.arrays = _grow(self.arrays, 0, missing)
+
+    def extend(self, *new: PerToken) -> list[PerToken]:
+        assert self.positions is not None
+        arrays = self.arrays or [by_head(x, self.positions.shape[1]) for x in new]
+        self.arrays = [
+            jax.lax.dynamic_update_slice_in_dim(array, x.swapaxes(1, 2), self.start, axis=2)
+            for array, x in zip(arrays, new, strict=True)
+        ]
+        return [array.swapaxes(1, 2) for array in self.arrays]
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class Window(State):
+    """The last `size` tokens' slots. The older ones have left the window, so memory stays flat."""
+
+    size: int = field(default=0, metadata={"static": True})
+
+    def prepare(self, start: int, positions: Positions) -> None:
+        super().prepare(start, positions)
+        if self.arrays and (
+            missing := min(self.size, positions.shape[1]) - self.arrays[0].shape[2]
+        ):
+            self.arrays = _grow(self.arrays, missing, 0)
+
+    def extend(self, *new: PerToken) -> list[PerToken]:
+        assert self.positions is not None
+        size = min(self.size, self.positions.shape[1])
+        held = self.arrays or [jnp.zeros_like(by_head(x[:, :1], size)) for x in new]
+        # The oldest leaves.
+        seen = [
+            jnp.concatenate([old[:, :, 1:], x.swapaxes(1, 2)], axis=2)
+            for old, x in zip(held, new, strict=True)
+        ]
+        self.arrays = [x[:, :, -size:] for x in seen]
+        return [x.swapaxes(1, 2) for x in seen]
+
+    def columns(self, mask: Mask) -> tuple[Mask, Positions]:
+        assert self.positions is not None
+        tokens = self.start + jnp.arange(1 - min(self.size, mask.shape[3]), mask.shape[2])
+        return mask[..., tokens] | (tokens < 0), self.positions[:, tokens]
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class Recurrent(State):
+    """A summary of all the tokens so far, of a fixed size. Each step replaces it."""
+
+    def columns(self, mask: Mask) -> tuple[Mask, None]:
+        return jax.lax.dynamic_slice_in_dim(mask, self.start, mask.shape[2], axis=3), None
+
+
+class LayerCache(NamedTuple):
+    own: State | None = None
+    cross: State | None = None
+
+
+NO_CACHE = LayerCache()
+
+
+def make_state(layer: Layer, beams: int) -> State:
+    """The kind that the description of the layer's mixer asks for. Beams take turns in one row."""
+    if layer.state.kind == "recurrent":
+        return Recurrent()
+    return Window(size=layer.state.window * beams) if layer.state.window else Slots()
 
 
 class Cache:
-    """A decoder that remembers. It takes and returns NumPy arrays, so one search serves all three.
+    """A decoder's states. It takes and returns NumPy arrays, so that one search serves all three.
 
-    A slot holds one token's key and value, and each row starts with `room` slots. `source` holds
-    the arguments of `model.encode`.
+    There is `room` for so many tokens in a row, and it doubles when it runs out, so that keys are
+    seldom copied. `source` holds the arguments of `model.encode`.
     """
 
-    def __init__(self, model: Transformer, room: int, **source: np.ndarray) -> None:
-        self.model = replaced(model, output=compiled(model.output))
-        self.room, self.rows = round_up(room, bits=2, step=16), 0
-        self.layers = [_CachedLayer(compiled(layer)) for layer in model.decoder.layers]
-        embedding, norm = compiled(model.decoder.embedding), compiled(model.decoder.norm)
-        self.decoder: Any = replaced(
-            model.decoder, embedding=embedding, layers=self.layers, norm=norm
-        )
+    def __init__(
+        self, model: "Transformer", room: int, beams: int = 1, **source: np.ndarray
+    ) -> None:
+        self.model, self.room = model, room
+        layers = describe_layers(model.config, "decoder")
+        self.layers = [
+            LayerCache(make_state(x, beams), Source() if source else None) for x in layers
+        ]
+        self.positions: Integer[np.ndarray, "batch tokens"] | None = None
         self.memory = self.src_mask = None
         if source:
-            batch, length = source["src"].shape
-            length = min(round_up(length, bits=2, step=16), model.config.max_len)
-            size = round_up(batch, bits=2), length
-            source = {name: grow(x, size, name == "src_padding") for name, x in source.items()}
             self.memory = model.encode(**jax.device_put(source))
-            self.src_mask = jnp.asarray(source["src_padding"][:, None, None, :])
+            self.src_mask = jax.device_put(source["src_padding"][:, None, None, :])
 
     def step(
         self,
@@ -94,68 +169,42 @@ class Cache:
 
         `mask` has a column for every token so far: those in the cache, and then the new ones.
         """
-        (batch, new), start = tokens.shape, mask.shape[-1] - tokens.shape[1]
-        self.rows = self.rows or round_up(batch, bits=2)
-        # A prompt gets spare tokens. They are hidden, and later steps overwrite them.
-        width = round_up(new, bits=2, step=8) if new > last else new
-        if start + width > self.room:  # the room doubles, so that keys are seldom copied
-            self.room = round_up(max(start + width, 2 * self.room), bits=2, step=16)
-        for layer in self.layers:
-            layer.prepare(start, self.room)
-
-        tokens, positions = (grow(x, (self.rows, width)) for x in (tokens, positions))
-        arrays = jax.device_put(
-            (tokens, grow(mask, (self.rows, 1, width, self.room), 1), positions)
+        start, end = mask.shape[-1] - tokens.shape[1], mask.shape[-1]
+        self.room = self.room if end <= self.room else max(end, 2 * self.room)
+        self.positions = (
+            positions if self.positions is None else np.hstack([self.positions, positions])
         )
-        states = self.decoder(*arrays, self.memory, self.src_mask)
-        if self.memory is not None and self.memory.size:
-            self.memory = self.memory[:, :0]  # its keys are stored now, so later steps pass none
-        states = _take(states, np.arange(new - last, new), axis=1) if new > last else states
-        return np.asarray(self.model.predict(states))[:batch]
+        spare = (0, self.room - end)
+        mask = np.pad(mask, ((0, 0), (0, 0), (0, 0), spare), constant_values=True)
+        every = np.pad(self.positions, ((0, 0), spare))
+        ids, hidden, new, every = jax.device_put((tokens, mask, positions, every))
+        for own, _ in self.layers:
+            cast(State, own).prepare(start, every)
+        states = self.model.decoder(ids, hidden, new, self.memory, self.src_mask, self.layers)
+        self.memory = None  # the layers have its keys and values now
+        return np.asarray(
+            self.model.predict(states if last == states.shape[1] else states[:, -last:])
+        )
 
     def keep(self, rows: Integer[np.ndarray, " kept"]) -> None:
-        """Keep these rows of the batch and drop the others, which have ended."""
-        if len(rows) <= self.rows // 2:  # a smaller gain is not worth a compilation
-            self.rows = round_up(len(rows), bits=2)
-        kept = grow(rows, (self.rows,))
-        for layer in self.layers:
-            layer.own, layer.cross = _take((layer.own, layer.cross), kept, axis=0)
-        self.memory, self.src_mask = _take((self.memory, self.src_mask), kept, axis=0)
+        """Go on with these rows of the batch. One that is named twice becomes two."""
+        kept = jax.device_put(rows)
+        for state in (state for layer in self.layers for state in layer if state is not None):
+            state.keep(kept)
+        self.positions = None if self.positions is None else self.positions[rows]
+        self.src_mask = _take(self.src_mask, kept)
 
 
-class _CachedLayer:
-    """Carries a layer's slots into its compiled call, and the new ones out."""
-
-    def __init__(self, layer: Compiled) -> None:
-        self.layer, self.start = layer, 0
-        self.own: _Slots | None = None
-        self.cross: _Slots | None = None
-
-    def prepare(self, start: int, room: int) -> None:
-        self.start = start
-        if self.own is not None and self.own.keys.shape[2] < room:
-            self.own = _make_room(self.own, room)
-
-    def __call__(self, *arguments: Any) -> States:
-        x, self.own, self.cross = _call(self.layer, self.own, self.cross, self.start, *arguments)
-        return x
+def by_head(x: PerToken, room: int) -> Float[Array, "batch heads room width"]:
+    """A copy with room for more, in which each head's tokens lie together for quick reading."""
+    return _grow([x.swapaxes(1, 2)], 0, room - x.shape[1])[0]
 
 
-@partial(jax.jit, donate_argnums=(1, 2))  # donated, so that XLA writes the slots in place
-def _call(layer: Compiled, own: Any, cross: Any, start: int, *arguments: Any) -> tuple[Any, ...]:
-    within, across = partial(CachedKernel, own, start), partial(CachedKernel, cross, 0)
-    cached = with_kernels(layer.module(), self_attention=within, cross_attention=across)
-    x = cached(*arguments)
-    slots = [attention.kernel.slots for attention in attentions(cached)]
-    return x, slots[0], slots[1] if len(slots) > 1 else None
+@partial(jax.jit, static_argnums=(1, 2))
+def _grow(arrays: list[Array], before: int, after: int) -> list[Array]:
+    return [jnp.pad(array, ((0, 0), (0, 0), (before, after), (0, 0))) for array in arrays]
 
 
-@partial(jax.jit, static_argnames="room")
-def _make_room(slots: _Slots, room: int) -> _Slots:
-    spare = ((0, 0), (0, 0), (0, room - slots.keys.shape[2]), (0, 0))
-    return jax.tree.map(lambda array: jnp.pad(array, spare), slots)
-
-
-@partial(jax.jit, static_argnames="axis")
-def _take(arrays: Any, indices: Integer[Array, " taken"], axis: int) -> Any:
-    return jax.tree.map(lambda array: jnp.take(array, indices, axis, mode="clip"), arrays)
+@jax.jit
+def _take(arrays: PyTree[Array], rows: Integer[Array, " kept"]) -> PyTree[Array]:
+    return jax.tree.map(lambda array: array[rows], arrays)

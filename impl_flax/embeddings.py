@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -23,7 +24,7 @@ def count_positions(
         return given.astype(int)
     if config.positions_skip_padding:
         return ((~padding[:, 0, 0]).cumsum(axis=1) - 1).clip(min=0)
-    return jnp.arange(padding.shape[-1])[None]
+    return jax.device_put(np.arange(padding.shape[-1])[None])  # jnp would compile for each length
 
 
 def sinusoids(positions: Ids, config: TransformerConfig) -> Vectors:
@@ -64,6 +65,8 @@ class Embedding(nnx.Module):
         x = look_up(self.tokens.embedding[...], ids)
         if self.config.scale_embeddings:
             x = x * math.sqrt(self.config.d_model)
+        if self.config.embedding_scale != 1:
+            x = x * self.config.embedding_scale
 
         if self.config.positions.startswith("sinusoidal"):
             x = x + sinusoids(positions, self.config).astype(x.dtype)

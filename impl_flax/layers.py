@@ -7,6 +7,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Integer
 
 from impl_flax.attention import MultiHeadAttention
+from impl_flax.cache import NO_CACHE, LayerCache
 from impl_flax.masks import Mask
 from impl_flax.primitives import LayerNorm, Linear, Part, gelu, gelu_tanh, relu, silu
 from triptych_specs.config import TransformerConfig
@@ -96,16 +97,19 @@ class DecoderLayer(nnx.Module):
         positions: Integer[Array, "#batch len"],
         memory: Float[Array, "batch src_len d_model"] | None,
         src_mask: Bool[Array, "batch 1 #len src_len"] | None,
+        cache: LayerCache = NO_CACHE,
     ) -> States:
-        drop = self.dropout
+        drop, (own, cross) = self.dropout, cache
         if self.norm_first:
             h = self.self_attention_norm(x)
-            x = x + drop(self.self_attention(h, h, mask, positions))
-            if memory is not None:
-                x = x + drop(self.cross_attention(self.cross_attention_norm(x), memory, src_mask))
+            x = x + drop(self.self_attention(h, h, mask, positions, own))
+            if src_mask is not None:
+                h = self.cross_attention_norm(x)
+                x = x + drop(self.cross_attention(h, memory, src_mask, None, cross))
             return x + drop(self.feed_forward(self.feed_forward_norm(x)))
 
-        x = self.self_attention_norm(x + drop(self.self_attention(x, x, mask, positions)))
-        if memory is not None:
-            x = self.cross_attention_norm(x + drop(self.cross_attention(x, memory, src_mask)))
+        x = self.self_attention_norm(x + drop(self.self_attention(x, x, mask, positions, own)))
+        if src_mask is not None:
+            h = self.cross_attention(x, memory, src_mask, None, cross)
+            x = self.cross_attention_norm(x + drop(h))
         return self.feed_forward_norm(x + drop(self.feed_forward(x)))

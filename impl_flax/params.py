@@ -13,7 +13,7 @@ from triptych_specs.counts import ParameterCount, part_of
 from triptych_specs.shapes import weight_shapes
 from triptych_specs.weights import Weight, Weights, checked_weights
 
-_WEIGHT_NAMES = ("kernel", "embedding", "scale")  # of a linear map, a table and a norm
+_WEIGHT_NAMES = ("kernel", "embedding", "scale", "weight")  # Flax's own three, and ours
 
 
 def load(model: nnx.Module, config: TransformerConfig, weights: Mapping[str, Weight]) -> None:
@@ -22,7 +22,8 @@ def load(model: nnx.Module, config: TransformerConfig, weights: Mapping[str, Wei
         check_x64(weight.dtype)
         module, attribute = locate(model, name)
         # JAX may adopt a NumPy buffer, or copy it later: it gets one that nobody else holds.
-        setattr(module, attribute, nnx.Param(jnp.asarray(weight.copy())))
+        kind = type(getattr(module, attribute))  # a parameter, or another variable
+        setattr(module, attribute, kind(jnp.asarray(weight.copy())))
     # `shapes_only` left dropout's random streams abstract too.
     rngs = nnx.Rngs(dropout=0)
     for _, module in named_modules(model):

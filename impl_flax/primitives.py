@@ -40,6 +40,10 @@ class LayerNorm(nnx.LayerNorm):
 
 
 # Plain functions, which unlike JAX's own stay the same object when a model is copied or pickled.
+def unchanged(x: Values) -> Values:
+    return x
+
+
 def relu(x: Values) -> Values:
     return jax.nn.relu(x)
 
@@ -73,6 +77,32 @@ def exact_angles(
 def _add_digits(high: Array, low: Array, positions: Array) -> Array:
     upper, lower = jnp.divmod(positions, len(low))
     return high.at[upper].get(mode="fill", wrap_negative_indices=False) + low[lower]
+
+
+def into_blocks(
+    x: Float[Array, "batch len d"],
+    chosen: Integer[Array, "batch len each"],
+    owners: int,
+    size: int | None = None,
+) -> tuple[
+    Float[Array, "blocks size d"], Integer[Array, " blocks"], Integer[Array, "batch len each"]
+]:
+    """Copies of each vector in blocks of one size, one copy for each owner that it has chosen.
+
+    Returns the blocks, each block's owner, and each copy's place among the rows of all blocks.
+    There are enough blocks for any choice. The owner of a spare one is `owners`, which is none.
+    """
+    copies, size = chosen.size, size or -(-chosen.size // owners)
+    count = min(copies, (copies + owners * (size - 1)) // size)
+    loads = jnp.bincount(chosen.ravel(), length=owners)
+    blocks = -(-loads // size)
+    gaps = blocks * size - loads  # the rows that fill up each owner's last block
+    places = (
+        chosen.ravel().argsort().argsort().reshape(chosen.shape) + (gaps.cumsum() - gaps)[chosen]
+    )
+    rows = jnp.zeros((count * size, x.shape[-1]), x.dtype).at[places].set(x[:, :, None])
+    owner = (jnp.arange(count)[:, None] >= blocks.cumsum()).sum(axis=1)
+    return rows.reshape(count, size, -1), owner, places
 
 
 def peek(ids: Shaped[Array, "..."]) -> Shaped[np.ndarray, "..."] | None:

@@ -1,4 +1,4 @@
-"""The Transformer in plain NumPy. Read masks, attention, embeddings, layers, model, modern."""
+"""The Transformer in plain NumPy. Read masks, attention, embeddings, layers, model, modern/."""
 
 from impl_numpy.fast import optimize
 from impl_numpy.masks import create_future_mask, create_masks, create_padding_mask

@@ -1,80 +1,125 @@
-"""The key-value cache: decoding a token at a time without recomputing the earlier ones.
+"""The cache: decoding a token at a time without reading the earlier ones again.
 
-A token's keys and values never change once it has been read, and attention is the only place where
-tokens meet. So the real decoder runs on the new tokens alone, with kernels that remember.
+Tokens meet only in a layer's mixer. So the decoder runs on the new tokens alone, and each mixer is
+given a `State`, in which it keeps what it will need of them later.
 """
 
-from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 from jaxtyping import Bool, Float, Integer
 from numpy import ndarray
 
-from impl_numpy.attention import Kernel, PerKey, PerQuery, Scores
 from impl_numpy.masks import Mask
-from impl_numpy.model import Transformer
-from triptych_specs.parts import attentions, replaced, with_kernels
+from triptych_specs.layers import Layer, describe_layers
+
+if TYPE_CHECKING:
+    from impl_numpy.model import Transformer
+
+PerToken = Float[ndarray, "batch tokens heads width"]
+Positions = Integer[ndarray, "batch tokens"]
 
 
-class CachedKernel:
-    """Stores each call's keys and values, and attends to all that it has stored so far."""
+class State:
+    """What one mixer keeps: arrays with a row for each row of the batch."""
 
-    def __init__(self, room: int, kernel: Kernel) -> None:
-        self.room, self.kernel, self.filled = room, kernel, 0
-        self.slots: list[Float[ndarray, "batch room kv_heads d_head"]] = []  # of keys and values
-        self.positions: Integer[ndarray, "batch filled"] | None = None
+    def __init__(self) -> None:
+        self.arrays: list[ndarray] = []
+        self.start, self.room = 0, 0  # how many tokens came before this step, and may come in all
+        self.positions: Positions | None = None  # of every token so far
 
-    def __call__(
-        self,
-        query: PerQuery,
-        key: PerKey,
-        value: PerKey,
-        mask: Mask,
-        query_positions: Integer[ndarray, "batch queries"] | None,
-        key_positions: Integer[ndarray, "batch keys"] | None,
-    ) -> tuple[PerQuery, Scores | None]:
-        start, end = self.filled, self.filled + key.shape[1]
-        if not self.slots or end > self.room:
-            self.make_room(end, key)
-        for slots, new in zip(self.slots, (key, value), strict=True):
-            slots[:, start:end] = new
-        if self.positions is not None and key_positions is not None:
-            key_positions = np.concatenate([self.positions, key_positions], axis=1)
-        self.filled, self.positions = end, key_positions
-        key, value = (slots[:, :end] for slots in self.slots)
-        return self.kernel(query, key, value, mask, query_positions, key_positions)
+    def prepare(self, start: int, room: int, positions: Positions) -> None:
+        self.start, self.room, self.positions = start, room, positions
 
-    def make_room(self, needed: int, like: PerKey) -> None:
-        """The room doubles when it runs out, so that keys are seldom copied."""
-        self.room = self.room if needed <= self.room else max(needed, 2 * self.room)
-        (batch, _, heads, d_head), before = like.shape, self.slots
-        by_head = batch, heads, self.room, d_head  # in memory, because that is quicker to read
-        self.slots = [np.empty(by_head, like.dtype).swapaxes(1, 2) for _ in range(2)]
-        for slots, old in zip(self.slots, before, strict=False):
-            slots[:, : self.filled] = old[:, : self.filled]
+    def extend(self, *new: ndarray) -> list[ndarray]:
+        """Take in what the mixer has made of the new tokens, and return all that it is to read."""
+        self.arrays = list(new) or self.arrays
+        return self.arrays
+
+    def columns(self, mask: Mask) -> tuple[Mask, Positions | None]:
+        """The mask and the positions of the tokens that the mixer reads, out of all so far."""
+        return mask, self.positions
 
     def keep(self, rows: Integer[ndarray, " kept"]) -> None:
-        for slots in self.slots:
-            slots[: len(rows), : self.filled] = slots[rows, : self.filled]
-        self.slots = [slots[: len(rows)] for slots in self.slots]
-        self.positions = None if self.positions is None else self.positions[rows]
+        self.arrays = [array[rows] for array in self.arrays]
+
+
+class Source(State):
+    """Cross-attention's keys and values, which the first step makes once and for all."""
+
+    def extend(self, *new: PerToken) -> list[PerToken]:
+        return super().extend(*(by_head(x, x.shape[1]) for x in new))
+
+
+class Slots(State):
+    """A slot for every token: its key and value, or the latent that they are made from."""
+
+    def extend(self, *new: PerToken) -> list[PerToken]:
+        end = self.start + new[0].shape[1]
+        if not self.arrays or self.arrays[0].shape[1] < self.room:
+            self.arrays = [by_head(x, self.room) for x in self.arrays or new]
+        for array, x in zip(self.arrays, new, strict=True):
+            array[:, self.start : end] = x
+        return [array[:, :end] for array in self.arrays]
+
+
+class Window(State):
+    """The last `size` tokens' slots. The older ones have left the window, so memory stays flat."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def extend(self, *new: PerToken) -> list[PerToken]:
+        held = [x[:, int(self.start >= self.size) :] for x in self.arrays]  # the oldest leaves
+        seen = [np.concatenate(pair, axis=1) for pair in zip(held, new, strict=False)] or [*new]
+        self.arrays = [np.ascontiguousarray(x[:, -self.size :]) for x in seen]
+        return seen
+
+    def columns(self, mask: Mask) -> tuple[Mask, Positions]:
+        assert self.positions is not None
+        first = max(self.start - self.size + 1, 0)
+        return mask[..., first:], self.positions[:, first:]
+
+
+class Recurrent(State):
+    """A summary of all the tokens so far, of a fixed size. Each step replaces it."""
+
+    def columns(self, mask: Mask) -> tuple[Mask, None]:
+        return mask[..., self.start :], None
+
+
+class LayerCache(NamedTuple):
+    own: State | None = None
+    cross: State | None = None
+
+
+NO_CACHE = LayerCache()
+
+
+def make_state(layer: Layer, beams: int) -> State:
+    """The kind that the description of the layer's mixer asks for. Beams take turns in one row."""
+    if layer.state.kind == "recurrent":
+        return Recurrent()
+    return Window(size=layer.state.window * beams) if layer.state.window else Slots()
 
 
 class Cache:
-    """A decoder that remembers. It takes and returns NumPy arrays, so one search serves all three.
+    """A decoder's states. It takes and returns NumPy arrays, so that one search serves all three.
 
-    A slot holds one token's key and value, and each row starts with `room` slots. `source` holds
-    the arguments of `model.encode`.
+    There is `room` for so many tokens in a row, and it doubles when it runs out, so that keys are
+    seldom copied. `source` holds the arguments of `model.encode`.
     """
 
-    def __init__(self, model: Transformer, room: int, **source: ndarray) -> None:
-        self.model = model
-        own, cross = partial(CachedKernel, room), partial(CachedKernel, 0)
+    def __init__(
+        self, model: "Transformer", room: int, beams: int = 1, **source: np.ndarray
+    ) -> None:
+        self.model, self.room = model, room
+        layers = describe_layers(model.config, "decoder")
         self.layers = [
-            with_kernels(layer, self_attention=own, cross_attention=cross)
-            for layer in model.decoder.layers
+            LayerCache(make_state(x, beams), Source() if source else None) for x in layers
         ]
-        self.decoder = replaced(model.decoder, layers=self.layers)
+        self.positions: Integer[np.ndarray, "batch tokens"] | None = None
         self.memory = self.src_mask = None
         if source:
             self.memory = model.encode(**source)
@@ -82,24 +127,39 @@ class Cache:
 
     def step(
         self,
-        tokens: Integer[ndarray, "batch new"],
-        positions: Integer[ndarray, "batch new"],
-        mask: Bool[ndarray, "batch 1 new all"],
+        tokens: Integer[np.ndarray, "batch new"],
+        positions: Integer[np.ndarray, "batch new"],
+        mask: Bool[np.ndarray, "batch 1 new all"],
         last: int,
-    ) -> Float[ndarray, "batch last vocab"]:
+    ) -> Float[np.ndarray, "batch last vocab"]:
         """Read new tokens, and return the logits of the `last` few of them.
 
         `mask` has a column for every token so far: those in the cache, and then the new ones.
         """
-        states = self.decoder(tokens, mask, positions, self.memory, self.src_mask)
-        if self.memory is not None:  # its keys are stored now, so later steps pass none of it
-            self.memory = self.memory[:, :0]
+        start, end = mask.shape[-1] - tokens.shape[1], mask.shape[-1]
+        self.room = self.room if end <= self.room else max(end, 2 * self.room)
+        self.positions = (
+            positions if self.positions is None else np.hstack([self.positions, positions])
+        )
+        for own, _ in self.layers:
+            cast(State, own).prepare(start, self.room, self.positions)
+        states = self.model.decoder(
+            tokens, mask, positions, self.memory, self.src_mask, self.layers
+        )
+        self.memory = None  # the layers have its keys and values now
         return self.model.predict(states[:, -last:])
 
-    def keep(self, rows: Integer[ndarray, " kept"]) -> None:
-        """Keep these rows of the batch and drop the others, which have ended."""
-        for layer in self.layers:
-            for attention in attentions(layer):
-                attention.kernel.keep(rows)
-        if self.memory is not None and self.src_mask is not None:
-            self.memory, self.src_mask = self.memory[rows], self.src_mask[rows]
+    def keep(self, rows: Integer[np.ndarray, " kept"]) -> None:
+        """Go on with these rows of the batch. One that is named twice becomes two."""
+        for state in (state for layer in self.layers for state in layer if state is not None):
+            state.keep(rows)
+        self.positions = None if self.positions is None else self.positions[rows]
+        self.src_mask = None if self.src_mask is None else self.src_mask[rows]
+
+
+def by_head(x: PerToken, room: int) -> Float[ndarray, "batch room heads width"]:
+    """A copy with room for more, in which each head's tokens lie together for quick reading."""
+    batch, tokens, heads, width = x.shape
+    array = np.empty((batch, heads, room, width), x.dtype).swapaxes(1, 2)
+    array[:, :tokens] = x
+    return array

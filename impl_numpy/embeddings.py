@@ -54,6 +54,8 @@ class Embedding(Module):
         x = look_up(self.tokens.weight, ids)
         if self.config.scale_embeddings:
             x = x * math.sqrt(self.config.d_model)
+        if self.config.embedding_scale != 1:
+            x = x * self.config.embedding_scale
 
         if self.config.positions.startswith("sinusoidal"):
             x = x + sinusoids(positions, self.config).astype(x.dtype)

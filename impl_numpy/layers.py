@@ -6,6 +6,7 @@ from jaxtyping import Bool, Float, Integer
 from numpy import ndarray
 
 from impl_numpy.attention import MultiHeadAttention
+from impl_numpy.cache import NO_CACHE, LayerCache
 from impl_numpy.masks import Mask
 from impl_numpy.primitives import LayerNorm, Linear, Module, Part, gelu, gelu_tanh, relu, silu
 from triptych_specs.config import TransformerConfig
@@ -88,15 +89,19 @@ class DecoderLayer(Module):
         positions: Integer[ndarray, "#batch len"],
         memory: Float[ndarray, "batch src_len d_model"] | None,
         src_mask: Bool[ndarray, "batch 1 #len src_len"] | None,
+        cache: LayerCache = NO_CACHE,
     ) -> States:
+        own, cross = cache
         if self.norm_first:
             h = self.self_attention_norm(x)
-            x = x + self.self_attention(h, h, mask, positions)
-            if memory is not None:
-                x = x + self.cross_attention(self.cross_attention_norm(x), memory, src_mask)
+            x = x + self.self_attention(h, h, mask, positions, own)
+            if src_mask is not None:
+                h = self.cross_attention_norm(x)
+                x = x + self.cross_attention(h, memory, src_mask, None, cross)
             return x + self.feed_forward(self.feed_forward_norm(x))
 
-        x = self.self_attention_norm(x + self.self_attention(x, x, mask, positions))
-        if memory is not None:
-            x = self.cross_attention_norm(x + self.cross_attention(x, memory, src_mask))
+        x = self.self_attention_norm(x + self.self_attention(x, x, mask, positions, own))
+        if src_mask is not None:
+            h = self.cross_attention(x, memory, src_mask, None, cross)
+            x = self.cross_attention_norm(x + h)
         return self.feed_forward_norm(x + self.feed_forward(x))

@@ -30,6 +30,11 @@ def create_future_mask(
     return (position[None, :] > position[:, None])[None, None]
 
 
+def hide_future(padding: Bool[ndarray, "batch 1 1 len"]) -> Bool[ndarray, "batch 1 len len"]:
+    """The decoder's mask: a key is hidden if it is padding, or comes after the query."""
+    return padding | create_future_mask(padding.shape[-1])
+
+
 def create_masks(
     src: Integer[ndarray, "batch src_len"],
     tgt: Integer[ndarray, "batch tgt_len"],
@@ -37,9 +42,7 @@ def create_masks(
     tgt_pad_id: int | None = 0,
 ) -> tuple[Bool[ndarray, "batch 1 1 src_len"], Bool[ndarray, "batch 1 tgt_len tgt_len"]]:
     """The source's mask (padding) and the target's (padding or future)."""
-    src_mask = create_padding_mask(src, src_pad_id)
-    tgt_mask = create_padding_mask(tgt, tgt_pad_id)
-    return src_mask, tgt_mask | create_future_mask(tgt_mask.shape[-1])
+    return create_padding_mask(src, src_pad_id), hide_future(create_padding_mask(tgt, tgt_pad_id))
 
 
 def padding_mask(

@@ -1,15 +1,20 @@
 """The two stacks and the whole Transformer (figure 1)."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from jaxtyping import Bool, Float, Integer
 from numpy import ndarray
 
-from impl_numpy import modern, params
-from impl_numpy.embeddings import Embedding, TiedOutput, count_positions
-from impl_numpy.layers import DecoderLayer, EncoderLayer, States
-from impl_numpy.masks import Mask, create_future_mask, padding_mask
+from impl_numpy import params
+from impl_numpy.cache import NO_CACHE, LayerCache
+from impl_numpy.embeddings import Embedding, Ids, TiedOutput, count_positions
+from impl_numpy.layers import States
+from impl_numpy.masks import Mask, hide_future, padding_mask
+from impl_numpy.modern.caps import adjust_logits
+from impl_numpy.modern.heads import TaskHead
+from impl_numpy.modern.layer import make_layers
+from impl_numpy.modern.norms import make_norm
 from impl_numpy.primitives import Linear, Module, peek
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount
@@ -22,9 +27,9 @@ class Encoder(Module):
     """The left half of figure 1: source tokens to the states that the decoder attends to."""
 
     def __init__(self, config: TransformerConfig) -> None:
-        self.embedding = Embedding(config, "encoder", modern.make_norm)
-        self.layers = modern.make_layers(EncoderLayer, config, "encoder")
-        self.norm = modern.make_norm(config) if config.final_norm else None
+        self.embedding = Embedding(config, "encoder", make_norm)
+        self.layers = make_layers(config, "encoder")
+        self.norm = make_norm(config) if config.final_norm else None
 
     def __call__(
         self,
@@ -43,9 +48,9 @@ class Decoder(Module):
     """The right half of figure 1, up to the output layer."""
 
     def __init__(self, config: TransformerConfig) -> None:
-        self.embedding = Embedding(config, "decoder", modern.make_norm)
-        self.layers = modern.make_layers(DecoderLayer, config, "decoder")
-        self.norm = modern.make_norm(config) if config.final_norm else None
+        self.embedding = Embedding(config, "decoder", make_norm)
+        self.layers = make_layers(config, "decoder")
+        self.norm = make_norm(config) if config.final_norm else None
 
     def __call__(
         self,
@@ -54,10 +59,11 @@ class Decoder(Module):
         positions: Integer[ndarray, "#batch len"],
         memory: Float[ndarray, "batch src_len d_model"] | None,
         src_mask: Bool[ndarray, "batch 1 #len src_len"] | None,
+        cache: Sequence[LayerCache] = (),
     ) -> States:
         x = self.embedding(tgt, positions)
-        for layer in self.layers:
-            x = layer(x, mask, positions, memory, src_mask)
+        for index, layer in enumerate(self.layers):
+            x = layer(x, mask, positions, memory, src_mask, cache[index] if cache else NO_CACHE)
         return x if self.norm is None else self.norm(x)
 
 
@@ -75,12 +81,14 @@ class Transformer(Module):
             self.decoder = Decoder(config)
             if config.shares_token_table:
                 self.decoder.embedding.tokens = self.encoder.embedding.tokens
+        if config.predicts_tokens:
             vocab, bias = config.vocab_size("decoder"), config.output_bias
             self.output: Callable[[ndarray], ndarray] = (
                 TiedOutput(self.decoder.embedding.tokens, bias)
                 if config.ties_output
                 else Linear(config.d_model, vocab, bias)
             )
+        self.head = TaskHead(config) if config.num_labels else None
 
     def __call__(
         self,
@@ -91,22 +99,24 @@ class Transformer(Module):
         tgt_padding: Bool[ndarray, "batch tgt_len"] | None = None,
         src_types: Integer[ndarray, "batch src_len"] | None = None,
         tgt_positions: Integer[ndarray, "batch tgt_len"] | None = None,
-    ) -> Float[ndarray, "batch tgt_len vocab"] | Float[ndarray, "batch src_len d_model"]:
+    ) -> Float[ndarray, "batch *len width"]:
         """Logits for the token after each of `tgt`; without a decoder, the encoder's states.
 
-        `src_padding` and `tgt_padding` (True means padding) take the place of the config's pad ids.
+        With a task head, they are that head's logits. `src_padding` and `tgt_padding` (True means
+        padding) take the place of the config's pad ids.
         """
         check_call(self.config, src, tgt, src_padding, tgt_padding, src_types, tgt_positions)
-        memory = src_mask = None
+        result = padding = None
         if src is not None:
-            src_mask = padding_mask(src, self.config.src_pad_id, src_padding)
-            memory = self.encode(src, src_padding=src_padding, src_types=src_types)
-        if tgt is None:
-            assert memory is not None
-            return memory
-        return self.decode(
-            tgt, memory, src_mask, tgt_padding=tgt_padding, tgt_positions=tgt_positions
-        )
+            result = self.encode(src, src_padding=src_padding, src_types=src_types)
+            padding = padding_mask(src, self.config.src_pad_id, src_padding)
+        if tgt is not None:
+            result = self.decode(
+                tgt, result, padding, tgt_padding=tgt_padding, tgt_positions=tgt_positions
+            )
+            padding = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
+        assert result is not None
+        return result if self.head is None else self.head(result, padding)
 
     def encode(
         self,
@@ -118,7 +128,7 @@ class Transformer(Module):
         """The encoder's states, which the decoder calls its memory."""
         check_source(self.config, peek, src, src_padding, src_types)
         padding = padding_mask(src, self.config.src_pad_id, src_padding)
-        return self.encoder(src, padding, count_positions(padding, self.config), src_types)
+        return self.run_encoder(src, padding, count_positions(padding, self.config), src_types)
 
     def decode(
         self,
@@ -133,13 +143,23 @@ class Transformer(Module):
         check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
         check_memory(self.config, tgt, memory, src_mask)
         padding = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
-        mask = padding | create_future_mask(tgt.shape[1])
         positions = count_positions(padding, self.config, tgt_positions)
-        return self.predict(self.decoder(tgt, mask, positions, memory, src_mask))
+        return self.run_decoder(tgt, padding, positions, memory, src_mask)
+
+    def run_encoder(self, src: Ids, padding: Mask, positions: Ids, types: Ids | None) -> States:
+        """The tuned path takes the padding out around this, and around `run_decoder`."""
+        return self.encoder(src, padding, positions, types)
+
+    def run_decoder(
+        self, tgt: Ids, padding: Mask, positions: Ids, memory: States | None, src_mask: Mask | None
+    ) -> Float[ndarray, "batch len vocab"]:
+        return self.predict(self.decoder(tgt, hide_future(padding), positions, memory, src_mask))
 
     def predict(self, states: States) -> Float[ndarray, "batch len vocab"]:
-        """The top of figure 1: from the decoder's states to logits."""
-        return modern.adjust_logits(self.output(states), self.config)
+        """The top of figure 1: from the decoder's states to logits, if it has an output layer."""
+        if not self.config.predicts_tokens:
+            return states
+        return adjust_logits(self.output(states), self.config)
 
     def trace(self, src: Any = None, tgt: Any = None, **keywords: Any) -> dict[str, ndarray]:
         """Every intermediate value of a call, by name, in the order computed."""

@@ -35,7 +35,8 @@ def count(model: Module) -> ParameterCount:
         first_paths.setdefault(module, path)
     parts: Counter[str] = Counter()
     for module, path in first_paths.items():
-        parts[part_of(path)] += sum(x.size for x in vars(module).values() if isinstance(x, ndarray))
+        arrays = (x for name, x in vars(module).items() if name not in module.buffers)
+        parts[part_of(path)] += sum(x.size for x in arrays if isinstance(x, ndarray))
     return ParameterCount(**parts)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Shaped
 from numpy import ndarray
-from scipy.special import erf
+from scipy.special import erf, expit
 
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
@@ -36,6 +36,7 @@ class Module:
     """An object whose array attributes are weights, and which may hold other modules."""
 
     __call__: Callable[..., Any]
+    buffers: tuple[str, ...] = ()  # the weights that are not parameters
 
     def named_modules(self, path: str = "") -> Iterator[tuple[str, "Module"]]:
         """This module and all below it. A shared one comes once under each of its paths."""
@@ -81,6 +82,10 @@ class LayerNorm(Module):
         return y if self.bias is None else y + self.bias
 
 
+def unchanged(x: Values) -> Values:
+    return x
+
+
 def relu(x: Values) -> Values:
     return np.maximum(x, 0)
 
@@ -95,3 +100,11 @@ def gelu_tanh(x: Values) -> Values:
 
 def silu(x: Values) -> Values:
     return x * (1 + np.tanh(x / 2)) / 2  # x * sigmoid(x), in a form that cannot overflow
+
+
+def sigmoid(x: Values) -> Values:
+    return expit(x)
+
+
+def softplus(x: Values) -> Values:
+    return np.logaddexp(x, 0)

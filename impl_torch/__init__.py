@@ -1,4 +1,4 @@
-"""The Transformer in PyTorch. Read masks, attention, embeddings, layers, model, modern."""
+"""The Transformer in PyTorch. Read masks, attention, embeddings, layers, model, modern/."""
 
 from impl_torch.fast import optimize
 from impl_torch.masks import create_future_mask, create_masks, create_padding_mask

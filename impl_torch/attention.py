@@ -1,17 +1,22 @@
 """Multi-head attention (section 3.2)."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from jaxtyping import Float, Integer
 from torch import Tensor, nn
 
+from impl_torch.cache import State
 from impl_torch.masks import Mask
 from triptych_specs.config import TransformerConfig
 
 Scores = Float[Tensor, "batch heads queries keys"]
 PerQuery = Float[Tensor, "batch queries heads d_head"]
 PerKey = Float[Tensor, "batch keys kv_heads d_head"]
+PerValue = Float[Tensor, "batch keys kv_heads d_value"]
+Results = Float[Tensor, "batch queries heads d_value"]
+Softmax = Callable[[Scores, Mask], Scores]
 
 
 def masked_softmax(scores: Scores, mask: Mask) -> Scores:
@@ -22,31 +27,19 @@ def masked_softmax(scores: Scores, mask: Mask) -> Scores:
 
 
 def scaled_dot_product_attention(
-    query: PerQuery, key: PerKey, value: PerKey, mask: Mask
-) -> tuple[PerQuery, Scores]:
+    query: PerQuery, key: PerKey, value: PerValue, mask: Mask, softmax: Softmax = masked_softmax
+) -> tuple[Results, Scores]:
     """Attention(Q, K, V) = softmax(Q K^T / sqrt(d_head)) V, and the softmax itself."""
     d_head = query.shape[-1]
     scores = torch.einsum("bqhd,bkhd->bhqk", query, key) / math.sqrt(d_head)
-    weights = masked_softmax(scores, mask)
+    weights = softmax(scores, mask)
     return torch.einsum("bhqk,bkhd->bqhd", weights, value), weights
 
 
-class Kernel(nn.Module):
-    """The equation above as a part, which modern.py, the cache and the tuned path can replace.
-
-    In self-attention a kernel is also told the tokens' positions. The paper's has no use for them.
-    """
-
-    def forward(
-        self,
-        query: PerQuery,
-        key: PerKey,
-        value: PerKey,
-        mask: Mask,
-        query_positions: Integer[Tensor, "#batch queries"] | None,
-        key_positions: Integer[Tensor, "#batch keys"] | None,
-    ) -> tuple[PerQuery, Scores | None]:
-        return scaled_dot_product_attention(query, key, value, mask)
+def split_heads(
+    x: Float[Tensor, "batch len width"], d_head: int
+) -> Float[Tensor, "batch len heads d_head"]:
+    return x.reshape(*x.shape[:2], x.shape[2] // d_head, d_head)
 
 
 class MultiHeadAttention(nn.Module):
@@ -62,32 +55,26 @@ class MultiHeadAttention(nn.Module):
         self.query = nn.Linear(d_model, d_model, bias)
         self.key = nn.Linear(d_model, d_model, bias)
         self.value = nn.Linear(d_model, d_model, bias)
-        self.kernel = Kernel()
+        self.kernel = scaled_dot_product_attention  # the tuned path puts a faster one here
         self.output = nn.Linear(d_model, d_model, bias)
 
     def forward(
         self,
         x: Float[Tensor, "batch queries d_model"],
-        source: Float[Tensor, "batch keys d_model"],
+        source: Float[Tensor, "batch new d_model"] | None,
         mask: Mask,
         positions: Integer[Tensor, "#batch queries"] | None = None,
+        cache: State | None = None,
     ) -> Float[Tensor, "batch queries d_model"]:
-        """Let `x` attend to `source`: to itself, with its positions, or to the encoder's output."""
-        query, key, value = self.project(x, source, positions)
-        heads, _ = self.kernel(query, key, value, mask, positions, positions)
+        """Let `x` attend to `source`: to itself, or to the encoder's output.
+
+        With a cache, `source` is only what is new, if anything. Later attentions use `positions`.
+        """
+        query = split_heads(self.query(x), self.d_head)
+        new = [] if source is None else self.keys_and_values(source)
+        key, value = new if cache is None else cache.extend(*new)
+        heads, _ = self.kernel(query, key, value, mask)
         return self.output(heads.flatten(2))
 
-    def project(
-        self,
-        x: Float[Tensor, "batch queries d_model"],
-        source: Float[Tensor, "batch keys d_model"],
-        positions: Integer[Tensor, "#batch queries"] | None,
-    ) -> tuple[PerQuery, PerKey, PerKey]:
-        """Q, K and V, split into heads. This is where modern.py rotates them by position."""
-        query, key, value = self.query(x), self.key(source), self.value(source)
-        return self.split_heads(query), self.split_heads(key), self.split_heads(value)
-
-    def split_heads(
-        self, x: Float[Tensor, "batch len width"]
-    ) -> Float[Tensor, "batch len heads d_head"]:
-        return x.reshape(*x.shape[:2], x.shape[2] // self.d_head, self.d_head)
+    def keys_and_values(self, source: Float[Tensor, "batch keys d_model"]) -> list[PerKey]:
+        return [split_heads(linear(source), self.d_head) for linear in (self.key, self.value)]

@@ -19,7 +19,7 @@ def count_positions(
 ) -> Ids:
     """Each token's position: 0, 1, 2 and so on, unless others were given."""
     if given is not None:
-        return torch.as_tensor(given).to(torch.long, copy=True)  # the cache keeps them
+        return torch.as_tensor(given).to(torch.long, copy=True)  # a tuned model keeps them
     if config.positions_skip_padding:
         return ((~padding[:, 0, 0]).cumsum(dim=1) - 1).clamp(min=0)
     return torch.arange(padding.shape[-1], device=padding.device)[None]
@@ -59,6 +59,8 @@ class Embedding(nn.Module):
         x = look_up(self.tokens.weight, ids)
         if self.config.scale_embeddings:
             x = x * math.sqrt(self.config.d_model)
+        if self.config.embedding_scale != 1:
+            x = x * self.config.embedding_scale
 
         if self.config.positions.startswith("sinusoidal"):
             x = x + sinusoids(positions, self.config).to(x.dtype)

@@ -28,6 +28,11 @@ def create_future_mask(
     return (position[None, :] > position[:, None])[None, None]
 
 
+def hide_future(padding: Bool[Tensor, "batch 1 1 len"]) -> Bool[Tensor, "batch 1 len len"]:
+    """The decoder's mask: a key is hidden if it is padding, or comes after the query."""
+    return padding | create_future_mask(padding.shape[-1], padding.device)
+
+
 def create_masks(
     src: Integer[Tensor, "batch src_len"],
     tgt: Integer[Tensor, "batch tgt_len"],
@@ -35,9 +40,7 @@ def create_masks(
     tgt_pad_id: int | None = 0,
 ) -> tuple[Bool[Tensor, "batch 1 1 src_len"], Bool[Tensor, "batch 1 tgt_len tgt_len"]]:
     """The source's mask (padding) and the target's (padding or future)."""
-    src_mask = create_padding_mask(src, src_pad_id)
-    tgt_mask = create_padding_mask(tgt, tgt_pad_id)
-    return src_mask, tgt_mask | create_future_mask(tgt_mask.shape[-1], tgt_mask.device)
+    return create_padding_mask(src, src_pad_id), hide_future(create_padding_mask(tgt, tgt_pad_id))
 
 
 def padding_mask(

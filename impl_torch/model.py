@@ -1,15 +1,20 @@
 """The two stacks and the whole Transformer (figure 1)."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from jaxtyping import Bool, Float, Integer
 from torch import Tensor, nn
 
-from impl_torch import modern, params
-from impl_torch.embeddings import Embedding, TiedOutput, count_positions
-from impl_torch.layers import DecoderLayer, EncoderLayer, States
-from impl_torch.masks import Mask, create_future_mask, padding_mask
+from impl_torch import params
+from impl_torch.cache import NO_CACHE, LayerCache
+from impl_torch.embeddings import Embedding, Ids, TiedOutput, count_positions
+from impl_torch.layers import States
+from impl_torch.masks import Mask, hide_future, padding_mask
+from impl_torch.modern.caps import adjust_logits
+from impl_torch.modern.heads import TaskHead
+from impl_torch.modern.layer import make_layers
+from impl_torch.modern.norms import make_norm
 from impl_torch.primitives import initialize, peek, unallocated
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount
@@ -23,9 +28,9 @@ class Encoder(nn.Module):
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.embedding = Embedding(config, "encoder", modern.make_norm)
-        self.layers = nn.ModuleList(modern.make_layers(EncoderLayer, config, "encoder"))
-        self.norm = modern.make_norm(config) if config.final_norm else None
+        self.embedding = Embedding(config, "encoder", make_norm)
+        self.layers = nn.ModuleList(make_layers(config, "encoder"))
+        self.norm = make_norm(config) if config.final_norm else None
 
     def forward(
         self,
@@ -45,9 +50,9 @@ class Decoder(nn.Module):
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.embedding = Embedding(config, "decoder", modern.make_norm)
-        self.layers = nn.ModuleList(modern.make_layers(DecoderLayer, config, "decoder"))
-        self.norm = modern.make_norm(config) if config.final_norm else None
+        self.embedding = Embedding(config, "decoder", make_norm)
+        self.layers = nn.ModuleList(make_layers(config, "decoder"))
+        self.norm = make_norm(config) if config.final_norm else None
 
     def forward(
         self,
@@ -56,10 +61,11 @@ class Decoder(nn.Module):
         positions: Integer[Tensor, "#batch len"],
         memory: Float[Tensor, "batch src_len d_model"] | None,
         src_mask: Bool[Tensor, "batch 1 #len src_len"] | None,
+        cache: Sequence[LayerCache] = (),
     ) -> States:
         x = self.embedding(tgt, positions)
-        for layer in self.layers:
-            x = layer(x, mask, positions, memory, src_mask)
+        for index, layer in enumerate(self.layers):
+            x = layer(x, mask, positions, memory, src_mask, cache[index] if cache else NO_CACHE)
         return x if self.norm is None else self.norm(x)
 
 
@@ -75,12 +81,14 @@ class Transformer(nn.Module):
             self.decoder = Decoder(config)
             if config.shares_token_table:
                 self.decoder.embedding.tokens = self.encoder.embedding.tokens
+        if config.predicts_tokens:
             vocab, bias = config.vocab_size("decoder"), config.output_bias
             self.output: Callable[[Tensor], Tensor] = (
                 TiedOutput(self.decoder.embedding.tokens, bias)
                 if config.ties_output
                 else nn.Linear(config.d_model, vocab, bias)
             )
+        self.head = TaskHead(config) if config.num_labels else None
         initialize(self)
 
     def forward(
@@ -92,22 +100,24 @@ class Transformer(nn.Module):
         tgt_padding: Bool[Tensor, "batch tgt_len"] | None = None,
         src_types: Integer[Tensor, "batch src_len"] | None = None,
         tgt_positions: Integer[Tensor, "batch tgt_len"] | None = None,
-    ) -> Float[Tensor, "batch tgt_len vocab"] | Float[Tensor, "batch src_len d_model"]:
+    ) -> Float[Tensor, "batch *len width"]:
         """Logits for the token after each of `tgt`; without a decoder, the encoder's states.
 
-        `src_padding` and `tgt_padding` (True means padding) take the place of the config's pad ids.
+        With a task head, they are that head's logits. `src_padding` and `tgt_padding` (True means
+        padding) take the place of the config's pad ids.
         """
         check_call(self.config, src, tgt, src_padding, tgt_padding, src_types, tgt_positions)
-        memory = src_mask = None
+        result = padding = None
         if src is not None:
-            src_mask = padding_mask(src, self.config.src_pad_id, src_padding)
-            memory = self.encode(src, src_padding=src_padding, src_types=src_types)
-        if tgt is None:
-            assert memory is not None
-            return memory
-        return self.decode(
-            tgt, memory, src_mask, tgt_padding=tgt_padding, tgt_positions=tgt_positions
-        )
+            result = self.encode(src, src_padding=src_padding, src_types=src_types)
+            padding = padding_mask(src, self.config.src_pad_id, src_padding)
+        if tgt is not None:
+            result = self.decode(
+                tgt, result, padding, tgt_padding=tgt_padding, tgt_positions=tgt_positions
+            )
+            padding = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
+        assert result is not None
+        return result if self.head is None else self.head(result, padding)
 
     def encode(
         self,
@@ -119,7 +129,7 @@ class Transformer(nn.Module):
         """The encoder's states, which the decoder calls its memory."""
         check_source(self.config, peek, src, src_padding, src_types)
         padding = padding_mask(src, self.config.src_pad_id, src_padding)
-        return self.encoder(src, padding, count_positions(padding, self.config), src_types)
+        return self.run_encoder(src, padding, count_positions(padding, self.config), src_types)
 
     def decode(
         self,
@@ -134,13 +144,23 @@ class Transformer(nn.Module):
         check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
         check_memory(self.config, tgt, memory, src_mask)
         padding = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
-        mask = padding | create_future_mask(tgt.shape[1], padding.device)
         positions = count_positions(padding, self.config, tgt_positions)
-        return self.predict(self.decoder(tgt, mask, positions, memory, src_mask))
+        return self.run_decoder(tgt, padding, positions, memory, src_mask)
+
+    def run_encoder(self, src: Ids, padding: Mask, positions: Ids, types: Ids | None) -> States:
+        """The tuned path takes the padding out around this, and around `run_decoder`."""
+        return self.encoder(src, padding, positions, types)
+
+    def run_decoder(
+        self, tgt: Ids, padding: Mask, positions: Ids, memory: States | None, src_mask: Mask | None
+    ) -> Float[Tensor, "batch len vocab"]:
+        return self.predict(self.decoder(tgt, hide_future(padding), positions, memory, src_mask))
 
     def predict(self, states: States) -> Float[Tensor, "batch len vocab"]:
-        """The top of figure 1: from the decoder's states to logits."""
-        return modern.adjust_logits(self.output(states), self.config)
+        """The top of figure 1: from the decoder's states to logits, if it has an output layer."""
+        if not self.config.predicts_tokens:
+            return states
+        return adjust_logits(self.output(states), self.config)
 
     def trace(self, src: Any = None, tgt: Any = None, **keywords: Any) -> dict[str, Tensor]:
         """Every intermediate value of a call, by name, in the order computed."""

@@ -18,7 +18,8 @@ def load(model: nn.Module, config: TransformerConfig, weights: Mapping[str, Weig
         module, attribute = locate(model, name)
         # nn.Linear keeps its matrix as (out, in).
         weight = weight.T if isinstance(module, nn.Linear) else weight
-        setattr(module, attribute, nn.Parameter(torch.from_numpy(weight.copy())))
+        kind = nn.Parameter if isinstance(getattr(module, attribute), nn.Parameter) else nn.Buffer
+        setattr(module, attribute, kind(torch.from_numpy(weight.copy())))
 
 
 def export(model: nn.Module, config: TransformerConfig) -> Weights:

@@ -20,6 +20,11 @@ class LayerNorm(nn.LayerNorm):
         super().__init__(width or config.d_model, config.layer_norm_eps, bias=config.norm_bias)
 
 
+def unchanged(x: Shaped[Tensor, "*shape"]) -> Shaped[Tensor, "*shape"]:
+    """Stands in for a part that a model lacks. `nn.Identity` takes longer to call."""
+    return x
+
+
 def peek(ids: Shaped[Tensor, "..."]) -> Shaped[np.ndarray, "..."] | None:
     """The values for the input checks, unless they are not known yet."""
     if torch.compiler.is_compiling() or getattr(ids, "is_meta", False):

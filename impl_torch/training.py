@@ -19,7 +19,10 @@ def create_sentence_mask(queries: Rows, keys: Rows) -> Mask:
 
 
 def final_states(model: Transformer, batch: PackedBatch) -> States:
-    """What the last stack returns for rows that hold several sentences each."""
+    """What the last stack returns for rows that hold several sentences each.
+
+    A recurrent mixer reads a row as one sequence, so a decoder that has one gets one in each row.
+    """
     src, tgt = batch.src, batch.tgt
     memory = src_mask = None
     if src is not None:

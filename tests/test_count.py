@@ -14,7 +14,6 @@ from triptych import count
 from triptych.models.generation.beam_cache import BeamCache
 from triptych.models.running.backends import get_backend
 from triptych.models.running.batches import random_batch
-from triptych_specs.parts import attentions
 
 BIASES = dict.fromkeys(["attention_bias", "feed_forward_bias", "output_bias"], True)
 TUTORIAL = preset("tutorial").replace(src_vocab_size=700, tgt_vocab_size=900)
@@ -126,8 +125,8 @@ def test_flops_and_bytes_are_what_pytorch_counts(config):
     with FlopCounterMode(display=False) as counter:
         cache.step(ones[:, :1], ones[:, :1], ones[:, :1] == 0)
     assert counter.get_total_flops() == result.flops["decoding_step"]
-    kernels = [x.kernel for layer in cache._cache.layers for x in attentions(layer)]
-    assert memory["kv_cache"] == sum(slots.nbytes for kernel in kernels for slots in kernel.slots)
+    states = [state for layer in cache._cache.layers for state in layer if state is not None]
+    assert memory["kv_cache"] == sum(array.nbytes for state in states for array in state.arrays)
 
 
 def test_a_quadrillion_parameters_are_counted_with_no_framework_imported():

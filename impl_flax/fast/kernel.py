@@ -6,36 +6,60 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 from jaxtyping import Integer
 
-from impl_flax.attention import Kernel, PerKey, PerQuery
+from impl_flax.attention import PerKey, PerQuery, PerValue, Results
+from impl_flax.fast.packing import PackedMask
 from impl_flax.masks import Mask
-from impl_flax.primitives import HIGHEST
-from triptych_specs.config import TransformerConfig
+from impl_flax.modern.kernel import Kernel
+from impl_flax.primitives import HIGHEST, named_modules
 
 Positions = Integer[Array, "batch len"] | None
 
 _SCORES_PER_BLOCK, _LEAST_QUERIES = 1 << 20, 64
 
 
-class FastKernel(Kernel):
-    """Attention in blocks. Scores that need adjusting go to the readable kernel."""
+class FastKernel(nnx.Module):
+    """Attention in blocks. A kernel that adds to the equation gets each block."""
 
-    def __init__(self, readable: Kernel, config: TransformerConfig) -> None:
-        self.readable = readable if config.adjusts_scores else None
-        self.scale = config.attention_scale or 1 / math.sqrt(config.d_head)
+    def __init__(self, readable: Kernel | None = None) -> None:
+        """Without `readable`, it stands for the paper's `scaled_dot_product_attention`."""
+        self.readable = (
+            readable if readable and any(path for path, _ in named_modules(readable)) else None
+        )
+        self.scale = readable.scale if readable else None
 
     def __call__(
         self,
         query: PerQuery,
         key: PerKey,
-        value: PerKey,
+        value: PerValue,
+        mask: Mask | PackedMask,
+        query_positions: Positions = None,
+        key_positions: Positions = None,
+    ) -> tuple[Results, None]:
+        if not isinstance(mask, PackedMask):
+            return self._in_blocks(
+                query, key, value, mask, False, query_positions, key_positions
+            ), None
+        queries, keys = mask.queries, mask.keys
+        positions = queries.to_aligned(query_positions), keys.to_aligned(key_positions)
+        query, key, value = queries.to_aligned(query), keys.to_aligned(key), keys.to_aligned(value)
+        heads = self._in_blocks(query, key, value, keys.mask, mask.causal, *positions)
+        return queries.from_aligned(heads), None
+
+    def _in_blocks(
+        self,
+        query: PerQuery,
+        key: PerKey,
+        value: PerValue,
         mask: Mask,
+        causal: bool,
         query_positions: Positions,
         key_positions: Positions,
-        causal: bool = False,
-    ) -> tuple[PerQuery, None]:
+    ) -> Results:
         """With `causal`, the future is hidden too."""
         (batch, queries, num_heads, _), keys = query.shape, key.shape[1]
         rows, size = batch, queries
@@ -46,7 +70,7 @@ class FastKernel(Kernel):
             ):
                 size //= 2
 
-        def attend_block(index: Any) -> PerQuery:
+        def attend_block(index: Array | int) -> Results:
             row, start = index // (queries // size) * rows, index % (queries // size) * size
             of_rows, of_block = (
                 partial(_cut, axis=0, start=row, size=rows),
@@ -63,12 +87,13 @@ class FastKernel(Kernel):
 
         blocks = batch // rows * (queries // size)
         heads = attend_block(0) if blocks == 1 else jax.lax.map(attend_block, jnp.arange(blocks))
-        return heads.reshape(query.shape), None
+        return heads.reshape(batch, queries, num_heads, -1)
 
-    def _attend(self, query: PerQuery, key: PerKey, value: PerKey, mask: Mask) -> PerQuery:
+    def _attend(self, query: PerQuery, key: PerKey, value: PerValue, mask: Mask) -> Results:
         (batch, queries, _, d_head), lowest = query.shape, jnp.finfo(query.dtype).min
+        scale = self.scale or 1 / math.sqrt(d_head)
         # The query heads of a group become more queries for their one key head.
-        grouped = (query * self.scale).swapaxes(1, 2).reshape(batch, key.shape[2], -1, d_head)
+        grouped = (query * scale).swapaxes(1, 2).reshape(batch, key.shape[2], -1, d_head)
         scores = jnp.matmul(grouped, key.swapaxes(1, 2).mT, precision=HIGHEST)
         by_head = scores.reshape(batch, -1, queries, key.shape[1])
         scores = jnp.where(mask, lowest, by_head).reshape(scores.shape)
@@ -77,7 +102,7 @@ class FastKernel(Kernel):
         # Dividing after the product is less work. A blind query gets zeros.
         heads = jnp.matmul(exp, value.swapaxes(1, 2), precision=HIGHEST)
         heads *= (highest != lowest) / exp.sum(axis=-1, keepdims=True)
-        return heads.reshape(batch, -1, queries, d_head).swapaxes(1, 2)
+        return heads.reshape(batch, -1, queries, value.shape[-1]).swapaxes(1, 2)
 
 
 def _cut(x: Any, axis: int, start: Any, size: int) -> Any:

@@ -8,7 +8,9 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float
 
-from impl_flax.primitives import HIGHEST, named_modules
+from impl_flax.primitives import HIGHEST
+from triptych_specs.layers import Layer
+from triptych_specs.tuning import linear_maps
 
 _FEW_ROWS, _SMALL_MATRIX = 64, 1 << 16
 
@@ -34,12 +36,13 @@ class FastLinear(nnx.Module):
         return y.reshape(*x.shape[:-1], len(self.weight))
 
 
-def tune_linear_maps(layer: nnx.Module, dtype: str | None) -> None:
+def tune_linear_maps(module: nnx.Module, layer: Layer, dtype: str | None) -> None:
     """Replace a layer's linear maps. A small one is quickest as it is."""
-    for module in [module for _, module in named_modules(layer) if type(module) is not nnx.Linear]:
-        for name, part in [*vars(module).items()]:
-            if isinstance(part, nnx.Linear) and (dtype or part.kernel.size > _SMALL_MATRIX):
-                setattr(module, name, FastLinear(transposed(part), part.bias, dtype))
+    for owner, names in linear_maps(module, layer):
+        for name in names:
+            linear = getattr(owner, name)
+            if dtype or linear.kernel.size > _SMALL_MATRIX:
+                setattr(owner, name, FastLinear(transposed(linear), linear.bias, dtype))
 
 
 def transposed(linear: nnx.Linear) -> Array:

@@ -9,18 +9,19 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from impl_flax.buckets import grow, round_up
-from impl_flax.compiled import compiled
-from impl_flax.embeddings import TiedOutput, count_positions
-from impl_flax.fast.kernel import FastKernel
-from impl_flax.fast.linear import FastLinear, transposed, tune_linear_maps
-from impl_flax.fast.packing import Packing, packed
+from impl_flax.embeddings import Ids, TiedOutput, count_positions
+from impl_flax.fast.buckets import grow, round_up
+from impl_flax.fast.compiled import compile_stack, compiled
+from impl_flax.fast.leaves import swap_leaves
+from impl_flax.fast.linear import FastLinear, transposed
+from impl_flax.fast.packing import PackedMask, Packing
+from impl_flax.layers import States
+from impl_flax.masks import Mask
 from impl_flax.model import Transformer
 from impl_flax.primitives import check_x64, peek
 from triptych_specs import inputs
-from triptych_specs.config import TransformerConfig
-from triptych_specs.parts import attentions
-from triptych_specs.tuning import is_little_work
+from triptych_specs.layers import describe_layers
+from triptych_specs.tuning import PACKS_FROM, work, worth_packing
 
 _FEW_LAYERS = 8  # a whole model of more would be slow to compile
 
@@ -32,10 +33,11 @@ class FastTransformer(Transformer):
         """Takes `model` apart a matrix at a time, so that the weights are never held twice."""
         inputs.check_product_dtype(dtype)
         config = model.config
-        self.config, self.products = config, dtype
+        self.config, self.products, self.packs_from = config, dtype, PACKS_FROM
+        self.head = nnx.data(compiled(model.head))
         model.eval()
         model.set_attributes(rngs=None)  # unused random streams would be arguments to every call
-        if config.has_decoder:
+        if config.predicts_tokens:
             output: Any = model.output
             # A tied table is used as it is, and not copied.
             is_tied = isinstance(output, TiedOutput)
@@ -48,17 +50,67 @@ class FastTransformer(Transformer):
             check_x64(stored)
             # The only parameter that Flax sees, so that `nnx.grad` is noticed and not left empty.
             self.witness = nnx.Param(jnp.zeros((), stored))
-            for layer in stack.layers:
-                for attention in attentions(layer):
-                    attention.kernel = FastKernel(attention.kernel, config)
-                tune_linear_maps(layer, dtype)
-            stack.layers = nnx.data([compiled(layer) for layer in stack.layers])
-            stack.embedding = nnx.data(compiled(stack.embedding))
-            stack.norm = nnx.data(compiled(stack.norm))
+            swap_leaves(stack.layers, describe_layers(config, name), dtype)
+            compile_stack(stack)
             setattr(self, name, stack)
         self.whole = nnx.data(compiled(model))
 
-    def __call__(
+    def __call__(self, src: Ids | None = None, tgt: Ids | None = None, **keywords: Any) -> Array:
+        """A small model on a small batch is one compiled call."""
+        config, given = self.config, self._on_host(src=src, tgt=tgt, **keywords)
+        shapes = [given[side].shape for side in ("src", "tgt") if f"{side}_padding" in given]
+        is_shallow = config.num_encoder_layers + config.num_decoder_layers <= _FEW_LAYERS
+        if is_shallow and all(work(config, shape) <= self.packs_from for shape in shapes):
+            return self._call_whole(**given)
+        return super().__call__(**given)
+
+    def run_encoder(self, src: Ids, padding: Mask, positions: Ids, types: Ids | None) -> States:
+        self._refuse_tracers(src, padding, types)
+        rows = Packing(padding)
+        mask = PackedMask(rows.alignment, rows.alignment, causal=False)
+        return rows.unpack(
+            self.encoder(rows.pack(src), mask, rows.pack(positions), rows.pack(types))
+        )
+
+    def run_decoder(
+        self, tgt: Ids, padding: Mask, positions: Ids, memory: States | None, src_mask: Mask | None
+    ) -> Array:
+        self._refuse_tracers(tgt, padding, positions, memory, src_mask)
+        if not worth_packing(self.config, padding, packs_from=0):  # it always saves compilations
+            return super().run_decoder(tgt, padding, positions, memory, src_mask)
+        rows, across = Packing(padding), None
+        if src_mask is not None:
+            source = Packing(src_mask)
+            memory, across = (
+                source.pack(memory),
+                PackedMask(rows.alignment, source.alignment, False),
+            )
+        mask = PackedMask(rows.alignment, rows.alignment, causal=True)
+        states = self.decoder(rows.pack(tgt), mask, rows.pack(positions), memory, across)
+        return rows.unpack(self.predict(states))
+
+    def trace(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        inputs.refuse_when_tuned("be traced")
+
+    def to_weights(self) -> NoReturn:
+        inputs.refuse_when_tuned("give its weights back")
+
+    def _on_host(self, **arguments: Any) -> dict[str, Any]:
+        """In NumPy, and with the padding found, which JAX would compile for each shape."""
+        self._refuse_tracers(*arguments.values())
+        given = {
+            name: np.asarray(x) if isinstance(x, Array) else x
+            for name, x in arguments.items()
+            if x is not None
+        }
+        for side, pad_id in (("src", self.config.src_pad_id), ("tgt", self.config.tgt_pad_id)):
+            if (
+                getattr(given.get(side), "ndim", None) == 2
+            ):  # else the checks will say what is wrong
+                given.setdefault(f"{side}_padding", given[side] == pad_id)
+        return given
+
+    def _call_whole(
         self,
         src: Any = None,
         tgt: Any = None,
@@ -68,71 +120,28 @@ class FastTransformer(Transformer):
         src_types: Any = None,
         tgt_positions: Any = None,
     ) -> Array:
-        """Ids are worked on in NumPy, because JAX would compile that for each new shape."""
-        config, others = self.config, (src_padding, tgt_padding, src_types, tgt_positions)
-        self._check_call(src, tgt, *others)
-        inputs.check_call(config, src, tgt, *others)
-        given: dict[str, Any] = {}
+        """On the rows as they are, padded to a rounded-up length."""
+        config, given = self.config, {}
+        inputs.check_call(config, src, tgt, src_padding, tgt_padding, src_types, tgt_positions)
         if src is not None:
             inputs.check_source(config, peek, src, src_padding, src_types)
-            src_padding = _find_padding(src, config.src_pad_id, src_padding)
             given |= {"src": src, "src_padding": src_padding, "src_types": src_types}
         if tgt is not None:
             inputs.check_target(config, peek, tgt, tgt_padding, tgt_positions)
-            tgt_padding = _find_padding(tgt, config.tgt_pad_id, tgt_padding)
+            if config.rotates_by_length:  # to which the spare tokens must not add
+                positions = count_positions(tgt_padding[:, None, None], config, tgt_positions)
+                tgt_positions = np.broadcast_to(positions, tgt.shape)
             given |= {"tgt": tgt, "tgt_padding": tgt_padding, "tgt_positions": tgt_positions}
-        is_shallow = config.num_encoder_layers + config.num_decoder_layers <= _FEW_LAYERS
-        if is_shallow and all(is_little_work(config, ids) for ids in (src, tgt) if ids is not None):
-            return self._call_whole(given, length=(src if tgt is None else tgt).shape[1])
-        return super().__call__(**given)
-
-    def encode(self, src: Array, *, src_padding: Any = None, src_types: Any = None) -> Array:
-        self._check_call(src, src_padding, src_types)
-        inputs.check_source(self.config, peek, src, src_padding, src_types)
-        padding = _find_padding(src, self.config.src_pad_id, src_padding)[:, None, None]
-        source, positions = Packing(padding), _count_positions(padding, self.config, None)
-        encoder = packed(self.encoder, source, source, causal=False)
-        src, positions, src_types = map(source.pack, (src, positions, src_types))
-        return source.unpack(encoder(src, source.mask, positions, src_types))
-
-    def decode(
-        self,
-        tgt: Array,
-        memory: Any = None,
-        src_mask: Any = None,
-        *,
-        tgt_padding: Any = None,
-        tgt_positions: Any = None,
-    ) -> Array:
-        self._check_call(tgt, memory, src_mask, tgt_padding, tgt_positions)
-        inputs.check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
-        inputs.check_memory(self.config, tgt, memory, src_mask)
-        padding = _find_padding(tgt, self.config.tgt_pad_id, tgt_padding)[:, None, None]
-        target, positions = Packing(padding), _count_positions(padding, self.config, tgt_positions)
-        source = target if src_mask is None else Packing(src_mask)
-        decoder = packed(self.decoder, target, source, causal=True)
-        tgt, positions = map(target.pack, (tgt, positions))
-        states = decoder(tgt, target.mask, positions, source.pack(memory), source.mask)
-        return target.unpack(self.predict(states))
-
-    def trace(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        inputs.refuse_when_tuned("be traced")
-
-    def to_weights(self) -> NoReturn:
-        inputs.refuse_when_tuned("give its weights back")
-
-    def _call_whole(self, given: dict[str, Any], length: int) -> Array:
-        """One compiled call on the rows as they are, padded to a rounded-up length."""
         arrays = {name: np.asarray(x) for name, x in given.items() if x is not None}
         for name, x in arrays.items():
-            rounded = min(round_up(x.shape[1], bits=3, step=4), self.config.max_len)
+            rounded = min(round_up(x.shape[1], bits=3, step=4), config.max_len)
             arrays[name] = grow(x, (len(x), rounded), name.endswith("padding"))
-        result = self.whole(**arrays)
-        if result.shape[1] == length:
+        result, length = self.whole(**arrays), (src if tgt is None else tgt).shape[1]
+        if result.ndim == 2 or result.shape[1] == length:
             return result
         return jax.device_put(np.asarray(result)[:, :length], result.sharding)
 
-    def _check_call(self, *arguments: Any) -> None:
+    def _refuse_tracers(self, *arguments: object) -> None:
         """Packing reads the padding's values, which `jit` and `grad` do not have."""
         witness = self.witness.get_raw_value()
         check_x64(witness.dtype)
@@ -150,14 +159,3 @@ def optimize(model: Transformer, dtype: str | None = None) -> FastTransformer:
         inputs.check_tuned_alike(model.products, dtype)
         return model
     return FastTransformer(copy.deepcopy(model), dtype)
-
-
-def _find_padding(ids: Any, pad_id: int | None, padding: Any) -> Any:
-    return np.asarray(ids) == pad_id if padding is None else np.asarray(padding)
-
-
-def _count_positions(padding: Any, config: TransformerConfig, given: Any) -> Any:
-    if given is None and not config.positions_skip_padding:
-        return np.arange(padding.shape[-1])[None]
-    given = None if given is None else np.asarray(given)
-    return count_positions(padding, config, given)

@@ -1,21 +1,18 @@
-"""Taking the padding out of a batch, so that only attention's kernel sees it as rows."""
+"""Taking the padding out of a batch, so that only the mixers see it as rows."""
 
 import math
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 from jax import Array
 from jaxtyping import Bool, Integer, Shaped
 
-from impl_flax.attention import PerKey, PerQuery
-from impl_flax.buckets import grow, round_up
-from impl_flax.compiled import Compiled
-from impl_flax.fast.kernel import FastKernel, Positions
+from impl_flax.fast.buckets import grow, round_up
 from impl_flax.layers import States
 from impl_flax.masks import Mask
-from triptych_specs.parts import replaced, with_kernels
 
 
 class _Alignment(NamedTuple):
@@ -28,7 +25,7 @@ class _Alignment(NamedTuple):
     def to_aligned(self, x: Any) -> Any:
         return None if x is None else x[0][self.spread]
 
-    def from_aligned(self, x: PerQuery) -> PerQuery:
+    def from_aligned(self, x: Array) -> Array:
         return x.reshape(-1, *x.shape[2:])[self.aligned][None]
 
 
@@ -37,14 +34,13 @@ class Packing:
 
     def __init__(self, padding: Bool[Array, "batch 1 1 len"]) -> None:
         real = self.is_real = ~np.asarray(padding)[:, 0, 0]
-        # For attention, each row's tokens move to its start: then padding is always in the future.
+        # For a mixer, each row's tokens move to its start: then padding is always in the future.
         lengths = real.sum(axis=1, keepdims=True)
         columns = np.arange(round_up(int(lengths.max()), bits=3, step=4))
         # Where the real tokens lie among the given rows, and among the aligned ones.
         self.real, aligned = _indices(real), _indices(columns < lengths)
         # Which packed token fills each place of an aligned row. The mask hides the spare ones.
         spread = (lengths.cumsum(axis=0) - lengths + columns).clip(max=len(self.real) - 1)
-        self.mask = (np.arange(len(self.real)) >= lengths.sum())[None, None, None]
         self.alignment = _Alignment(spread, aligned, (columns >= lengths)[:, None, None])
 
     def pack(self, x: Any) -> Any:
@@ -65,48 +61,27 @@ class Packing:
         return jax.device_put(rows, x.sharding)
 
 
-class PackedKernel:
-    """Attention within each of the batch's rows, for tokens that are packed into one."""
+@jax.tree_util.register_dataclass
+@dataclass
+class PackedMask:
+    """Takes a mask's place among packed tokens. Only the tuned kernel and `InRows` look into it."""
 
-    def __init__(
-        self, queries: _Alignment, keys: _Alignment, causal: bool, kernel: FastKernel
-    ) -> None:
-        self.queries, self.keys, self.causal, self.kernel = queries, keys, causal, kernel
-
-    def __call__(
-        self,
-        query: PerQuery,
-        key: PerKey,
-        value: PerKey,
-        mask: Mask,
-        query_positions: Positions,
-        key_positions: Positions,
-    ) -> tuple[PerQuery, None]:
-        """`mask` hides padding alone, which the packings know of."""
-        query, query_positions = map(self.queries.to_aligned, (query, query_positions))
-        key, value, key_positions = map(self.keys.to_aligned, (key, value, key_positions))
-        hidden = self.keys.mask
-        heads, _ = self.kernel(
-            query, key, value, hidden, query_positions, key_positions, self.causal
-        )
-        return self.queries.from_aligned(heads), None
+    queries: _Alignment
+    keys: _Alignment
+    causal: bool = field(metadata={"static": True})
 
 
-def packed(stack: Any, own: Packing, source: Packing, causal: bool) -> Any:
-    """The stack, for the tokens of one call."""
-    packed = partial(_call_packed, causal, own.alignment, source.alignment)
-    return replaced(stack, layers=[partial(packed, layer) for layer in stack.layers])
+class InRows(nnx.Module):
+    """Gives a recurrent mixer the rows that it reads in order."""
 
+    def __init__(self, mixer: nnx.Module) -> None:
+        self.mixer = mixer
 
-@partial(jax.jit, static_argnums=0)
-def _call_packed(
-    causal: bool, own: _Alignment, source: _Alignment, layer: Compiled, *arguments: Any
-) -> States:
-    within, across = (
-        partial(PackedKernel, own, own, causal),
-        partial(PackedKernel, own, source, False),
-    )
-    return with_kernels(layer.module(), self_attention=within, cross_attention=across)(*arguments)
+    def __call__(self, x: States, source: States, mask: Mask | PackedMask, *rest: object) -> States:
+        if not isinstance(mask, PackedMask):
+            return self.mixer(x, source, mask, *rest)
+        rows = mask.queries.to_aligned(x)
+        return mask.queries.from_aligned(self.mixer(rows, rows, mask.queries.mask, *rest))
 
 
 def _is_on_cpu(x: Any) -> bool:

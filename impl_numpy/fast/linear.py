@@ -9,9 +9,9 @@ from numpy import ndarray
 
 from impl_numpy.fast.blocks import slices
 from impl_numpy.layers import ACTIVATIONS, FeedForward
-from impl_numpy.primitives import Linear, Module
-from triptych_specs.config import TransformerConfig
-from triptych_specs.tuning import JoinedMaps, input_maps
+from impl_numpy.primitives import Module, unchanged
+from triptych_specs.layers import Layer
+from triptych_specs.tuning import JoinedMaps, linear_maps
 
 _FEW_ROWS, _OUTPUTS_PER_BLOCK = 64, 1024
 _SMALL_MATRIX = 1 << 16
@@ -47,18 +47,16 @@ class FastLinear:
         return y.reshape(*x.shape[:-1], len(self.weight))
 
 
-def tune_linear_maps(layer: Module, config: TransformerConfig) -> None:
+def tune_linear_maps(module: Module, layer: Layer) -> None:
     """Replace each of a layer's linear maps."""
-    for path, module in [*layer.named_modules()]:
-        for names in input_maps(path, module, Linear):
-            maps = [getattr(module, name) for name in names]
-            activation = None
-            if isinstance(module, FeedForward) and names == ("hidden",):
-                activation, module.activation = config.activation, np.asarray
-            bias = None if maps[0].bias is None else np.concatenate([x.bias for x in maps])
-            product = FastLinear([x.weight for x in maps], bias, activation)
-            parts = JoinedMaps(product, [x.weight.shape[1] for x in maps]).parts()
-            vars(module).update(zip(names, parts, strict=True))
+    for owner, names in linear_maps(module, layer):
+        maps, activation = [getattr(owner, name) for name in names], None
+        if isinstance(owner, FeedForward) and names == ["hidden"]:
+            activation, owner.activation = layer.config.activation, unchanged
+        bias = None if maps[0].bias is None else np.concatenate([x.bias for x in maps])
+        product = FastLinear([x.weight for x in maps], bias, activation)
+        parts = JoinedMaps(product, [x.weight.shape[1] for x in maps]).parts()
+        vars(owner).update(zip(names, parts, strict=True))
 
 
 def _activate(values: Float[ndarray, " size"], activation: str) -> None:

@@ -5,17 +5,17 @@ from typing import Any, NoReturn
 
 from numpy import ndarray
 
-from impl_numpy.embeddings import TiedOutput, count_positions
-from impl_numpy.fast.kernel import FastKernel
-from impl_numpy.fast.linear import FastLinear, tune_linear_maps
-from impl_numpy.fast.packing import Packing, packed
-from impl_numpy.masks import padding_mask
+from impl_numpy.embeddings import Ids, TiedOutput
+from impl_numpy.fast.leaves import swap_leaves
+from impl_numpy.fast.linear import FastLinear
+from impl_numpy.fast.packing import PackedMask, Packing
+from impl_numpy.layers import States
+from impl_numpy.masks import Mask
 from impl_numpy.model import Transformer
-from impl_numpy.primitives import peek
 from triptych_specs import inputs
 from triptych_specs.errors import InputError
-from triptych_specs.parts import attentions
-from triptych_specs.tuning import is_little_work, share_waves
+from triptych_specs.layers import describe_layers
+from triptych_specs.tuning import PACKS_FROM, worth_packing
 
 
 class FastTransformer(Transformer):
@@ -25,49 +25,35 @@ class FastTransformer(Transformer):
         """Takes `model` apart a matrix at a time, so that the weights are never held twice."""
         _check_dtype(dtype)
         self.config = config = model.config
+        self.head, self.packs_from = model.head, PACKS_FROM
         for stack in config.stacks:
             setattr(self, stack, getattr(model, stack))
-            share_waves(getattr(self, stack).layers)
-            for layer in getattr(self, stack).layers:
-                for attention in attentions(layer):
-                    attention.kernel = FastKernel(attention.kernel, config)
-                tune_linear_maps(layer, config)
-        if config.has_decoder:
+            swap_leaves(getattr(self, stack).layers, describe_layers(config, stack))
+        if config.predicts_tokens:
             output: Any = model.output
             weight = output.tokens.weight.T if isinstance(output, TiedOutput) else output.weight
             self.output = FastLinear([weight], output.bias)
 
-    def encode(self, src: ndarray, *, src_padding: Any = None, src_types: Any = None) -> ndarray:
-        if is_little_work(self.config, src):
-            return super().encode(src, src_padding=src_padding, src_types=src_types)
-        inputs.check_source(self.config, peek, src, src_padding, src_types)
-        padding = padding_mask(src, self.config.src_pad_id, src_padding)
-        source, positions = Packing(padding), count_positions(padding, self.config)
-        encoder = packed(self.encoder, source, source, causal=False)
-        src, positions, src_types = map(source.pack, (src, positions, src_types))
-        return source.unpack(encoder(src, source.mask, positions, src_types))
+    def run_encoder(self, src: Ids, padding: Mask, positions: Ids, types: Ids | None) -> States:
+        if not worth_packing(self.config, padding, self.packs_from):
+            return super().run_encoder(src, padding, positions, types)
+        rows = Packing(padding)
+        mask: Any = PackedMask(rows, rows, causal=False)
+        states = self.encoder(rows.pack(src), mask, rows.pack(positions), rows.pack(types))
+        return rows.unpack(states)
 
-    def decode(
-        self,
-        tgt: ndarray,
-        memory: Any = None,
-        src_mask: Any = None,
-        *,
-        tgt_padding: Any = None,
-        tgt_positions: Any = None,
+    def run_decoder(
+        self, tgt: Ids, padding: Mask, positions: Ids, memory: States | None, src_mask: Mask | None
     ) -> ndarray:
-        if is_little_work(self.config, tgt):
-            given = {"tgt_padding": tgt_padding, "tgt_positions": tgt_positions}
-            return super().decode(tgt, memory, src_mask, **given)
-        inputs.check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
-        inputs.check_memory(self.config, tgt, memory, src_mask)
-        padding = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
-        target, positions = Packing(padding), count_positions(padding, self.config, tgt_positions)
-        source = target if src_mask is None else Packing(src_mask)
-        decoder = packed(self.decoder, target, source, causal=True)
-        tgt, positions = map(target.pack, (tgt, positions))
-        states = decoder(tgt, target.mask, positions, source.pack(memory), source.mask)
-        return target.unpack(self.predict(states))
+        if not worth_packing(self.config, padding, self.packs_from):
+            return super().run_decoder(tgt, padding, positions, memory, src_mask)
+        rows, across = Packing(padding), None
+        if memory is not None and src_mask is not None:
+            across = PackedMask(rows, Packing(src_mask), causal=False)
+            memory = across.keys.pack(memory)
+        mask = PackedMask(rows, rows, causal=True)
+        states = self.decoder(rows.pack(tgt), mask, rows.pack(positions), memory, across)
+        return rows.unpack(self.predict(states))
 
     def trace(self, *arguments: Any, **keywords: Any) -> NoReturn:
         inputs.refuse_when_tuned("be traced")

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from impl_torch.fast import fbgemm, onednn
 from impl_torch.layers import ACTIVATIONS, FeedForward
-from triptych_specs.config import TransformerConfig
-from triptych_specs.tuning import JoinedMaps, input_maps
+from impl_torch.primitives import unchanged
+from triptych_specs.layers import Layer
+from triptych_specs.tuning import JoinedMaps, linear_maps
 
 _SMALL_MATRIX = 1 << 16  # up to this size, the call costs more than a packed matrix gains
 
@@ -68,21 +69,17 @@ class FastLinear:
         return FastLinear, ([weight], self.bias, self.products, self.activation)
 
 
-def tune_linear_maps(
-    layer: nn.Module, config: TransformerConfig, dtype: str | None
-) -> list[FastLinear]:
+def tune_linear_maps(module: nn.Module, layer: Layer, dtype: str | None) -> list[FastLinear]:
     """Replace each of a layer's linear maps, and return the new ones."""
     tuned = []
-    for path, module in [*layer.named_modules()]:
-        for names in input_maps(path, module, nn.Linear):
-            maps = [getattr(module, name) for name in names]
-            activation = None
-            if isinstance(module, FeedForward) and names == ("hidden",):
-                activation, module.activation = config.activation, nn.Identity()
-            bias = None if maps[0].bias is None else torch.cat([x.bias for x in maps])
-            tuned.append(FastLinear([x.weight for x in maps], bias, dtype, activation))
-            parts = JoinedMaps(tuned[-1], [x.out_features for x in maps]).parts()
-            for name, part in zip(names, parts, strict=True):
-                delattr(module, name)  # a module's place takes nothing but a module
-                setattr(module, name, part)
+    for owner, names in linear_maps(module, layer):
+        maps, activation = [getattr(owner, name) for name in names], None
+        if isinstance(owner, FeedForward) and names == ["hidden"]:
+            activation, owner.activation = layer.config.activation, unchanged
+        bias = None if maps[0].bias is None else torch.cat([x.bias for x in maps])
+        tuned.append(FastLinear([x.weight for x in maps], bias, dtype, activation))
+        parts = JoinedMaps(tuned[-1], [x.out_features for x in maps]).parts()
+        for name, part in zip(names, parts, strict=True):
+            delattr(owner, name)  # a module's place takes nothing but a module
+            setattr(owner, name, part)
     return tuned

@@ -6,16 +6,17 @@ from typing import Any, NoReturn, Self
 
 from torch import Tensor, nn
 
-from impl_torch.embeddings import TiedOutput, count_positions
-from impl_torch.fast.kernel import FastKernel
-from impl_torch.fast.linear import FastLinear, tune_linear_maps
-from impl_torch.fast.packing import Packing, packed
-from impl_torch.masks import padding_mask
+from impl_torch.embeddings import Ids, TiedOutput
+from impl_torch.fast.leaves import swap_leaves
+from impl_torch.fast.linear import FastLinear
+from impl_torch.fast.packing import PackedMask, Packing
+from impl_torch.layers import States
+from impl_torch.masks import Mask
 from impl_torch.model import Transformer
-from impl_torch.primitives import peek, without_gradient
+from impl_torch.primitives import without_gradient
 from triptych_specs import inputs
-from triptych_specs.parts import attentions
-from triptych_specs.tuning import is_little_work, share_waves
+from triptych_specs.layers import describe_layers
+from triptych_specs.tuning import PACKS_FROM, worth_packing
 
 
 class FastTransformer(Transformer):
@@ -26,18 +27,12 @@ class FastTransformer(Transformer):
         inputs.check_product_dtype(dtype)
         nn.Module.__init__(self)
         config = model.requires_grad_(False).config
-        self.config, self.products = config, dtype
-        maps = []
+        self.config, self.products, self.packs_from = config, dtype, PACKS_FROM
+        self.head, maps = model.head, []
         for stack in config.stacks:
             setattr(self, stack, getattr(model, stack))
-            share_waves(getattr(self, stack).layers)
-            for layer in getattr(self, stack).layers:
-                for attention in attentions(layer):
-                    attention.kernel = FastKernel(attention.kernel, config)
-                del layer.dropout  # it does nothing here, but takes time to find that out
-                layer.dropout = _unchanged
-                maps += tune_linear_maps(layer, config, dtype)
-        if config.has_decoder:
+            maps += swap_leaves(getattr(self, stack).layers, describe_layers(config, stack), dtype)
+        if config.predicts_tokens:
             output: Any = model.output
             weight = output.tokens.weight if isinstance(output, TiedOutput) else output.weight
             maps.append(FastLinear([weight], output.bias, dtype))
@@ -46,41 +41,27 @@ class FastTransformer(Transformer):
         self.share_in_16_bits = in_16_bits / sum(x.shape.numel() for x in maps)
         self.eval()
 
-    def encode(self, src: Tensor, *, src_padding: Any = None, src_types: Any = None) -> Tensor:
-        if is_little_work(self.config, src):
-            return without_gradient(
-                super().encode(src, src_padding=src_padding, src_types=src_types)
-            )
-        inputs.check_source(self.config, peek, src, src_padding, src_types)
-        padding = padding_mask(src, self.config.src_pad_id, src_padding)
-        source, positions = Packing(padding), count_positions(padding, self.config)
-        encoder = packed(self.encoder, source, source, causal=False)
-        src, positions, src_types = map(source.pack, (src, positions, src_types))
-        return without_gradient(source.unpack(encoder(src, source.mask, positions, src_types)))
+    def run_encoder(self, src: Ids, padding: Mask, positions: Ids, types: Ids | None) -> States:
+        if not worth_packing(self.config, padding, self.packs_from):
+            return without_gradient(super().run_encoder(src, padding, positions, types))
+        rows = Packing(padding)
+        mask = PackedMask(rows, rows, causal=False)
+        states = self.encoder(rows.pack(src), mask, rows.pack(positions), rows.pack(types))
+        return without_gradient(rows.unpack(states))
 
-    def decode(
-        self,
-        tgt: Tensor,
-        memory: Any = None,
-        src_mask: Any = None,
-        *,
-        tgt_padding: Any = None,
-        tgt_positions: Any = None,
+    def run_decoder(
+        self, tgt: Ids, padding: Mask, positions: Ids, memory: States | None, src_mask: Mask | None
     ) -> Tensor:
-        if isinstance(memory, Tensor):
-            memory = memory.as_subclass(Tensor).detach()
-        if is_little_work(self.config, tgt):
-            given = {"tgt_padding": tgt_padding, "tgt_positions": tgt_positions}
-            return without_gradient(super().decode(tgt, memory, src_mask, **given))
-        inputs.check_target(self.config, peek, tgt, tgt_padding, tgt_positions)
-        inputs.check_memory(self.config, tgt, memory, src_mask)
-        padding = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
-        target, positions = Packing(padding), count_positions(padding, self.config, tgt_positions)
-        source = target if src_mask is None else Packing(src_mask)
-        decoder = packed(self.decoder, target, source, causal=True)
-        tgt, positions = map(target.pack, (tgt, positions))
-        states = decoder(tgt, target.mask, positions, source.pack(memory), source.mask)
-        return without_gradient(target.unpack(states, self.predict))
+        memory = None if memory is None else memory.as_subclass(Tensor).detach()
+        if not worth_packing(self.config, padding, self.packs_from):
+            return without_gradient(super().run_decoder(tgt, padding, positions, memory, src_mask))
+        rows, across = Packing(padding), None
+        if memory is not None and src_mask is not None:
+            across = PackedMask(rows, Packing(src_mask), causal=False)
+            memory = across.keys.pack(memory)
+        mask = PackedMask(rows, rows, causal=True)
+        states = self.decoder(rows.pack(tgt), mask, rows.pack(positions), memory, across)
+        return without_gradient(rows.unpack(states, self.predict))
 
     def trace(self, *arguments: Any, **keywords: Any) -> NoReturn:
         inputs.refuse_when_tuned("be traced")
@@ -107,10 +88,6 @@ class FastTransformer(Transformer):
 
     def train(self, mode: bool = True) -> Self:
         return inputs.refuse_when_tuned("be trained") if mode else super().train(False)
-
-
-def _unchanged(x: Tensor) -> Tensor:
-    return x
 
 
 def optimize(model: Transformer, dtype: str | None = None) -> FastTransformer:

@@ -1,20 +1,20 @@
-"""Taking the padding out of a batch, so that only attention's kernel sees it as rows."""
+"""Taking the padding out of a batch, so that only the mixers see it as rows."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Integer
-from torch import Tensor
+from torch import Tensor, nn
 
-from impl_torch.attention import PerKey, PerQuery
-from impl_torch.fast.kernel import FastKernel, Positions
+from impl_torch.layers import States
 from impl_torch.masks import Mask
-from triptych_specs.parts import replaced, with_kernels
 
 _TOKENS_PER_BLOCK = 160
+
+
+Given = TypeVar("Given", Tensor, None)
 
 
 class Packing:
@@ -23,20 +23,19 @@ class Packing:
     def __init__(self, padding: Bool[Tensor, "batch 1 1 len"]) -> None:
         real = ~padding[:, 0, 0]
         self.shape, self.is_full = real.shape, bool(real.all())
-        self.mask, self.aligned_mask = padding, None
+        self.aligned_mask = padding
         if self.is_full:
             return
-        # For attention, each row's tokens move to its start: then padding is always in the future.
+        # For a mixer, each row's tokens move to its start: then padding is always in the future.
         lengths = real.sum(dim=1, keepdim=True)
         columns = torch.arange(max(int(lengths.max()), 1), device=real.device)
         # Where the real tokens lie among the given rows, and among the aligned ones.
         self.real, self.aligned = _indices(real), _indices(columns < lengths)
         # Which packed token fills each place of an aligned row. The mask hides the spare ones.
         self.spread = (lengths.cumsum(dim=0) - lengths + columns).clamp(max=len(self.real) - 1)
-        self.mask = padding.flatten()[self.real][None, None, None]
         self.aligned_mask = (columns >= lengths)[:, None, None]
 
-    def pack(self, x: Any) -> Any:
+    def pack(self, x: Given) -> Given:
         if self.is_full or x is None:
             return x
         rows = torch.as_tensor(x).expand(*self.shape, *x.shape[2:])
@@ -59,48 +58,35 @@ class Packing:
         assert rows is not None
         return rows.unflatten(0, self.shape)
 
-    def to_aligned(self, x: Any) -> Any:
+    def to_aligned(self, x: Given) -> Given:
         if self.is_full or x is None:
             return x
         return x[0].index_select(0, self.spread.flatten()).unflatten(0, self.spread.shape)
 
-    def from_aligned(self, x: PerQuery) -> PerQuery:
+    def from_aligned(self, x: Tensor) -> Tensor:
         return x if self.is_full else x.flatten(0, 1).index_select(0, self.aligned)[None]
 
 
-class PackedKernel:
-    """Attention within each of the batch's rows, for tokens that are packed into one."""
+class PackedMask(NamedTuple):
+    """Takes a mask's place among packed tokens. Only the tuned kernel and `InRows` look into it."""
 
-    def __init__(self, queries: Packing, keys: Packing, causal: bool, kernel: FastKernel) -> None:
-        self.queries, self.keys, self.causal, self.kernel = queries, keys, causal, kernel
-
-    def __call__(
-        self,
-        query: PerQuery,
-        key: PerKey,
-        value: PerKey,
-        mask: Mask,
-        query_positions: Positions,
-        key_positions: Positions,
-    ) -> tuple[PerQuery, None]:
-        """`mask` hides padding alone, which the packings know of."""
-        query, query_positions = map(self.queries.to_aligned, (query, query_positions))
-        key, value, key_positions = map(self.keys.to_aligned, (key, value, key_positions))
-        hidden = None if self.causal else self.keys.aligned_mask
-        heads, _ = self.kernel(
-            query, key, value, hidden, query_positions, key_positions, self.causal
-        )
-        return self.queries.from_aligned(heads), None
+    queries: Packing
+    keys: Packing
+    causal: bool
 
 
-def packed(stack: Any, own: Packing, source: Packing, causal: bool) -> Any:
-    """The stack, for the tokens of one call."""
-    within, across = (
-        partial(PackedKernel, own, own, causal),
-        partial(PackedKernel, own, source, False),
-    )
-    layers = [with_kernels(x, self_attention=within, cross_attention=across) for x in stack.layers]
-    return replaced(stack, layers=layers)
+class InRows(nn.Module):
+    """Gives a recurrent mixer the rows that it reads in order."""
+
+    def __init__(self, mixer: nn.Module) -> None:
+        super().__init__()
+        self.mixer = mixer
+
+    def forward(self, x: States, source: States, mask: Mask | PackedMask, *rest: object) -> States:
+        if not isinstance(mask, PackedMask):
+            return self.mixer(x, source, mask, *rest)
+        rows = mask.queries.to_aligned(x)
+        return mask.queries.from_aligned(self.mixer(rows, rows, mask.queries.aligned_mask, *rest))
 
 
 def _indices(chosen: Bool[Tensor, "batch len"]) -> Integer[Tensor, " tokens"]:

@@ -1,9 +1,11 @@
 """The one description of a Transformer that all three implementations are built from."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from triptych_specs.conflicts import conflicts
 from triptych_specs.validated import Validated
 
 Stack = Literal["encoder", "decoder"]
@@ -11,16 +13,15 @@ Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 Positions = Literal[
     "sinusoidal", "sinusoidal_halves", "learned", "rotary", "rotary_halves", "relative", "none"
 ]
-RotaryScaling = Literal["none", "linear", "llama3", "yarn"]
+RotaryScaling = Literal["none", "linear", "llama3", "yarn", "long"]
+Factors = Annotated[tuple[PositiveFloat, ...], Field(strict=False)]  # a file holds a list
 
 FAST_TURNS = {"llama3": 4.0, "yarn": 32.0}  # each method's published default
+_UNSCALED = {"rotary_scaling": "none", "rotary_factor": 1.0, "rotary_magnitude": None}
 
 
-class TransformerConfig(Validated):
-    """Sizes and design choices. The defaults are the paper's base model.
-
-    A field that describes a part the model does not have is ignored. See docs/config.md.
-    """
+class _PapersFields(Validated):
+    """The paper's model, and its close kin: BART, BERT and GPT-2."""
 
     src_vocab_size: PositiveInt | None = None
     tgt_vocab_size: PositiveInt | None = None
@@ -47,7 +48,13 @@ class TransformerConfig(Validated):
     output_bias: bool = True
     tie_embeddings: Literal["none", "decoder", "inputs", "all"] = "none"
 
-    # What has changed since 2017, in the order of modern.py.
+
+class TransformerConfig(_PapersFields):
+    """Sizes and design choices. The defaults are the paper's base model.
+
+    A field that describes a part the model does not have is ignored. See docs/config.md.
+    """
+
     norm: Literal["layer", "rms"] = "layer"
     norm_bias: bool = True
 
@@ -61,6 +68,9 @@ class TransformerConfig(Validated):
     rotary_fast_turns: PositiveFloat | None = None
     rotary_truncate: bool = True
     rotary_magnitude: PositiveFloat | None = None
+    rotary_short_factors: Factors | None = None
+    rotary_long_factors: Factors | None = None
+    rotary_pattern: Annotated[str, Field(pattern="^[rn]+$", max_length=256)] = "r"
     relative_buckets: Annotated[int, Field(ge=4)] = 32
     relative_max_distance: PositiveInt = 128
 
@@ -68,23 +78,85 @@ class TransformerConfig(Validated):
     head_size: PositiveInt | None = None
     attention_output_bias: bool | None = None
     qk_norm: bool = False
+    qk_norm_across_heads: bool = False
+    attention_gate: bool = False
+    attention_sinks: bool = False
     attention_scale: PositiveFloat | None = None
     attention_cap: PositiveFloat | None = None
     window: PositiveInt | None = None
     window_pattern: Annotated[str, Field(pattern="^[wf]+$", max_length=256)] = "w"
     window_rotary_base: Annotated[float, Field(gt=1)] | None = None
-    logit_scale: PositiveFloat = 1.0
-    logit_cap: PositiveFloat | None = None
+
+    d_latent: PositiveInt | None = None
+    d_query_latent: PositiveInt | None = None
+    d_shared_key: PositiveInt = 64
+    value_head_size: PositiveInt | None = None
+    latent_norm_eps: PositiveFloat | None = None
+
+    mixer_pattern: Annotated[str, Field(pattern="^[ad]+$", max_length=256)] = "a"
+    delta_heads: PositiveInt | None = None
+    delta_key_heads: PositiveInt | None = None
+    delta_key_size: PositiveInt | None = None
+    delta_value_size: PositiveInt | None = None
+    delta_taps: PositiveInt = 4
 
     gated_feed_forward: bool = False
+    gate_limit: PositiveFloat | None = None
+    gate_sharpness: PositiveFloat = 1.702
+
     sandwich_norm: bool = False
+    norm_after_sublayer: bool = False
     parallel_sublayers: bool = False
+    embedding_scale: PositiveFloat = 1.0
+    residual_scale: PositiveFloat = 1.0
+    logit_scale: PositiveFloat = 1.0
+    logit_cap: PositiveFloat | None = None
 
     num_experts: Annotated[int, Field(ge=0, le=65536)] = 0
     experts_per_token: PositiveInt = 2
     renormalize_experts: bool = True
     d_expert: PositiveInt | None = None
     expert_pattern: Annotated[str, Field(pattern="^[ed]+$", max_length=256)] = "e"
+    router_scores: Literal["softmax", "sigmoid"] = "softmax"
+    router_bias: bool = False
+    selection_bias: bool = False
+    expert_groups: PositiveInt = 1
+    groups_per_token: PositiveInt = 1
+    expert_scale: PositiveFloat = 1.0
+    d_shared_expert: PositiveInt | None = None
+    shared_expert_gate: bool = False
+
+    task_head: Literal["none", "states", "sequence", "tokens", "spans"] = "none"
+    labels: Annotated[tuple[str, ...], Field(strict=False)] = ()
+    pooler: Literal["none", "tanh", "relu"] = "none"
+
+    @property
+    def is_modern(self) -> bool:
+        """Whether anything is set that the paper's own layers do not know of."""
+        fields = type(self).model_fields
+        newer = fields.keys() - _PapersFields.model_fields.keys()
+        is_set = any(getattr(self, name) != fields[name].default for name in newer)
+        return is_set or self.positions.startswith(("rotary", "relative"))
+
+    @property
+    def patterns(self) -> dict[str, str]:
+        """The fields that vary between layers. Each has a letter for each layer, and repeats."""
+        return {name: value for name, value in self if name.endswith("_pattern")}
+
+    def of_layer(self, index: int) -> Self:
+        """The config of a model whose layers are all like this one of ours."""
+        letter = {name: pattern[index % len(pattern)] for name, pattern in self.patterns.items()}
+        changes = {name: type(self).model_fields[name].default for name in letter}
+        changes["mixer_pattern"] = letter["mixer_pattern"]
+        if letter["window_pattern"] == "f":
+            changes["window"] = None
+        elif self.window and self.window_rotary_base:
+            changes |= {"rotary_base": self.window_rotary_base, **_UNSCALED}
+        if letter["rotary_pattern"] == "n" and self.d_rotary:
+            changes["positions"] = "none"
+        if letter["expert_pattern"] == "d":
+            changes["num_experts"] = 0
+        return self.model_copy(update=changes)
 
     @property
     def d_head(self) -> int:
@@ -93,7 +165,22 @@ class TransformerConfig(Validated):
     @property
     def d_rotary(self) -> int:
         """How many of a head's dimensions rotary positions turn; 0 without them."""
-        return int(self.d_head * self.rotary_fraction) if self.positions.startswith("rotary") else 0
+        if not self.positions.startswith("rotary"):
+            return 0
+        return self.d_shared_key if self.d_latent else int(self.d_head * self.rotary_fraction)
+
+    @property
+    def original_len(self) -> int:
+        return self.rotary_original_len or self.max_len
+
+    @property
+    def fast_turns(self) -> float:
+        return self.rotary_fast_turns or FAST_TURNS.get(self.rotary_scaling, math.inf)
+
+    @property
+    def rotates_by_length(self) -> bool:
+        """Whether every token's rotation depends on how long the whole input is."""
+        return self.rotary_scaling == "long" and self.d_rotary > 0
 
     @property
     def kv_heads(self) -> int:
@@ -105,22 +192,15 @@ class TransformerConfig(Validated):
         return self.attention_bias if own is None else own
 
     @property
-    def has_modern_attention(self) -> bool:
-        """Whether attention differs at all from the paper's."""
-        return (
-            self.adjusts_scores
-            or self.d_rotary > 0
-            or self.kv_heads != self.num_heads
-            or self.num_heads * self.d_head != self.d_model
-            or self.biases_attention_output != self.attention_bias
-            or self.qk_norm
-            or self.attention_scale is not None
-        )
+    def delta_sizes(self) -> tuple[int, int, int, int]:
+        """The delta rule's value heads and key heads, and the width of a key and of a value."""
+        heads, d_key = self.delta_heads or self.num_heads, self.delta_key_size or self.d_head
+        return heads, self.delta_key_heads or heads, d_key, self.delta_value_size or self.d_head
 
     @property
-    def adjusts_scores(self) -> bool:
-        """Whether more than a scale and the mask may stand between Q K^T and the softmax."""
-        return self.positions == "relative" or bool(self.attention_cap or self.window)
+    def normalizes_sums(self) -> bool:
+        """Whether the norms stand where the paper has them: after each residual sum."""
+        return not (self.norm_first or self.norm_after_sublayer)
 
     @property
     def has_encoder(self) -> bool:
@@ -129,6 +209,16 @@ class TransformerConfig(Validated):
     @property
     def has_decoder(self) -> bool:
         return self.num_decoder_layers > 0
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """Whether it ends in an output layer, which gives logits for the next token."""
+        return self.has_decoder and self.task_head == "none"
+
+    @property
+    def num_labels(self) -> int:
+        """How many logits a task head gives. A span has a start and an end."""
+        return {"none": 0, "states": 0, "spans": 2}.get(self.task_head, len(self.labels))
 
     @property
     def stacks(self) -> tuple[Stack, ...]:
@@ -158,59 +248,6 @@ class TransformerConfig(Validated):
 
     @model_validator(mode="after")
     def _check_fields_together(self) -> Self:
-        if not self.stacks:
-            raise ValueError("num_encoder_layers and num_decoder_layers are both 0")
-        if self.head_size is None and self.d_model % self.num_heads:
-            raise ValueError(f"num_heads {self.num_heads} does not divide d_model {self.d_model}")
-        if self.d_model % 2 and self.positions.startswith("sinusoidal"):
-            raise ValueError(
-                f"d_model {self.d_model} is odd, but {self.positions} positions pair each sine "
-                "with a cosine"
-            )
-        for stack in self.stacks:
-            side = "src" if stack == "encoder" else "tgt"
-            size, pad_id = self.vocab_size(stack), self.pad_id(stack)
-            if not size:
-                raise ValueError(f"{side}_vocab_size is required, because the {stack} has layers")
-            if pad_id is not None and pad_id >= size:
-                raise ValueError(
-                    f"{side}_pad_id {pad_id} is outside the vocabulary ({side}_vocab_size {size})"
-                )
-        if self.shares_token_table and self.src_vocab_size != self.tgt_vocab_size:
-            raise ValueError(
-                f"tie_embeddings {self.tie_embeddings!r} needs equal vocabularies, but "
-                f"src_vocab_size is {self.src_vocab_size} and tgt_vocab_size is "
-                f"{self.tgt_vocab_size}"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _check_modern_parts(self) -> Self:
-        if self.num_heads % self.kv_heads:
-            raise ValueError(
-                f"num_kv_heads {self.kv_heads} does not divide num_heads {self.num_heads}"
-            )
-        if self.positions.startswith("rotary") and (self.d_rotary % 2 or not self.d_rotary):
-            raise ValueError(
-                f"rotary positions turn pairs of dimensions, but a head of {self.d_head} with "
-                f"rotary_fraction {self.rotary_fraction} has {self.d_rotary} to turn"
-            )
-        fast_turns = self.rotary_fast_turns or FAST_TURNS.get(self.rotary_scaling)
-        if self.d_rotary and fast_turns is not None and fast_turns <= self.rotary_slow_turns:
-            raise ValueError(
-                f"rotary_fast_turns {fast_turns} must exceed rotary_slow_turns "
-                f"{self.rotary_slow_turns}"
-            )
-        if self.positions == "relative" and self.relative_max_distance <= self.relative_buckets / 2:
-            raise ValueError(
-                f"relative_max_distance {self.relative_max_distance} must exceed half of "
-                f"relative_buckets {self.relative_buckets}"
-            )
-        for option in ("sandwich_norm", "parallel_sublayers"):
-            if getattr(self, option) and not self.norm_first:
-                raise ValueError(f"{option} has a norm before each sublayer: set norm_first too")
-        if 0 < self.num_experts < self.experts_per_token:
-            raise ValueError(
-                f"experts_per_token {self.experts_per_token} exceeds num_experts {self.num_experts}"
-            )
+        for problem in conflicts(self):
+            raise ValueError(problem)
         return self

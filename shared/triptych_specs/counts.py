@@ -1,20 +1,16 @@
 """The number of parameters in closed form."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import mul
 from typing import Literal
 
-from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.config import TransformerConfig
 from triptych_specs.formula import Formula, symbol
-from triptych_specs.layers import (
-    Layer,
-    LayerGroup,
-    LinearMap,
-    Norm,
-    describe_norm,
-    layer_groups,
-    widths,
-)
+from triptych_specs.layers import Layer, LayerGroup, layer_groups
+from triptych_specs.parts.description import Stored
+from triptych_specs.parts.ends import outer_weights, tied_names
 
 Part = Literal["embedding", "attention", "feed_forward", "layer_norm", "output"]
 
@@ -77,73 +73,36 @@ class Item:
 
 def symbol_values(config: TransformerConfig) -> dict[str, int]:
     """What each symbol in this config's formulas stands for."""
-    values = widths(config)
-    for stack in config.stacks:
-        for group in layer_groups(config, stack, by_weights=True):
-            values[depth_symbol(config, group)] = group.count
-        values[vocab_symbol(config, stack)] = config.vocab_size(stack)
-    if config.positions == "learned":
-        values["P"] = config.position_offset + config.max_len
-    if config.positions == "relative":
-        values |= {"B": config.relative_buckets, "h": config.num_heads}
-    if config.type_vocab_size and config.has_encoder:
-        values["T"] = config.type_vocab_size
-    return values
+    groups = [x for stack in config.stacks for x in layer_groups(config, stack, by_weights=True)]
+    weights = [*(x for group in groups for x in group.layer.stored()), *outer_weights(config)]
+    widths = [width for x in weights for width in (*x.widths, x.copies) if width and width.symbol]
+    return dict(widths) | {depth_symbol(config, group): group.count for group in groups}
+
+
+def distinction(config: TransformerConfig, group: LayerGroup) -> list[str]:
+    """The tags of the parts that some other layer of the stack does not have."""
+    others = [x.layer.sublayers for x in layer_groups(config, group.layer.stack)]
+    places = zip(group.layer.sublayers, zip(*others, strict=True), strict=True)
+    return [part.tag for part, rivals in places if any(x.tag != part.tag for x in rivals)]
 
 
 def depth_symbol(config: TransformerConfig, group: LayerGroup) -> str:
     """The number of layers in a group whose layers hold the same weights."""
     name = "N_enc" if group.layer.stack == "encoder" else "N_dec"
-    if group.count == config.num_layers(group.layer.stack):
-        return name
-    return f"{name}_routed" if group.layer.has_experts else f"{name}_dense"
+    return "_".join([name, *distinction(config, group)])
 
 
-def vocab_symbol(config: TransformerConfig, stack: Stack) -> str:
-    if config.shares_token_table:
-        return "V"
-    return "V_src" if stack == "encoder" else "V_tgt"
-
-
-def layer_items(layer: Layer) -> Iterator[Item]:
-    """What one layer holds."""
-    for sublayer in layer.sublayers:
-        label, part = sublayer.name.replace("_", "-"), part_of(sublayer.name)
-        tallies: dict[str, Tally] = {}
-        for linear in sublayer.maps:
-            name = "Q/K/V" if linear.name in ("query", "key", "value") else linear.name
-            tallies[name] = tallies.get(name, Tally()) + _linear_tally(linear)
-        if sublayer.expert_maps:
-            expert = sum(map(_linear_tally, sublayer.expert_maps), Tally())
-            tallies["experts"] = expert * symbol("E")
-        yield from (Item(f"{label} {name}", part, tally) for name, tally in tallies.items())
-    norms = (norm for sublayer in layer.sublayers for norm in sublayer.norms)
-    yield Item("norms", "layer_norm", sum(map(_norm_tally, norms), Tally()))
+def layer_items(layer: Layer) -> list[Item]:
+    """What one layer holds, with all its norms last."""
+    return sorted(_items(layer.stored()), key=lambda item: item.part == "layer_norm")
 
 
 def outer_items(config: TransformerConfig) -> Iterator[Item]:
     """What stands outside the layers: embeddings, extra norms and the output layer."""
-    d, norm = symbol("d"), _norm_tally(describe_norm(config, "norm"))
-    for stack in config.stacks:
-        table = Tally(symbol(vocab_symbol(config, stack)) * d)
-        if stack == "decoder" and config.shares_token_table:
-            yield Item("decoder tokens (tied)", "embedding", Tally())
-        else:
-            yield Item(f"{stack} tokens", "embedding", table)
-        if config.positions == "learned":
-            yield Item(f"{stack} positions", "embedding", Tally(symbol("P") * d))
-        if config.positions == "relative":
-            yield Item(f"{stack} relative bias", "attention", Tally(symbol("B") * symbol("h")))
-        if config.type_vocab_size and stack == "encoder":
-            yield Item("encoder types", "embedding", Tally(symbol("T") * d))
-        if config.embedding_norm:
-            yield Item(f"{stack} embedding norm", "layer_norm", norm)
-        if config.final_norm:
-            yield Item(f"{stack} final norm", "layer_norm", norm)
-    if config.has_decoder:
-        vocab, tied = symbol(vocab_symbol(config, "decoder")), config.ties_output
-        tally = Tally(vocab * d * (not tied), vocab * config.output_bias)
-        yield Item("output layer (tied)" if tied else "output layer", "output", tally)
+    weights, tied = outer_weights(config), tied_names(config)
+    labels = {x.label for x in weights if x.name in tied}
+    for item in _items(weights, tied):
+        yield Item(item.label + " (tied)" * (item.label in labels), item.part, item.tally)
 
 
 def tally_parts(config: TransformerConfig) -> dict[Part, Tally]:
@@ -166,9 +125,13 @@ def count_parameters(config: TransformerConfig) -> ParameterCount:
     return ParameterCount(**{part: tally.total.evaluate(values) for part, tally in parts})
 
 
-def _linear_tally(linear: LinearMap) -> Tally:
-    return Tally(symbol(linear.d_in) * symbol(linear.d_out), symbol(linear.d_out) * linear.bias)
-
-
-def _norm_tally(norm: Norm) -> Tally:
-    return Tally(norms=symbol(norm.width) * (1 + norm.bias))
+def _items(weights: Iterable[Stored], tied: Iterable[str] = ()) -> Iterator[Item]:
+    """One for each label. Buffers are no parameters."""
+    tallies: dict[tuple[str, Part], Tally] = {}
+    for weight in weights:
+        if weight.kind != "buffers":
+            symbols = [symbol(x.symbol) for x in (*weight.widths, weight.copies) if x and x.symbol]
+            size = reduce(mul, symbols) * (weight.name not in tied)
+            row = weight.label, part_of(weight.name.rpartition(".")[0])
+            tallies[row] = tallies.get(row, Tally()) + Tally(**{weight.kind: size})
+    return (Item(label, part, tally) for (label, part), tally in tallies.items())

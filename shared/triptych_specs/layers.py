@@ -1,65 +1,66 @@
-"""The one description of each layer: its linear maps and norms, and what varies between layers.
-
-Weight shapes, the shape walk, counts, FLOPs and the diagram are all read from it. Widths are named
-by the symbols of `widths`, so that one description gives both a shape and a formula.
-"""
+"""Which parts each layer has, and the norms around them. `parts/` describes the parts."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from triptych_specs.config import FAST_TURNS, RotaryScaling, Stack, TransformerConfig
-
-
-@dataclass(frozen=True)
-class LinearMap:
-    name: str
-    d_in: str
-    d_out: str
-    bias: bool
-
-
-@dataclass(frozen=True)
-class Norm:
-    name: str
-    width: str
-    bias: bool
-
-
-@dataclass(frozen=True)
-class Sublayer:
-    """The names of its maps are relative to it, and those of its norms to the layer."""
-
-    name: str  # self_attention, cross_attention or feed_forward
-    maps: tuple[LinearMap, ...]
-    norms: tuple[Norm, ...]  # the first is the paper's
-    expert_maps: tuple[LinearMap, ...] = ()  # of each expert; `maps` is then the router
-
-
-@dataclass(frozen=True)
-class Rotation:
-    """The numbers that decide a layer's rotary positions, with every default filled in."""
-
-    width: int
-    halves: bool  # whether dimension i is paired with i + width / 2, and not with i + 1
-    base: float
-    scaling: RotaryScaling = "none"
-    factor: float = 1.0
-    original_len: int = 1
-    slow_turns: float = 1.0
-    fast_turns: float = math.inf
-    truncate: bool = True
-    magnitude: float | None = None  # None leaves it to the scaling
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.parts.attention import Attention
+from triptych_specs.parts.delta import GatedDeltaRule
+from triptych_specs.parts.description import Call, Norm, Part, State, Stored, describe_norm
+from triptych_specs.parts.experts import MixtureOfExperts
+from triptych_specs.parts.feed_forward import FeedForward
+from triptych_specs.parts.latent import LatentAttention
 
 
 @dataclass(frozen=True)
 class Layer:
     stack: Stack
-    sublayers: tuple[Sublayer, ...]
-    window: int | None
-    rotation: Rotation | None
-    has_experts: bool
+    config: TransformerConfig  # of this layer alone
+
+    @property
+    def sublayers(self) -> tuple[Part, ...]:
+        config = self.config
+        attention = LatentAttention if config.d_latent else Attention
+        parts: dict[str, type[Part]] = {
+            "self_attention": GatedDeltaRule if config.mixer_pattern == "d" else attention,
+            "cross_attention": attention,
+            "feed_forward": MixtureOfExperts if config.num_experts else FeedForward,
+        }
+        return tuple(
+            parts[name](config, self.stack, name) for name in sublayers(config, self.stack)
+        )
+
+    @property
+    def state(self) -> State:
+        """What its first sublayer keeps."""
+        state = self.sublayers[0].state()
+        assert state is not None
+        return state
+
+    def call(self, part: Part, rows: int, src_len: int, tgt_len: int) -> Call:
+        """The sizes of a part's call in a forward pass."""
+        queries = src_len if self.stack == "encoder" else tgt_len
+        return Call(rows, queries, src_len if part.name == "cross_attention" else queries)
+
+    def norms_around(self, part: Part) -> tuple[list[Norm], list[Norm]]:
+        """The norm before a sublayer, and the one after it or after its sum, if there is one."""
+        config = self.config
+        norm, second = (describe_norm(config, f"{part.name}_{x}") for x in ("norm", "output_norm"))
+        if config.normalizes_sums:
+            return [], [norm]
+        has_second = config.sandwich_norm or config.norm_after_sublayer
+        return [norm] * config.norm_first, [second] * has_second
+
+    def stored(self) -> Iterator[Stored]:
+        """Its weights, named relative to it."""
+        for part in self.sublayers:
+            title, (before, after) = part.name.replace("_", "-"), self.norms_around(part)
+            for x in part.stored():
+                yield replace(x, name=f"{part.name}.{x.name}", label=f"{title} {x.label}")
+            inner = [replace(norm, name=f"{part.name}.{norm.name}") for norm in part.norms()]
+            yield from (x for norm in (*before, *after, *inner) for x in norm.stored())
 
 
 @dataclass(frozen=True)
@@ -71,35 +72,8 @@ class LayerGroup:
     count: int
 
 
-def widths(config: TransformerConfig) -> dict[str, int]:
-    """What each symbol in the layers' descriptions stands for."""
-    every = {
-        "d": config.d_model,
-        "d_ff": config.d_ff,
-        "d_q": config.num_heads * config.d_head,
-        "d_kv": config.kv_heads * config.d_head,
-        "d_head": config.d_head,
-        "E": config.num_experts,
-        "d_expert": config.d_expert or config.d_ff,
-    }
-    used = set()
-    for stack in config.stacks:
-        for sublayer in (s for group in layer_groups(config, stack) for s in group.layer.sublayers):
-            for linear in (*sublayer.maps, *sublayer.expert_maps):
-                used |= {linear.d_in, linear.d_out}
-            used |= {norm.width for norm in sublayer.norms}
-    return {name: width for name, width in every.items() if name in used}
-
-
 def describe_layer(config: TransformerConfig, stack: Stack, index: int) -> Layer:
-    """Each pattern has a letter for each layer, and repeats."""
-    windowed = config.window_pattern[index % len(config.window_pattern)] == "w"
-    window = config.window if windowed else None
-    routed = config.expert_pattern[index % len(config.expert_pattern)] == "e"
-    has_experts = routed and config.num_experts > 0
-    attentions = [_attention(config, name) for name in sublayers(config, stack)[:-1]]
-    parts = (*attentions, _feed_forward(config, has_experts))
-    return Layer(stack, parts, window, _rotation(config, window), has_experts)
+    return Layer(stack, config.of_layer(index))
 
 
 def describe_layers(config: TransformerConfig, stack: Stack) -> Iterator[Layer]:
@@ -114,15 +88,21 @@ def layer_groups(
 
     With `by_weights`, layers that hold the same weights are alike, whatever their windows.
     """
-    depth = config.num_layers(stack)
-    period = math.lcm(len(config.window_pattern), len(config.expert_pattern))
+    depth, period = config.num_layers(stack), math.lcm(*map(len, config.patterns.values()))
     groups: dict[object, LayerGroup] = {}
     for index in range(min(period, depth)):
         layer = describe_layer(config, stack, index)
-        kind = layer.sublayers if by_weights else layer
+        kind = tuple(layer.stored()) if by_weights else layer
         group = groups.get(kind, LayerGroup(layer, index, 0))
         groups[kind] = replace(group, count=group.count + (depth - 1 - index) // period + 1)
     return tuple(groups.values())
+
+
+def each_part(config: TransformerConfig, *stacks: Stack) -> Iterator[tuple[int, Layer, Part]]:
+    """Each kind of sublayer in these stacks, after how many there are of it and its layer."""
+    for stack in stacks:
+        for group in layer_groups(config, stack):
+            yield from ((group.count, group.layer, part) for part in group.layer.sublayers)
 
 
 def sublayers(config: TransformerConfig, stack: Stack) -> tuple[str, ...]:
@@ -130,60 +110,3 @@ def sublayers(config: TransformerConfig, stack: Stack) -> tuple[str, ...]:
     if stack == "decoder" and config.has_encoder:
         return ("self_attention", "cross_attention", "feed_forward")
     return ("self_attention", "feed_forward")
-
-
-def describe_norm(config: TransformerConfig, name: str, width: str = "d") -> Norm:
-    return Norm(name, width, bias=config.norm == "layer" and config.norm_bias)
-
-
-def _attention(config: TransformerConfig, name: str) -> Sublayer:
-    d_q = "d" if config.num_heads * config.d_head == config.d_model else "d_q"
-    d_kv = d_q if config.kv_heads == config.num_heads else "d_kv"
-    bias = config.attention_bias
-    maps = (
-        LinearMap("query", "d", d_q, bias),
-        LinearMap("key", "d", d_kv, bias),
-        LinearMap("value", "d", d_kv, bias),
-        LinearMap("output", d_q, "d", config.biases_attention_output),
-    )
-    normed = ("query", "key") if config.qk_norm else ()
-    inner = [describe_norm(config, f"{name}.{part}_norm", "d_head") for part in normed]
-    return Sublayer(name, maps, (*_norms_around(config, name), *inner))
-
-
-def _feed_forward(config: TransformerConfig, has_experts: bool) -> Sublayer:
-    width, bias = "d_expert" if has_experts else "d_ff", config.feed_forward_bias
-    inputs = ("gate", "hidden") if config.gated_feed_forward else ("hidden",)
-    maps = (
-        *(LinearMap(x, "d", width, bias) for x in inputs),
-        LinearMap("output", width, "d", bias),
-    )
-    norms = _norms_around(config, "feed_forward")
-    if has_experts:
-        return Sublayer("feed_forward", (LinearMap("router", "d", "E", bias=False),), norms, maps)
-    return Sublayer("feed_forward", maps, norms)
-
-
-def _norms_around(config: TransformerConfig, sublayer: str) -> tuple[Norm, ...]:
-    names = ("norm", "output_norm") if config.sandwich_norm else ("norm",)
-    return tuple(describe_norm(config, f"{sublayer}_{name}") for name in names)
-
-
-def _rotation(config: TransformerConfig, window: int | None) -> Rotation | None:
-    if not config.d_rotary:
-        return None
-    halves = config.positions == "rotary_halves"
-    if window is not None and config.window_rotary_base is not None:
-        return Rotation(config.d_rotary, halves, config.window_rotary_base)
-    return Rotation(
-        config.d_rotary,
-        halves,
-        config.rotary_base,
-        config.rotary_scaling,
-        config.rotary_factor,
-        config.rotary_original_len or config.max_len,
-        config.rotary_slow_turns,
-        config.rotary_fast_turns or FAST_TURNS.get(config.rotary_scaling, math.inf),
-        config.rotary_truncate,
-        config.rotary_magnitude,
-    )

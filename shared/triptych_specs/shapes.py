@@ -1,46 +1,36 @@
 """The shape of every weight and of every step, worked out from the config alone."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
 
 from triptych_specs.config import Stack, TransformerConfig
 from triptych_specs.errors import InputError, require_at_least
-from triptych_specs.layers import (
-    LinearMap,
-    Norm,
-    Sublayer,
-    describe_layers,
-    describe_norm,
-    layer_groups,
-    widths,
-)
+from triptych_specs.layers import Layer, describe_layers, layer_groups
+from triptych_specs.parts.description import Norm, Shape, Step, Stored
+from triptych_specs.parts.ends import outer_weights, output_maps, tied_names
 
-Shape = tuple[int, ...]
+
+def stored_weights(config: TransformerConfig) -> dict[str, Stored]:
+    """Every stored weight by name. A shared table appears once, under its first name."""
+    outer, tied = outer_weights(config), tied_names(config)
+
+    def outer_under(path: str) -> dict[str, Stored]:
+        return {x.name: x for x in outer if x.name.startswith(f"{path}.") and x.name not in tied}
+
+    weights: dict[str, Stored] = {}
+    for stack in config.stacks:
+        weights |= outer_under(f"{stack}.embedding")
+        for index, layer in enumerate(describe_layers(config, stack)):
+            path = f"{stack}.layers.{index}"
+            weights |= {f"{path}.{name}": x for name, x in _numbered(layer.stored())}
+            weights |= outer_under(path)
+        weights |= outer_under(f"{stack}.norm")
+    return weights | outer_under("output") | outer_under("head")
 
 
 def weight_shapes(config: TransformerConfig) -> dict[str, Shape]:
-    """Every stored weight by name. A shared table appears once, under its first name."""
-    width, shapes = widths(config), {}
-    for stack in config.stacks:
-        for name, shape in _embedding_tables(config, stack).items():
-            shapes[f"{stack}.embedding.{name}.weight"] = shape
-        if config.embedding_norm:
-            shapes |= _inside(f"{stack}.embedding.norm", _outer_norm(config))
-        for index, layer in enumerate(describe_layers(config, stack)):
-            for sublayer in layer.sublayers:
-                inner = _sublayer_shapes(config, sublayer, width)
-                shapes |= _inside(f"{stack}.layers.{index}", inner)
-            if index == 0:
-                shapes |= _inside(f"{stack}.layers.0.self_attention.kernel", _relative_bias(config))
-        if config.final_norm:
-            shapes |= _inside(f"{stack}.norm", _outer_norm(config))
-    if config.has_decoder:
-        shapes |= _inside("output", _output_layer(config))
-        if config.ties_output:
-            del shapes["output.weight"]
-    if config.shares_token_table:
-        del shapes["decoder.embedding.tokens.weight"]
-    return shapes
+    return {name: weight.shape for name, weight in stored_weights(config).items()}
 
 
 def choose_lengths(
@@ -55,142 +45,57 @@ def choose_lengths(
     return src_len or src_default, tgt_len or tgt_default
 
 
-@dataclass(frozen=True)
-class Step:
-    """One step of a forward pass, under its trace name."""
-
-    name: str
-    input: Shape
-    output: Shape
-    weights: dict[str, Shape] = field(default_factory=dict)
-    weights_per_head: dict[str, Shape] = field(default_factory=dict)
-
-
 def walk_shapes(
     config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int
 ) -> list[Step]:
     """The steps in the order computed. Of layers shaped alike, the first stands for all."""
-    steps = []
+    steps, outer = [], outer_weights(config)
     for stack in config.stacks:
         length = src_len if stack == "encoder" else tgt_len
         states = (batch_size, length, config.d_model)
-        tables = _embedding_tables(config, stack)
-        tables |= _inside("norm", _outer_norm(config)) if config.embedding_norm else {}
-        steps.append(Step(f"{stack}.embedding", (batch_size, length), states, tables))
+        steps.append(Step(f"{stack}.embedding", states[:2], states, _tables(outer, stack)))
         for group in layer_groups(config, stack, by_weights=True):
-            layer = f"{stack}.layers.{group.first}"
-            for sublayer in group.layer.sublayers:
-                keys = src_len if sublayer.name == "cross_attention" else length
-                steps += _walk_sublayer(config, layer, sublayer, states, keys)
-            steps.append(Step(layer, states, states))
-        steps.append(Step(stack, states, states, _outer_norm(config) if config.final_norm else {}))
-    if not config.has_decoder:
-        return [*steps, Step("output", states, states)]
-    logits = (batch_size, tgt_len, config.vocab_size("decoder"))
-    return [*steps, Step("output", states, logits, _output_layer(config))]
+            path = f"{stack}.layers.{group.first}"
+            for step in walk_layer(group.layer, batch_size, src_len, tgt_len):
+                steps.append(replace(step, name=f"{path}.{step.name}"))
+            steps.append(Step(path, states, states))
+        steps.append(Step(stack, states, states, _under(f"{stack}.norm", outer)))
+    rows = states[:1] if config.task_head == "sequence" else states[:2]
+    width = [config.d_model, *(linear.d_out.size for linear in output_maps(config))][-1]
+    return [
+        *steps,
+        Step("output", states, (*rows, width), _under("output", outer) | _under("head", outer)),
+    ]
 
 
-def _walk_sublayer(
-    config: TransformerConfig, layer: str, sublayer: Sublayer, states: Shape, keys: int
-) -> list[Step]:
-    name, width = f"{layer}.{sublayer.name}", widths(config)
-    if sublayer.name == "feed_forward":
-        inner = [*_walk_feed_forward(config, name, sublayer, states)]
-    else:
-        inner = [*_walk_attention(config, name, sublayer, states, keys)]
-    norm, *after = (
-        Step(f"{layer}.{norm.name}", states, states, _norm(norm, width))
-        for norm in sublayer.norms
-        if norm.width == "d"
-    )
-    return [norm, *inner, *after] if config.norm_first else [*inner, norm]
+def walk_layer(layer: Layer, batch_size: int, src_len: int, tgt_len: int) -> Iterator[Step]:
+    """One layer's steps, named relative to it."""
+    states = (batch_size, src_len if layer.stack == "encoder" else tgt_len, layer.config.d_model)
+
+    def through(norm: Norm) -> Step:
+        return Step(norm.name, states, states, _under(norm.name, norm.stored()))
+
+    for part in layer.sublayers:
+        before, after = layer.norms_around(part)
+        call = layer.call(part, batch_size, src_len, tgt_len)
+        yield from map(through, before)
+        yield from (replace(x, name=f"{part.name}.{x.name}".rstrip(".")) for x in part.steps(call))
+        yield from map(through, after)
 
 
-def _walk_attention(
-    config: TransformerConfig, name: str, sublayer: Sublayer, states: Shape, keys: int
-) -> Iterator[Step]:
-    (batch, queries, d), d_head, width = states, config.d_head, widths(config)
-    *projections, output = sublayer.maps
-    for linear, length in zip(projections, (queries, keys, keys), strict=True):
-        split = (batch, length, width[linear.d_out] // d_head, d_head)
-        whole, per_head = _linear(linear, width), _affine(d, d_head, linear.bias)
-        yield Step(f"{name}.{linear.name}", (batch, length, d), split, whole, per_head)
-    weights, heads = (batch, config.num_heads, queries, keys), (batch, queries, width[output.d_in])
-    table = _relative_bias(config) if sublayer.name == "self_attention" else {}
-    yield Step(f"{name}.weights", (batch, queries, config.num_heads, d_head), weights, table)
-    yield Step(f"{name}.heads", weights, heads)
-    yield Step(name, heads, states, _linear(output, width))
+def _numbered(weights: Iterable[Stored]) -> Iterator[tuple[str, Stored]]:
+    """Each copy's weights together, one copy after another."""
+    for copies, members in groupby(weights, lambda weight: weight.copies):
+        alike = list(members)
+        for number in range(copies.size if copies else 1):
+            yield from ((weight.name.format(number), weight) for weight in alike)
 
 
-def _walk_feed_forward(
-    config: TransformerConfig, name: str, sublayer: Sublayer, states: Shape
-) -> Iterator[Step]:
-    width = widths(config)
-    first, *rest = sublayer.maps
-    hidden = (*states[:2], width[first.d_out])
-    yield Step(f"{name}.{first.name}", states, hidden, _linear(first, width))
-    if sublayer.expert_maps:  # each expert reads other tokens, so they share one step
-        matrices: dict[str, Shape] = {
-            x.name: (width["E"], width[x.d_in], width[x.d_out]) for x in sublayer.expert_maps
-        }
-        yield Step(name, states, states, matrices)
-        return
-    *gated, output = rest
-    yield Step(f"{name}.activation", hidden, hidden)
-    yield from (Step(f"{name}.{x.name}", states, hidden, _linear(x, width)) for x in gated)
-    yield Step(name, hidden, states, _linear(output, width))
+def _under(path: str, weights: Iterable[Stored]) -> dict[str, Shape]:
+    prefix = f"{path}."
+    return {x.name.removeprefix(prefix): x.shape for x in weights if x.name.startswith(prefix)}
 
 
-def _sublayer_shapes(
-    config: TransformerConfig, sublayer: Sublayer, width: Mapping[str, int]
-) -> dict[str, Shape]:
-    shapes: dict[str, Shape] = {}
-    for linear in sublayer.maps:
-        shapes |= _inside(f"{sublayer.name}.{linear.name}", _linear(linear, width))
-    for expert in range(config.num_experts):
-        for linear in sublayer.expert_maps:
-            path = f"{sublayer.name}.experts.{expert}.{linear.name}"
-            shapes |= _inside(path, _linear(linear, width))
-    for norm in sublayer.norms:
-        shapes |= _inside(norm.name, _norm(norm, width))
-    return shapes
-
-
-def _embedding_tables(config: TransformerConfig, stack: Stack) -> dict[str, Shape]:
-    rows = {"tokens": config.vocab_size(stack)}
-    if config.positions == "learned":
-        rows["positions"] = config.position_offset + config.max_len
-    if config.type_vocab_size and stack == "encoder":
-        rows["types"] = config.type_vocab_size
-    return {name: (count, config.d_model) for name, count in rows.items()}
-
-
-def _relative_bias(config: TransformerConfig) -> dict[str, Shape]:
-    """One table, which all the layers of a stack share."""
-    if config.positions != "relative":
-        return {}
-    return {"relative_bias.weight": (config.relative_buckets, config.num_heads)}
-
-
-def _output_layer(config: TransformerConfig) -> dict[str, Shape]:
-    return _affine(config.d_model, config.vocab_size("decoder"), config.output_bias)
-
-
-def _linear(linear: LinearMap, width: Mapping[str, int]) -> dict[str, Shape]:
-    return _affine(width[linear.d_in], width[linear.d_out], linear.bias)
-
-
-def _affine(d_in: int, d_out: int, bias: bool) -> dict[str, Shape]:
-    return {"weight": (d_in, d_out), "bias": (d_out,)} if bias else {"weight": (d_in, d_out)}
-
-
-def _norm(norm: Norm, width: Mapping[str, int]) -> dict[str, Shape]:
-    return dict.fromkeys(("weight", "bias") if norm.bias else ("weight",), (width[norm.width],))
-
-
-def _outer_norm(config: TransformerConfig) -> dict[str, Shape]:
-    return _norm(describe_norm(config, "norm"), {"d": config.d_model})
-
-
-def _inside(path: str, shapes: dict[str, Shape]) -> dict[str, Shape]:
-    return {f"{path}.{name}": shape for name, shape in shapes.items()}
+def _tables(outer: Iterable[Stored], stack: Stack) -> dict[str, Shape]:
+    shapes = _under(f"{stack}.embedding", outer).items()
+    return {name if "norm" in name else name.removesuffix(".weight"): x for name, x in shapes}

@@ -1,11 +1,12 @@
 """What the two training steps are given: a batch, and their settings."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
-from triptych_specs.config import TransformerConfig
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.layers import describe_layer
 
 Array = Any  # of any framework
 
@@ -71,10 +72,12 @@ class StepSettings:
 
 
 def has_no_gradient(config: TransformerConfig, name: str) -> bool:
-    """Whether a weight is a key bias that adds the same to each of a query's scores.
+    """Whether a weight's gradient is zero whatever the input, as most key biases' is.
 
-    What the frameworks compute for its gradient is rounding noise, which Adam would scale up to
-    full steps. Under a rotation, a norm or a cap it does change the softmax, and is trained.
+    What the frameworks compute for it is rounding noise, which Adam would scale up to full steps.
     """
-    is_rotated = config.d_rotary > 0 and ".self_attention." in name
-    return name.endswith(".key.bias") and not (is_rotated or config.qk_norm or config.attention_cap)
+    stack, kind, *path = name.split(".", 3)
+    if kind != "layers":
+        return False
+    parts = describe_layer(config, cast(Stack, stack), int(path[0])).sublayers
+    return any(path[1] == f"{part.name}.{x}" for part in parts for x in part.without_gradient())

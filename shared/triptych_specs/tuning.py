@@ -1,33 +1,43 @@
 """What the tuned paths decide alike: when packing pays, and which work can be done just once."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 from triptych_specs.config import TransformerConfig
+from triptych_specs.layers import Layer
+from triptych_specs.parts.description import Shape
 
-_LITTLE_WORK = 1 << 21
-
-
-def is_little_work(config: TransformerConfig, ids: Any) -> bool:
-    """Whether taking the padding out of a batch would cost more than computing on it."""
-    if len(getattr(ids, "shape", ())) != 2:
-        return False  # the input checks will say what is wrong
-    batch, length = ids.shape
-    return batch * length * max(config.d_model**2, 2 * length) <= _LITTLE_WORK
+PACKS_FROM = 1 << 21  # for less work, taking the padding out costs more than computing on it
 
 
-def input_maps(path: str, module: Any, linear: type) -> list[tuple[str, ...]]:
-    """The names of a module's own linear maps, in groups that read the same input."""
-    shared = {
-        "self_attention": ("query", "key", "value"),
-        "cross_attention": ("key", "value"),
-    }.get(path, ("gate", "hidden"))
-    every = ("query", "key", "value", "gate", "hidden", "router", "output")
-    own = [name for name in every if isinstance(getattr(module, name, None), linear)]
-    groups = [tuple(x for x in own if x in shared), *((x,) for x in own if x not in shared)]
-    return [group for group in groups if group]
+def work(config: TransformerConfig, shape: Shape) -> int:
+    """A rough measure of what a batch of ids costs."""
+    batch, length = shape
+    return batch * length * max(config.d_model**2, 2 * length)
+
+
+def worth_packing(config: TransformerConfig, padding: Any, packs_from: int) -> bool:
+    """Where the length decides the rotation, padding counts towards it and has to stay."""
+    if config.rotates_by_length and padding[..., -1].all():
+        return False
+    return work(config, (len(padding), padding.shape[-1])) > packs_from
+
+
+def linear_maps(module: object, layer: Layer) -> Iterator[tuple[Any, list[str]]]:
+    """A layer's linear maps, in groups that read one input, each after the module that has it."""
+    groups: dict[tuple[str, str, bool], list[str]] = {}
+    for part in layer.sublayers:
+        for linear in part.maps():
+            for number in range(linear.copies.size if linear.copies else 1):
+                path, _, name = f"{part.name}.{linear.name.format(number)}".rpartition(".")
+                groups.setdefault((path, linear.reads or name, linear.bias), []).append(name)
+    for (path, _, _), names in groups.items():
+        owner: Any = module
+        for step in path.split("."):
+            owner = owner[int(step)] if step.isdigit() else getattr(owner, step)
+        yield owner, names
 
 
 class JoinedMaps:
@@ -64,13 +74,3 @@ class OncePerCall:
         if last is None or last[0] is not positions:
             last = self._last = positions, self._function(positions, dtype)
         return last[1]
-
-
-def share_waves(layers: Iterable[Any]) -> None:
-    """Let the layers that rotate alike compute their cosines and sines once between them."""
-    shared: dict[object, OncePerCall] = {}
-    for layer in layers:
-        if rotary := getattr(layer.self_attention, "rotary", None):
-            rotary.waves = shared.setdefault(
-                rotary.rotation, OncePerCall(partial(type(rotary).waves, rotary))
-            )

@@ -67,6 +67,10 @@ class RandomWeights(Mapping[str, Weight]):
 
 
 def _mean_and_std(name: str, shape: Shape) -> tuple[float, float]:
+    if name.endswith("log_rate"):  # so that the delta rule remembers for some tens of tokens
+        return -3.0, 1.0
+    if name.endswith("convolution.weight"):
+        return 0.0, 1 / math.sqrt(shape[0])
     if len(shape) == 1:
         return (1.0 if name.endswith("norm.weight") else 0.0), 0.1
     if ".embedding." in name or ".relative_bias." in name:

@@ -21,7 +21,7 @@ def make_model(backend, config, tuned):
     return backend.module().optimize(model) if tuned else model
 
 
-@for_each_implementation([case for case in GENERATED if case[0].has_decoder])
+@for_each_implementation([case for case in GENERATED if case[0].predicts_tokens])
 def test_cached_beams_equal_the_full_pass_for_any_config(impl, config, sizes):
     """Prompts are padded on the left and beams share slots, so no index is a position."""
     backend, batch, random = get_backend(impl), random_batch(config, *sizes), default_rng(0)

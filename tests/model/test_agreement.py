@@ -61,7 +61,8 @@ def test_every_traced_value_agrees_for_any_config(impl, config, sizes):
 def test_four_independent_counts_agree_for_any_config(impl, config, sizes):
     formula = count_parameters(config)
     assert get_backend(impl).module().count_parameters(config) == formula
-    assert formula.total == sum(weight.size for weight in init_weights(config).values())
+    sizes = [x.size for name, x in init_weights(config).items() if "selection_bias" not in name]
+    assert formula.total == sum(sizes)
 
 
 def test_the_generated_configs_leave_out_no_field_and_no_choice():
@@ -122,15 +123,16 @@ def definitions(path):
             members = node.body if isinstance(node, ast.ClassDef) else []
             methods = [member.name for member in members if isinstance(member, ast.FunctionDef)]
             methods = [name.replace("__call__", "forward") for name in methods]
-            if path.stem == "cache":  # Flax's kernel is remade in each call, and keeps no rows
-                methods = [name for name in methods if name in ("forward", "step")]
+            if path.stem == "cache":  # Flax's arrays grow between its compiled calls
+                methods = [name for name in methods if name != "prepare"]
             names += [f"{node.name}.{name}" for name in methods if not name.startswith("_")]
     return names
 
 
 @pytest.mark.parametrize(
     "file",
-    ["masks", "attention", "embeddings", "layers", "model", "modern", "params", "cache"],
+    ["masks", "attention", "embeddings", "layers", "model", "params", "cache"]
+    + [f"modern/{path.stem}" for path in sorted((ROOT / "impl_numpy/modern").glob("[a-z]*.py"))],
 )
 def test_the_three_define_the_same_names_in_the_same_order(file):
     torch, flax, numpy = (
@@ -162,7 +164,7 @@ impl_torch.Transformer.from_weights(config, weights)(torch.tensor(src), torch.te
 jax.eval_shape(impl_flax.Transformer.from_weights(config, weights), src, tgt)
 impl_numpy.Transformer.from_weights(config, weights)(src, tgt)
 from tests.configs import COVERING
-for config, _ in COVERING[:3]:
+for config, _ in COVERING[:6]:
     weights, ids = init_weights(config), {"tgt": tgt} | ({"src": src} if config.has_encoder else {})
     impl_torch.Transformer.from_weights(config, weights)(**jax.tree.map(torch.tensor, ids))
     jax.eval_shape(impl_flax.Transformer.from_weights(config, weights), **ids)

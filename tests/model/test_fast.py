@@ -21,14 +21,13 @@ from triptych.models.generation.beam_cache import BeamCache
 from triptych.models.running.backends import get_backend
 from triptych.models.running.batches import Batch, random_batch
 from triptych.verify.agreement import TOLERANCES, relative_error, step_error
-from triptych_specs import tuning
 
 
 @pytest.fixture(autouse=True)
 def treated_as_large(monkeypatch):
     """Tiny models would otherwise skip the packing of tokens and of matrices."""
-    monkeypatch.setattr(tuning, "_LITTLE_WORK", 0)
     for package in (impl_torch, impl_flax, impl_numpy):
+        monkeypatch.setattr(package.fast.model, "PACKS_FROM", 0)
         monkeypatch.setattr(package.fast.linear, "_SMALL_MATRIX", 0)
 
 
@@ -234,7 +233,7 @@ def test_flax_packs_on_the_device_where_that_is_not_the_cpu(monkeypatch):
 
 @pytest.mark.parametrize("little_work", [0, 1 << 21])
 def test_flax_compiles_nothing_for_a_length_that_is_near_an_earlier_one(little_work, monkeypatch):
-    monkeypatch.setattr(tuning, "_LITTLE_WORK", little_work)
+    monkeypatch.setattr(impl_flax.fast.model, "PACKS_FROM", little_work)
     tuned = load(TINY.replace(num_encoder_layers=1, num_decoder_layers=1, d_ff=5), "flax").model
     counts = []
     for length in (33, 34, 39):
@@ -269,8 +268,9 @@ def test_no_implementation_holds_all_the_scores_of_a_long_sequence():
 
     tuned = impl_flax.optimize(impl_flax.Transformer.from_weights(config, weights))
     packing = impl_flax.fast.packing.Packing(impl_flax.create_padding_mask(src))
-    layer = impl_flax.fast.packing.packed(tuned.encoder, packing, packing, causal=False).layers[0]
-    compiled = jax.jit(layer).lower(np.zeros((1, length, 24), "f"), packing.mask, src).compile()
+    mask = impl_flax.fast.packing.PackedMask(packing.alignment, packing.alignment, causal=False)
+    layer = jax.jit(lambda *arguments: tuned.encoder.layers[0](*arguments))
+    compiled = layer.lower(np.zeros((1, length, 24), "f"), mask, src).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < one_heads_scores / 3
 
     tuned = impl_torch.optimize(impl_torch.Transformer.from_weights(config, weights))

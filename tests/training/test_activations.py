@@ -47,7 +47,8 @@ def saved_bytes(model, batch_size, src_len, tgt_len):
     alive = WeakSet()
     with torch.autograd.graph.saved_tensors_hooks(partial(Saved, everything=alive), id):
         output = model(**inputs(model.config, batch_size, src_len, tgt_len))
-        output = output.log_softmax(dim=-1) if model.config.has_decoder else output
+        has_logits = model.config.predicts_tokens or model.config.num_labels
+        output = output.log_softmax(dim=-1) if has_logits else output
     sizes = {saved.storage.data_ptr(): saved.storage.nbytes() for saved in alive}
     weights = {parameter.data_ptr() for parameter in model.parameters()}
     return sum(size for address, size in sizes.items() if address not in weights)

@@ -21,8 +21,7 @@ from triptych.system.memory import require_memory
 from triptych.system.terminal import Progress, quiet
 from triptych.verify.compare.objective import with_labels
 from triptych_specs.config import TransformerConfig
-from triptych_specs.errors import InputError, require_at_least
-from triptych_specs.options import require_options
+from triptych_specs.errors import InputError, first_few, require_at_least
 from triptych_specs.scalars import with_python_numbers
 from triptych_specs.shapes import choose_lengths
 
@@ -82,7 +81,8 @@ def bench(
     source = resolve(model, overrides)
     config = source.config
     if all(one.unsupported(config) for one in contestants):
-        require_options(config, contestants[0].supports or set(), contestants[0].label)
+        unknown = first_few(contestants[0].unsupported(config))
+        raise InputError(f"{contestants[0].label} does not support {unknown}")
     lengths = choose_lengths(config, src_len, tgt_len, _DEFAULT_LENGTH, _DEFAULT_LENGTH)
     _check_generation(config, new_tokens, num_beams, tgt_len, lengths[1])
     needed = bytes_to_bench(config, batch_size * num_beams, *lengths, len(contestants))

@@ -15,14 +15,22 @@ from triptych.training.state import TrainingState
 from triptych.training.steps import TRAINABLE, Trainer, mean_loss, trainer_class
 from triptych.verify.agreement import TOLERANCES
 from triptych.verify.compare.objective import SETTINGS, reference_loss
-from triptych_specs.options import CLASSIC
 from triptych_specs.training import PackedBatch, Rows
 
 if TYPE_CHECKING:
     from triptych.benchmarking.stock_training import StockTrainer
 
 _LEARNING_RATE = 1e-4
-_STOCK_OPTIONS = CLASSIC | {"tie_embeddings=inputs", "positions=none", "norm_bias"}
+_STOCK_OPTIONS = set(  # what PyTorch's stock layers can express
+    """
+    src_vocab_size tgt_vocab_size d_model num_heads d_ff num_encoder_layers num_decoder_layers
+    max_len dropout src_pad_id tgt_pad_id activation=gelu activation=gelu_tanh activation=silu
+    norm_first final_norm embedding_norm layer_norm_eps positions=sinusoidal_halves
+    positions=learned positions=none position_offset type_vocab_size scale_embeddings
+    attention_bias feed_forward_bias output_bias norm_bias tie_embeddings=decoder
+    tie_embeddings=inputs tie_embeddings=all
+    """.split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,9 @@ from triptych.models.sources import ModelName, Source, resolve
 from triptych.system.display import Displayable
 from triptych_specs.counts import count_parameters
 from triptych_specs.errors import InputError, require_at_least, require_at_most
-from triptych_specs.options import CLASSIC, MODERN, require_options
 from triptych_specs.scalars import with_python_numbers
 from triptych_specs.shapes import choose_lengths, walk_shapes
 
-OPTIONS = CLASSIC | MODERN
 DEFAULT_LENGTH = 128
 
 # Table 3 of the paper. Its exact vocabulary and conventions are not published.
@@ -69,7 +67,6 @@ def count(
     budget = None if memory is None else parse_bytes(memory)
     source = resolve(model, overrides, need_weights=False)
     config = source.config
-    require_options(config, OPTIONS, "count")
     src_len, tgt_len = choose_lengths(config, src_len, tgt_len, DEFAULT_LENGTH, DEFAULT_LENGTH)
     sizes = (config, batch_size, src_len, tgt_len)
     forward = formulas.forward_flops(*sizes)

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from triptych_specs.config import TransformerConfig
-from triptych_specs.counts import Tally, depth_symbol, layer_items, outer_items, symbol_values
+from triptych_specs.counts import (
+    Tally,
+    depth_symbol,
+    distinction,
+    layer_items,
+    outer_items,
+    symbol_values,
+)
 from triptych_specs.formula import symbol
 from triptych_specs.layers import LayerGroup, layer_groups
 
@@ -57,7 +64,6 @@ def parameter_rows(config: TransformerConfig) -> Iterator[Row]:
 
 
 def _section(config: TransformerConfig, group: LayerGroup) -> str:
-    stack = group.layer.stack
-    if group.count == config.num_layers(stack):
-        return stack
-    return f"{stack}, {'with' if group.layer.has_experts else 'without'} experts"
+    words = {"routed": "with experts", "dense": "without experts"}
+    tags = (words.get(tag, tag) for tag in distinction(config, group))
+    return ", ".join([group.layer.stack, *tags])

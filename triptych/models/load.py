@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from triptych.models.checkpoints.origin import Origin
 from triptych.models.costs.needs import bytes_to_hold
-from triptych.models.generation.beam_cache import BeamCache
 from triptych.models.generation.decoding import decode
 from triptych.models.generation.lines import Generated, Lines, Prompt, as_prompts
 from triptych.models.generation.memory_check import require_room
@@ -131,8 +130,7 @@ class LoadedModel:
     ) -> list[list[int]]:
         require_room(self.config, settings, requests, self._dtype)
         with self._backend.running(self._dtype):
-            make_cache = partial(BeamCache, self._backend, self.model)
-            return decode(make_cache, requests, settings, watch)
+            return decode(self._backend, self.model, requests, settings, watch)
 
     def _weights(self) -> Mapping[str, Weight]:
         return self._read_weights() if self._read_weights else self.model.to_weights()

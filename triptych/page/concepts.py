@@ -87,9 +87,10 @@ def facts_of(config: TransformerConfig) -> Facts:
     return {
         **config.model_dump(),
         **{name: getattr(config, name) for name in properties},
-        "has_window": any(layer.window for layer in layers),
-        "has_experts": any(layer.has_experts for layer in layers),
-        "has_modern_layers": config.sandwich_norm or config.parallel_sublayers,
+        "has_window": any(layer.config.window for layer in layers),
+        "has_experts": any(layer.config.num_experts for layer in layers),
+        "has_modern_layers": config.is_modern and not config.normalizes_sums,
+        "has_modern_attention": config.is_modern,
         "has_papers_scores": not is_adjusted,
     }
 

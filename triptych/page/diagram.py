@@ -1,14 +1,11 @@
 """The layout of the data-flow diagram: a column of boxes for each stack, read downwards."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from triptych_specs.config import Stack, TransformerConfig
-from triptych_specs.layers import Layer, LayerGroup, Sublayer, layer_groups, widths
-from triptych_specs.options import CLASSIC, MODERN, require_options
+from triptych_specs.layers import LayerGroup, layer_groups
+from triptych_specs.parts.description import Part
 from triptych_specs.shapes import Step
-
-OPTIONS = CLASSIC | MODERN
 
 _TITLE_HEIGHT, _LINE_HEIGHT, _PADDING, _GAP, _FRAME_MARGIN = 22, 17, 7, 18, 16
 
@@ -40,7 +37,6 @@ class Frame:
 
 class Column:
     def __init__(self, config: TransformerConfig, stack: Stack, steps: list[Step]) -> None:
-        require_options(config, OPTIONS, "the diagram")
         self.stack = stack
         self.boxes: list[Box] = []
         self.frames: list[Frame] = []
@@ -73,52 +69,29 @@ class Column:
     def _add_layer(self, group: LayerGroup) -> None:
         config, top = self._config, self._y - _GAP // 4
         self._y += _FRAME_MARGIN + _GAP // 2
-        for index, sublayer in enumerate(group.layer.sublayers):
-            start = self._y - _GAP * 2 // 3
-            if config.norm_first:
+        for index, part in enumerate(group.layer.sublayers):
+            start, (before, after) = self._y - _GAP * 2 // 3, group.layer.norms_around(part)
+            if before:
                 reads = ["of the layer's input"] if config.parallel_sublayers and index else []
                 self._add(self._norm, "layer_norm", *reads)
-            if sublayer.name == "feed_forward":
-                self._add_feed_forward(sublayer)
-            else:
-                self._add_attention(group.layer, sublayer)
-            if config.sandwich_norm:
+            self._add_part(group, part)
+            if after and not config.normalizes_sums:
                 self._add(self._norm, "layer_norm")
-            add = self._add("Add" if config.norm_first else "Add & norm", "layer_norm")
+            add = self._add("Add & norm" if config.normalizes_sums else "Add", "layer_norm")
             self.residuals.append((start, add.top + add.height // 2))
         self.frames.append(Frame(top, self._y - _GAP + _FRAME_MARGIN, group.count))
         self._y += _FRAME_MARGIN
 
-    def _add_attention(self, layer: Layer, sublayer: Sublayer) -> None:
-        shape = str(list(self._steps[f"{self.stack}.layers.0.{sublayer.name}.weights"].output))
-        lines = shape, *self._attention_notes(layer, sublayer)
-        if sublayer.name == "cross_attention":
+    def _add_part(self, group: LayerGroup, part: Part) -> None:
+        source = self._steps.get("encoder.embedding")
+        call = group.layer.call(part, self._batch, source.input[1] if source else 0, self._length)
+        title, lines = part.title, (str(list(part.inner_shape(call))), *part.notes())
+        if part.name == "cross_attention":
             self.crosses.append(self._add("Cross-attention", "attention", *lines))
-        else:
+            return
+        if title == "Attention":
             title = "Self-attention" if self.stack == "encoder" else "Masked self-attention"
-            self._add(title, "attention", *lines)
-
-    def _attention_notes(self, layer: Layer, sublayer: Sublayer) -> Iterator[str]:
-        config = self._config
-        if config.kv_heads < config.num_heads:
-            yield f"key heads: {config.kv_heads}"
-        if any(norm.width == "d_head" for norm in sublayer.norms):
-            yield "Q and K normed"
-        if sublayer.name == "self_attention":
-            if layer.rotation:
-                yield "Q and K rotated"
-            if config.positions == "relative":
-                yield "relative bias"
-            if layer.window:
-                yield f"window of {layer.window:,}"
-
-    def _add_feed_forward(self, sublayer: Sublayer) -> None:
-        config, maps = self._config, {x.name: x for x in sublayer.expert_maps or sublayer.maps}
-        hidden = [self._batch, self._length, widths(config)[maps["hidden"].d_out]]
-        notes = ["gated"] if "gate" in maps else []
-        if sublayer.expert_maps:
-            notes.append(f"{config.experts_per_token} of {config.num_experts} experts")
-        self._add("Feed-forward", "feed_forward", str(hidden), *notes)
+        self._add(title, "feed_forward" if part.name == "feed_forward" else "attention", *lines)
 
     def _add(self, title: str, part: str, *lines: str) -> Box:
         self.boxes.append(Box(title, lines, part, self._y))

@@ -38,7 +38,7 @@ def parameters_of(concept: Concept, config: TransformerConfig) -> Parameters:
         items = [item.tally for item in layer_items(group.layer) if item.part == concept.part]
         kind = f"{group.layer.stack} layer"
         label = f"each of {group.count:,} {kind}s" if group.count > 1 else f"one {kind}"
-        routed = " with experts" * group.layer.has_experts
+        routed = " with experts" * bool(group.layer.config.num_experts)
         rows.append((label + routed, sum(items, Tally()).total, group.count))
     rows += [(x.label, x.tally.total, 1) for x in outer_items(config) if x.part == concept.part]
     values = symbol_values(config)

@@ -108,6 +108,8 @@ def step_error(
     """The error of one traced value, over the tokens that are not padding."""
     if actual is None or actual.shape != reference.shape:
         return math.inf
+    if reference.ndim == 2:  # the labels of whole texts
+        return relative_error(actual, reference)
     if step.endswith(".weights"):  # (batch, heads, queries, keys)
         actual, reference = actual.swapaxes(1, 2), reference.swapaxes(1, 2)
     real = ~padding_of(step, src_padding, tgt_padding)

@@ -1,16 +1,17 @@
-"""Arithmetic and memory in closed form, read from the description of each layer.
+"""Arithmetic and memory in closed form, read from the description of each part.
 
 FLOPs are those of matrix products alone, attention's two included, and a multiply-add is 2.
 Hidden scores count, because the model as written computes them before it masks them.
 """
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import count_parameters
-from triptych_specs.layers import Layer, LinearMap, Sublayer, layer_groups, widths
+from triptych_specs.layers import each_part
+from triptych_specs.parts.description import Call
+from triptych_specs.parts.ends import output_maps
 
 BYTES_PER_NUMBER = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -19,8 +20,8 @@ BYTES_PER_NUMBER = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 class Flops:
     """The FLOPs of one pass through the model, by part."""
 
-    projections: int = 0  # Q, K, V and attention's output map
-    attention: int = 0  # Q K^T, and the weights times V
+    projections: int = 0  # the mixers' linear maps
+    attention: int = 0  # Q K^T and the weights times V, or a recurrence
     feed_forward: int = 0  # with experts: the router, and those that it chooses
     output: int = 0
 
@@ -29,23 +30,13 @@ class Flops:
         return self.projections + self.attention + self.feed_forward + self.output
 
 
-def each_sublayer(
-    config: TransformerConfig, *stacks: Stack
-) -> Iterator[tuple[int, Layer, Sublayer]]:
-    """Each kind of sublayer in these stacks, after how many there are of it and its layer."""
-    for stack in stacks:
-        for group in layer_groups(config, stack):
-            yield from ((group.count, group.layer, x) for x in group.layer.sublayers)
-
-
 def forward_flops(config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int) -> Flops:
-    flops = Counter(output=_output_products(config) * tgt_len)
-    for times, layer, sublayer in each_sublayer(config, *config.stacks):
-        length = src_len if layer.stack == "encoder" else tgt_len
-        keys = src_len if sublayer.name == "cross_attention" else length
-        for part, products in _products(config, sublayer, length, keys, new_keys=keys).items():
-            flops[part] += times * products
-    return Flops(**{part: 2 * batch_size * products for part, products in flops.items()})
+    outputs = 1 if config.task_head == "sequence" else tgt_len if config.has_decoder else src_len
+    work = Counter(output=outputs * _output_work(config))
+    for times, layer, part in each_part(config, *config.stacks):
+        call = layer.call(part, 1, src_len, tgt_len)
+        work.update({kind: times * amount for kind, amount in part.multiply_adds(call).items()})
+    return Flops(**{kind: 2 * batch_size * amount for kind, amount in work.items()})
 
 
 def training_flops(config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int) -> int:
@@ -55,34 +46,40 @@ def training_flops(config: TransformerConfig, batch_size: int, src_len: int, tgt
 
 def decoding_flops(config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int) -> int:
     """The cached step that reads target token number `tgt_len`; 0 without a decoder."""
-    products = _output_products(config)
-    for times, layer, sublayer in each_sublayer(config, "decoder"):
-        keys = _cached_keys(layer, sublayer, src_len, tgt_len)
-        new_keys = int(sublayer.name == "self_attention")  # the source's are in the cache
-        products += times * sum(_products(config, sublayer, 1, keys, new_keys).values())
-    return 2 * batch_size * products
+    work = _output_work(config) * config.has_decoder
+    for times, _, part in each_part(config, "decoder"):
+        keys = state.tokens(src_len, tgt_len) if (state := part.state()) else 0
+        work += times * sum(part.multiply_adds(Call(1, 1, keys, cached=True)).values())
+    return 2 * batch_size * work
 
 
 def flops_beyond_windows(
     config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int
 ) -> int:
     """What a forward pass would save if each query met only as many keys as its window holds."""
-    pairs = 0
-    for times, layer, sublayer in each_sublayer(config, *config.stacks):
-        if layer.window and sublayer.name == "self_attention":
-            both_ways = layer.stack == "encoder"
-            length, held = (src_len, 2 * layer.window - 1) if both_ways else (tgt_len, layer.window)
-            pairs += times * length * max(length - held, 0)
-    return 2 * batch_size * pairs * _products_per_pair(config)
+    work = 0
+    for times, layer, part in each_part(config, *config.stacks):
+        if (state := part.state()) and state.window:
+            call = layer.call(part, 1, src_len, tgt_len)
+            held = 2 * state.window - 1 if layer.stack == "encoder" else state.window
+            beyond = Call(1, call.queries, max(call.keys - held, 0))
+            work += times * part.multiply_adds(beyond)["attention"]
+    return 2 * batch_size * work
 
 
 def active_parameters(config: TransformerConfig) -> int:
     """All but those of the experts that a token does not go through."""
-    width, idle = widths(config), 0
-    for times, _, sublayer in each_sublayer(config, *config.stacks):
-        expert = sum((width[x.d_in] + x.bias) * width[x.d_out] for x in sublayer.expert_maps)
-        idle += times * (config.num_experts - config.experts_per_token) * expert
-    return count_parameters(config).total - idle
+    parts = each_part(config, *config.stacks)
+    return count_parameters(config).total - sum(n * part.idle_parameters() for n, _, part in parts)
+
+
+def state_numbers(config: TransformerConfig, src_len: int, tgt_len: int) -> Counter[str]:
+    """What a cache holds for one row once it has read this many tokens, by kind of state."""
+    numbers: Counter[str] = Counter()
+    for times, _, part in each_part(config, "decoder"):
+        if state := part.state():
+            numbers[state.kind] += times * state.numbers(src_len, tgt_len)
+    return numbers
 
 
 def memory_bytes(
@@ -90,46 +87,14 @@ def memory_bytes(
 ) -> dict[str, int]:
     """Bytes by use, with everything held in one dtype."""
     weights = count_parameters(config).total
-    keys = sum(
-        times * _cached_keys(layer, sublayer, src_len, tgt_len)
-        for times, layer, sublayer in each_sublayer(config, "decoder")
-    )
     numbers = {
         "weights": weights,
         "gradients": weights,
         "adam_state": 2 * weights,
-        "kv_cache": 2 * batch_size * keys * config.kv_heads * config.d_head,
+        "kv_cache": batch_size * state_numbers(config, src_len, tgt_len).total(),
     }
     return {use: count * BYTES_PER_NUMBER[dtype] for use, count in numbers.items()}
 
 
-def _cached_keys(layer: Layer, sublayer: Sublayer, src_len: int, tgt_len: int) -> int:
-    """How many keys a decoder's sublayer needs at its last step."""
-    own = min(tgt_len, layer.window or tgt_len)
-    return {"self_attention": own, "cross_attention": src_len}.get(sublayer.name, 0)
-
-
-def _products(
-    config: TransformerConfig, sublayer: Sublayer, queries: int, keys: int, new_keys: int
-) -> dict[str, int]:
-    """One row's multiply-adds in a sublayer, by part of `Flops`."""
-    width = widths(config)
-
-    def through(linear: LinearMap) -> int:
-        tokens = new_keys if linear.name in ("key", "value") else queries
-        return tokens * width[linear.d_in] * width[linear.d_out]
-
-    maps = sum(map(through, sublayer.maps))
-    if sublayer.name == "feed_forward":
-        experts = config.experts_per_token * sum(map(through, sublayer.expert_maps))
-        return {"feed_forward": maps + experts}
-    return {"projections": maps, "attention": queries * keys * _products_per_pair(config)}
-
-
-def _products_per_pair(config: TransformerConfig) -> int:
-    """A score and a share of a value, for every query head: sharing keys saves none of them."""
-    return 2 * config.num_heads * config.d_head
-
-
-def _output_products(config: TransformerConfig) -> int:
-    return config.d_model * config.vocab_size("decoder") * config.has_decoder
+def _output_work(config: TransformerConfig) -> int:
+    return sum(linear.d_in.size * linear.d_out.size for linear in output_maps(config))

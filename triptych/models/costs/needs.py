@@ -6,7 +6,7 @@ All are closed forms, with no loop over the layers, so that a billion of them is
 import math
 
 from triptych.models.costs.activations import saved_activations
-from triptych.models.costs.formulas import BYTES_PER_NUMBER
+from triptych.models.costs.formulas import BYTES_PER_NUMBER, state_numbers
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import count_parameters
 from triptych_specs.layers import layer_groups
@@ -28,9 +28,8 @@ def bytes_to_decode(
     config: TransformerConfig, rows: int, beams: int, src_len: int, tgt_len: int, dtype: str
 ) -> int:
     """Beside the model: the cache once it holds `tgt_len` tokens, and one step's logits."""
-    # The beams of a row share the source. A window hides old keys, but they keep their slots.
-    slots = beams * tgt_len + src_len * config.has_encoder
-    cache = 2 * config.num_decoder_layers * slots * config.kv_heads * config.d_head
+    numbers = state_numbers(config, src_len, tgt_len)
+    cache = numbers["source"] + beams * (numbers.total() - numbers["source"])
     return rows * (cache + 2 * beams * config.vocab_size("decoder")) * BYTES_PER_NUMBER[dtype]
 
 

@@ -1,7 +1,8 @@
 """Beams over any implementation's cache.
 
 An input's beams write into one row of slots, and a mask shows each of them its own ancestors. So a
-beam changes its parent without any key being moved, and a prompt is kept once.
+beam changes its parent without any key being moved, and a prompt is kept once. A recurrent state
+has no slots to share, so in a model that has one, each beam takes a copy of its parent's row.
 """
 
 import numpy as np
@@ -12,6 +13,7 @@ from triptych.models.running.backends import Backend
 from triptych.models.running.interface import Model
 from triptych_specs.errors import InputError
 from triptych_specs.inputs import check_target
+from triptych_specs.layers import layer_groups
 
 _FIRST_ROOM = 32  # new tokens for each beam; the cache grows if more are used
 _PROMPT_CHUNK = 512  # a prompt is read this many tokens at a time, so that its mask stays small
@@ -35,9 +37,15 @@ class BeamCache:
         self._config, self._capacity, self._length = model.config, capacity, 0
         self._hidden = np.zeros((batch_size, 1, 0), dtype=bool)  # the slots, from each beam
         given = {"src": src, "src_padding": src_padding, "src_types": src_types}
+        kinds = {group.layer.state.kind for group in layer_groups(self._config, "decoder")}
+        # Where the length decides the rotation, all of a beam may have to be read again.
+        self._shares_rows = "recurrent" not in kinds and not self._config.rotates_by_length
+        beams = beams if self._shares_rows else 1
         room = prompt_length + beams * min(capacity - prompt_length, _FIRST_ROOM - 1)
         self._room, self._dtype = room, "float32"  # until the first logits tell
-        self._cache = backend.cache(model, room, {k: x for k, x in given.items() if x is not None})
+        self._cache = backend.cache(
+            model, room, beams, {k: x for k, x in given.items() if x is not None}
+        )
 
     def step(
         self,
@@ -53,18 +61,23 @@ class BeamCache:
                 f"{self._length}"
             )
         self._length += tokens.shape[1]
-        for start in range(0, tokens.shape[1], _PROMPT_CHUNK):
-            chunk = (x[:, start : start + _PROMPT_CHUNK] for x in (tokens, positions, padding))
-            logits = self._read(*chunk)
+        length = tokens.shape[1]
+        size = length if self._config.rotates_by_length else _PROMPT_CHUNK
+        # The short chunk comes first, where Flax can round it up.
+        for end in reversed(range(length, 0, -size)):
+            logits = self._read(
+                *(x[:, max(end - size, 0) : end] for x in (tokens, positions, padding))
+            )
         self._dtype = logits.dtype.name
         return logits.reshape(len(tokens), -1)
 
     def reorder(self, parents: Integer[np.ndarray, "inputs beams"]) -> None:
         """Let each row continue its parent row. Inputs that have ended are left out."""
         inputs, beams, slots = self._hidden.shape
-        self._hidden = self._hidden.reshape(-1, slots)[parents]
-        if len(parents) < inputs:
-            self._cache.keep(parents[:, 0] // beams)
+        parents = parents if self._shares_rows else parents.reshape(-1, 1)
+        self._hidden, rows = self._hidden.reshape(-1, slots)[parents], parents[:, 0] // beams
+        if not np.array_equal(rows, np.arange(inputs)):
+            self._cache.keep(rows)
 
     def _read(
         self,

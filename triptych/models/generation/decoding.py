@@ -1,5 +1,6 @@
 """Running many searches over one implementation's cache, in batches of similar length."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -8,32 +9,33 @@ from triptych.models.generation.beam_cache import BeamCache
 from triptych.models.generation.request import Request
 from triptych.models.generation.search import start_search
 from triptych.models.generation.settings import GenerationSettings
-from triptych.models.running.batches import pad_rows
-
-MakeCache = Callable[..., BeamCache]  # with its backend and its model bound
+from triptych.models.running.backends import Backend
+from triptych.models.running.batches import Ids, Padding, pad_rows
+from triptych.models.running.interface import Model
 
 TOKENS_PER_BATCH = 8192  # input tokens, padding included: bounds memory when inputs are long
 
 
 def decode(
-    make_cache: MakeCache,
+    backend: Backend,
+    model: Model,
     requests: Sequence[Request],
     settings: GenerationSettings,
     watch: Callable[[list[int]], None] | None = None,
 ) -> list[list[int]]:
     """The new tokens for each request of one batch. `watch` sees a lone sequence as it grows."""
-    # Padding on the left puts every prompt's last token in the last column.
-    tokens, padding = pad_rows([request.prompt for request in requests], left=True)
-    positions = np.maximum(np.cumsum(~padding, axis=1) - 1, 0)
+    # With LongRoPE, all of a sequence turns otherwise once it is longer than this.
+    switch = model.config.original_len if model.config.rotates_by_length else math.inf
+    if len(requests) > 1 and any(request.max_length > switch for request in requests):
+        return [decode(backend, model, [request], settings)[0] for request in requests]
+
+    tokens, positions, padding = _as_batch([request.prompt for request in requests])
     steps = max(request.max_length - len(request.prompt) for request in requests)
     source = pad_rows([request.source for request in requests]) if requests[0].source else ()
     width = settings.num_beams
-    cache = make_cache(
-        len(requests),
-        tokens.shape[1] + steps - 1,
-        *source,
-        beams=width,
-        prompt_length=tokens.shape[1],
+    capacity, length = tokens.shape[1] + steps - 1, tokens.shape[1]
+    cache = BeamCache(
+        backend, model, len(requests), capacity, *source, beams=width, prompt_length=length
     )
 
     searches = running = [start_search(request, settings) for request in requests]
@@ -52,6 +54,10 @@ def decode(
             return [search.result or [] for search in searches]
         if watch and len(requests) == width == 1:
             watch(beams[0][len(requests[0].prompt) :])
+        if len(beams[0]) == switch + 1:
+            tokens, positions, padding = _as_batch(beams)
+            cache = BeamCache(backend, model, len(beams), capacity, prompt_length=len(beams[0]))
+            continue
         cache.reorder(np.stack(parents))
         tokens = np.array([[beam[-1]] for beam in beams])
         positions = np.array([[len(beam) - 1] for beam in beams])
@@ -67,3 +73,9 @@ def batches_by_length(requests: dict[int, Request], batch_size: int) -> Iterator
             batches.append([])
         batches[-1].append(key)
     return iter(sorted(batches, key=min))
+
+
+def _as_batch(rows: Sequence[Sequence[int]]) -> tuple[Ids, Ids, Padding]:
+    """Tokens, positions and padding. That is on the left, so that every row ends in one column."""
+    tokens, padding = pad_rows(rows, left=True)
+    return tokens, np.maximum(np.cumsum(~padding, axis=1) - 1, 0), padding

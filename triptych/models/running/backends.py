@@ -40,10 +40,10 @@ class Backend:
 
         return FastTransformer(model, dtype)
 
-    def cache(self, model: Any, room: int, source: Mapping[str, HostArray]) -> Cache:
+    def cache(self, model: Any, room: int, beams: int, source: Mapping[str, HostArray]) -> Cache:
         from impl_numpy import cache
 
-        return cache.Cache(model, room, **source)
+        return cache.Cache(model, room, beams, **source)
 
     def running(self, dtype: str = "float32") -> AbstractContextManager[object]:
         """The settings under which to build and call a model, undone on exit."""
@@ -84,10 +84,10 @@ class TorchBackend(Backend):
 
         return FastTransformer(model, dtype)
 
-    def cache(self, model: Any, room: int, source: Mapping[str, HostArray]) -> Cache:
+    def cache(self, model: Any, room: int, beams: int, source: Mapping[str, HostArray]) -> Cache:
         from impl_torch import cache
 
-        return cache.Cache(model, room, **source)
+        return cache.Cache(model, room, beams, **source)
 
     @contextmanager
     def running(self, dtype: str = "float32") -> Iterator[None]:
@@ -137,10 +137,10 @@ class FlaxBackend(Backend):
 
         return FastTransformer(model, dtype)
 
-    def cache(self, model: Any, room: int, source: Mapping[str, HostArray]) -> Cache:
-        from impl_flax import cache
+    def cache(self, model: Any, room: int, beams: int, source: Mapping[str, HostArray]) -> Cache:
+        from impl_flax.fast.cache import CompiledCache
 
-        return cache.Cache(model, room, **source)
+        return CompiledCache(model, room, beams, **source)
 
     @contextmanager
     def running(self, dtype: str = "float32") -> Iterator[None]:

@@ -60,7 +60,7 @@ class Implementation(Protocol):
 
 
 class Cache(Protocol):
-    """An implementation's key-value cache."""
+    """An implementation's cache."""
 
     def step(
         self,

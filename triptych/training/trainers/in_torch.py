@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from impl_torch import Transformer, training
-from impl_torch.attention import MultiHeadAttention
-from impl_torch.fast.kernel import FastKernel
+from impl_torch.fast.leaves import swap_kernel
 from impl_torch.layers import States
 from triptych.training.dropout import dropout_noise, dropout_offsets, mask_size
 from triptych.training.state import TrainingState
@@ -43,7 +42,7 @@ class TorchTrainer:
         self._shards = distributed.get_world_size() if grouped else 1
 
         self._model = model = Transformer.from_weights(config, state.weights).to(device)
-        self._parameters = dict(model.named_parameters())
+        self._parameters = dict(model.named_parameters()) | dict(model.named_buffers())
         self._matrices = {f"{n}.weight" for n, m in model.named_modules() if type(m) is nn.Linear}
         self._loss = _Loss(model, tuned)
         self._shared_loss = DistributedDataParallel(self._loss) if grouped else self._loss
@@ -85,7 +84,11 @@ class TorchTrainer:
         with torch.enable_grad():
             summed = self._loss(batch.map(self._tensor), self._settings.label_smoothing)
             loss = summed / batch.num_labels
-            gradients = torch.autograd.grad(loss, list(self._parameters.values()))
+            loss.backward()
+        gradients = [
+            torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters.values()
+        ]
+        self._model.zero_grad()
         return loss.item(), self._export(gradients)
 
     def state(self) -> TrainingState:
@@ -164,8 +167,8 @@ class _Loss(nn.Module):
         for path, module in list(model.named_modules()):
             if isinstance(module, nn.Dropout):
                 model.set_submodule(path, self.dropout)
-            elif isinstance(module, MultiHeadAttention) and tuned:
-                module.kernel = FastKernel(module.kernel, model.config)
+            elif tuned:
+                swap_kernel(module)
 
     def forward(
         self, batch: PackedBatch, smoothing: float, masks: _Masks | None = None

@@ -28,7 +28,6 @@ from triptych.verify.check.sizes import UsualBatch
 from triptych.verify.check.spelling import figure
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import first_few
-from triptych_specs.options import CLASSIC, MODERN, require_options
 
 MOST_SCANNED = 130  # tensors, each of which costs a call of the port
 
@@ -77,7 +76,6 @@ def diagnose(
 
     A draft is done again if it finds settings, so it then leaves the long row for that time.
     """
-    require_options(config, CLASSIC | MODERN, "check")
     progress(f"Comparing {port.name} with the reference")
     probes, trace, failure = first_call(port, config, seed)
     raw, ordinary = Comparison(port, probes), probes.ordinary

@@ -47,7 +47,7 @@ def routers(config: TransformerConfig) -> list[Site]:
     return [
         site
         for site in sites.feed_forwards(config)
-        if describe_layer(config, site.stack, site.layer or 0).has_experts
+        if describe_layer(config, site.stack, site.layer or 0).config.num_experts
     ]
 
 

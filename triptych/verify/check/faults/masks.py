@@ -73,7 +73,7 @@ def by_window(config: TransformerConfig) -> list[Scope]:
 
 
 def _window(config: TransformerConfig, site: Site) -> int | None:
-    return describe_layer(config, site.stack, site.layer or 0).window
+    return describe_layer(config, site.stack, site.layer or 0).config.window
 
 
 def _window_settings(_: Any, __: Any, windows: Mapping[Site, int | None]) -> Iterator[Settings]:

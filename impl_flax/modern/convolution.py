@@ -1,0 +1,42 @@
+"""A short convolution: each channel becomes a weighted sum of its own last few values.
+
+It shows a recurrence the neighbouring tokens, which its state would keep only vaguely. Gu and Dao
+(2023), "Mamba: Linear-Time Sequence Modeling with Selective State Spaces".
+"""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Bool, Float
+
+Channels = Float[Array, "batch len channels"]
+Recent = Float[Array, "batch earlier channels"]
+
+
+class ShortConvolution(nnx.Module):
+    """y_t = Σ_i weight_i * x_(t - taps + 1 + i), counting real tokens only."""
+
+    def __init__(self, taps: int, channels: int, *, rngs: nnx.Rngs) -> None:
+        self.taps = taps
+        self.weight = nnx.Param(
+            nnx.initializers.normal(taps**-0.5)(rngs.params(), (taps, channels), jnp.float32)
+        )
+
+    def __call__(
+        self, x: Channels, padding: Bool[Array, "batch len"], recent: Recent | None
+    ) -> tuple[Channels, Recent]:
+        """`recent` holds the inputs before these. The new ones are returned with the result."""
+        (batch, length, channels), earlier = x.shape, self.taps - 1
+        if recent is None:
+            recent = jnp.zeros((batch, earlier, channels), x.dtype)
+        # Sorted so that the padding comes first, where no real token reaches it.
+        order = jnp.pad(~padding, ((0, 0), (earlier, 0)), constant_values=True).argsort(
+            axis=1, stable=True
+        )
+        rows = jnp.arange(batch)[:, None]
+        x = jnp.concatenate([recent, x], axis=1)[rows, order]
+        y = self.weight[0] * x[:, :length]
+        for tap in range(1, self.taps):
+            y = y + self.weight[tap] * x[:, tap : tap + length]
+        places = (order.argsort(axis=1)[:, earlier:] - earlier).clip(min=0)
+        return y[rows, places], x[:, length:]

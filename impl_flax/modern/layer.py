@@ -1,0 +1,111 @@
+"""Today's layer, and which parts go into it.
+
+A norm before each sublayer: Xiong et al. (2020), "On Layer Normalization in the Transformer
+Architecture". One after it too: Ding et al. (2021), "CogView". One after it alone: Team OLMo
+(2024), "2 OLMo 2 Furious". Sublayers that all read the layer's input: Wang and Komatsuzaki (2021),
+"GPT-J-6B".
+"""
+
+from collections.abc import Callable
+
+from flax import nnx
+from jax import Array
+from jaxtyping import Bool, Float, Integer
+
+from impl_flax.cache import NO_CACHE, LayerCache
+from impl_flax.layers import DecoderLayer, EncoderLayer, States
+from impl_flax.masks import Mask
+from impl_flax.modern.delta import GatedDeltaRule
+from impl_flax.modern.experts import MixtureOfExperts
+from impl_flax.modern.gated import make_network
+from impl_flax.modern.grouped import GroupedAttention
+from impl_flax.modern.latent import LatentAttention
+from impl_flax.modern.norms import make_norm
+from impl_flax.modern.relative import RelativeBias
+from impl_flax.primitives import unchanged
+from triptych_specs.config import Stack, TransformerConfig
+
+Norm = Callable[[States], States]
+
+
+class ModernLayer(nnx.Module):
+    """A mixer, then a feed-forward, each as x + Sublayer(Norm(x)). Llama has no output norms."""
+
+    def __init__(self, config: TransformerConfig, stack: Stack, *, rngs: nnx.Rngs) -> None:
+        self.parallel, self.scale = config.parallel_sublayers, config.residual_scale
+        self.self_attention = make_mixer(config, rngs=rngs)
+        self.self_attention_norm, self.self_attention_output_norm = make_norms(config, rngs=rngs)
+        if stack == "decoder" and config.has_encoder:
+            self.cross_attention = make_mixer(config, rngs=rngs)
+            self.cross_attention_norm, self.cross_attention_output_norm = make_norms(
+                config, rngs=rngs
+            )
+        self.feed_forward = make_feed_forward(config, rngs=rngs)
+        self.feed_forward_norm, self.feed_forward_output_norm = make_norms(config, rngs=rngs)
+        self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
+
+    def __call__(
+        self,
+        x: States,
+        mask: Mask,
+        positions: Integer[Array, "#batch len"],
+        memory: Float[Array, "batch src_len d_model"] | None = None,
+        src_mask: Bool[Array, "batch 1 #len src_len"] | None = None,
+        cache: LayerCache = NO_CACHE,
+    ) -> States:
+        h = self.self_attention_norm(x)
+        h = self.self_attention(h, h, mask, positions, cache.own)
+        y = self.add(x, self.self_attention_output_norm(h))
+
+        if src_mask is not None:
+            h = self.cross_attention_norm(x if self.parallel else y)
+            h = self.cross_attention(h, memory, src_mask, None, cache.cross)
+            y = self.add(y, self.cross_attention_output_norm(h))
+
+        h = self.feed_forward_norm(x if self.parallel else y)
+        h = self.feed_forward(h)
+        return self.add(y, self.feed_forward_output_norm(h))
+
+    def add(self, x: States, h: States) -> States:
+        return x + self.dropout(h if self.scale == 1 else self.scale * h)
+
+
+def make_mixer(config: TransformerConfig, *, rngs: nnx.Rngs) -> nnx.Module:
+    if config.mixer_pattern == "d":
+        return GatedDeltaRule(config, rngs=rngs)
+    return (LatentAttention if config.d_latent else GroupedAttention)(config, rngs=rngs)
+
+
+def make_feed_forward(config: TransformerConfig, *, rngs: nnx.Rngs) -> nnx.Module:
+    return (
+        MixtureOfExperts(config, rngs=rngs)
+        if config.num_experts
+        else make_network(config, rngs=rngs)
+    )
+
+
+def make_norms(config: TransformerConfig, *, rngs: nnx.Rngs) -> tuple[Norm, Norm]:
+    """The one before a sublayer and the one after it."""
+    has_second = config.sandwich_norm or config.norm_after_sublayer
+    before = make_norm(config, rngs=rngs) if config.norm_first else unchanged
+    return before, make_norm(config, rngs=rngs) if has_second else unchanged
+
+
+def make_layer(config: TransformerConfig, stack: Stack, *, rngs: nnx.Rngs) -> nnx.Module:
+    papers_layer = EncoderLayer if stack == "encoder" else DecoderLayer
+    if not config.is_modern:
+        return papers_layer(config, rngs=rngs)
+    if config.normalizes_sums:
+        return papers_layer(config, make_mixer, make_feed_forward, make_norm, rngs=rngs)
+    return ModernLayer(config, stack, rngs=rngs)
+
+
+def make_layers(config: TransformerConfig, stack: Stack, *, rngs: nnx.Rngs) -> list[nnx.Module]:
+    layers = [
+        make_layer(config.of_layer(n), stack, rngs=rngs) for n in range(config.num_layers(stack))
+    ]
+    if config.positions == "relative":
+        shared = RelativeBias(config, stack)
+        for layer in layers:
+            layer.self_attention.kernel.relative_bias = shared
+    return layers

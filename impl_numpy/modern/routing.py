@@ -1,0 +1,57 @@
+"""Routing: from the router's logits to each expert's share of a token.
+
+A softmax and the best few: Jiang et al. (2024), "Mixtral of Experts". Sigmoid scores, a bias that
+steers the choice but not the shares, and groups of experts, of which a token may use only a few:
+DeepSeek-AI (2024), "DeepSeek-V3 Technical Report".
+"""
+
+import math
+
+import numpy as np
+from jaxtyping import Bool, Float
+from numpy import ndarray
+from scipy.special import softmax
+
+from impl_numpy.primitives import Module, sigmoid, unset
+from triptych_specs.config import TransformerConfig
+
+PerExpert = Float[ndarray, "batch len experts"]
+
+
+def best(scores: Float[ndarray, "*rows choices"], count: int) -> Bool[ndarray, "*rows choices"]:
+    """Which are among the highest `count`. In a tie, the first wins."""
+    return (-scores).argsort(axis=-1, stable=True).argsort(axis=-1) < count
+
+
+class Routing(Module):
+    """share = scale * score / Σ chosen scores, for the experts with the best score + bias."""
+
+    buffers = ("selection_bias",)
+
+    def __init__(self, config: TransformerConfig) -> None:
+        self.config = config
+        # It gets no gradient: training is meant to nudge it towards experts that are idle.
+        self.selection_bias = unset(config.num_experts) if config.selection_bias else None
+
+    def __call__(self, logits: PerExpert) -> PerExpert:
+        config, scores = self.config, self.scores(logits)
+        shares = scores * best(self.preferences(scores), config.experts_per_token)
+        if config.renormalize_experts:  # sigmoids may all round to zero
+            shares = shares / (shares.sum(axis=-1, keepdims=True) + 1e-20)
+        return shares * config.expert_scale
+
+    def scores(self, logits: PerExpert) -> PerExpert:
+        return (
+            sigmoid(logits) if self.config.router_scores == "sigmoid" else softmax(logits, axis=-1)
+        )
+
+    def preferences(self, scores: PerExpert) -> PerExpert:
+        """What the choice goes by. A group counts for the sum of its best two experts."""
+        config, biased = self.config, scores
+        if self.selection_bias is not None:
+            biased = biased + self.selection_bias
+        if config.groups_per_token == config.expert_groups:
+            return biased
+        groups = biased.reshape(*scores.shape[:2], config.expert_groups, -1)
+        is_open = best((groups * best(groups, 2)).sum(axis=-1), config.groups_per_token)
+        return np.where(is_open[..., None], groups, -math.inf).reshape(scores.shape)

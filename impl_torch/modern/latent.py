@@ -1,0 +1,103 @@
+"""Latent attention: all the heads' keys and values are made from one short vector for each token.
+
+Only that latent is cached. A rotation would not pass through the matrices that expand it, so the
+position is carried by a further short key, which all the heads share.
+
+DeepSeek-AI (2024), "DeepSeek-V2: A Strong, Economical, and Efficient Mixture-of-Experts Language
+Model".
+"""
+
+import math
+
+import torch
+from jaxtyping import Float, Integer
+from torch import Tensor, nn
+
+from impl_torch.attention import split_heads
+from impl_torch.cache import State
+from impl_torch.layers import States
+from impl_torch.masks import Mask
+from impl_torch.modern.kernel import Kernel
+from impl_torch.modern.norms import RMSNorm
+from impl_torch.modern.rotary import Rotary
+from impl_torch.primitives import unchanged
+from triptych_specs.config import TransformerConfig
+
+
+class Expansion(nn.Module):
+    """A matrix for each head, from the latent to that head's key or value."""
+
+    def __init__(self, d_latent: int, num_heads: int, d_head: int) -> None:
+        super().__init__()
+        self.shape, shape = (d_latent, num_heads, d_head), (d_latent, num_heads * d_head)
+        self.weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(shape)))
+
+    def forward(
+        self, latent: Float[Tensor, "batch len #heads d_latent"]
+    ) -> Float[Tensor, "batch len heads d_head"]:
+        return torch.einsum("blhr,rhd->blhd", latent, self.weight.reshape(self.shape))
+
+    def transposed(
+        self, x: Float[Tensor, "batch len heads d_head"]
+    ) -> Float[Tensor, "batch len heads d_latent"]:
+        return torch.einsum("blhd,rhd->blhr", x, self.weight.reshape(self.shape))
+
+
+class LatentAttention(nn.Module):
+    """With c = norm(x W_latent): K = [c W_K, rotate(x W_shared)], and V = c W_V."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        d_model, heads, bias = config.d_model, config.num_heads, config.attention_bias
+        d_latent, narrow = config.d_latent or 0, config.d_query_latent
+        d_value, eps = (
+            config.value_head_size or config.d_head,
+            config.latent_norm_eps or config.layer_norm_eps,
+        )
+        self.d_head, self.d_query = config.d_head, config.d_head + config.d_shared_key
+        self.query_latent = nn.Linear(d_model, narrow, bias) if narrow else unchanged
+        self.query_latent_norm = RMSNorm(narrow, eps) if narrow else unchanged
+        self.query = nn.Linear(narrow or d_model, heads * self.d_query, bias=False)
+        self.latent = nn.Linear(d_model, d_latent, bias)
+        self.latent_norm = RMSNorm(d_latent, eps)
+        self.shared_key = nn.Linear(d_model, config.d_shared_key, bias)
+        self.key = Expansion(d_latent, heads, config.d_head)
+        self.value = Expansion(d_latent, heads, d_value)
+        self.output = nn.Linear(heads * d_value, d_model, bias=config.biases_attention_output)
+        self.rotary = Rotary(config) if config.d_rotary else None
+        self.kernel = Kernel(config, config.attention_scale or 1 / math.sqrt(self.d_query))
+
+    def forward(
+        self,
+        x: States,
+        source: States,
+        mask: Mask,
+        positions: Integer[Tensor, "#batch len"],
+        cache: State | None = None,
+    ) -> States:
+        query = self.query_latent_norm(self.query_latent(x))
+        latent = self.latent_norm(self.latent(source))[:, :, None]
+        shared_key = self.shared_key(source)[:, :, None]
+        query = split_heads(self.query(query), self.d_query)
+        query, shared_query = query[..., : self.d_head], query[..., self.d_head :]
+        if self.rotary is not None:
+            shared_query = self.rotary(shared_query, positions)
+            shared_key = self.rotary(shared_key, positions)
+
+        if cache is None:  # the plain form: every head gets its own keys and values
+            shared_key = torch.broadcast_to(shared_key, shared_query.shape)
+            query, key = join(query, shared_query), join(self.key(latent), shared_key)
+            heads, _ = self.kernel(query, key, self.value(latent), mask, positions, positions)
+        else:  # the absorbed form: q · (c W_K) = (q W_K^T) · c, and Σ w (c W_V) = (Σ w c) W_V
+            query = join(self.key.transposed(query), shared_query)
+            (kept,) = cache.extend(join(latent, shared_key))
+            mask, key_positions = cache.columns(mask)
+            mixed, _ = self.kernel(query, kept, kept, mask, positions, key_positions)
+            heads = self.value(mixed[..., : latent.shape[-1]])
+        return self.output(heads.flatten(2))
+
+
+def join(
+    own: Float[Tensor, "*rows d_own"], shared: Float[Tensor, "*rows d_shared"]
+) -> Float[Tensor, "*rows width"]:
+    return torch.cat([own, shared], dim=-1)
