@@ -46,9 +46,17 @@ def test_the_start_of_a_name_is_enough_and_numpy_says_why_it_has_no_training_ste
     assert "no gradients" in versions["numpy"]["note"]
 
 
-def test_the_help_names_every_concept():
-    text = "".join(run_cli("show", "--help").out.split())
-    assert [name for name in CONCEPTS if name not in text] == []
+def test_without_a_name_every_concept_is_listed():
+    firsts = [line.split()[0] for line in run_cli("show").out.splitlines()[2:] if line[0] != " "]
+    assert firsts == list(CONCEPTS) == list(run_cli("show", "--json").json["concepts"])
+
+
+def test_the_names_that_people_use_are_understood():
+    names = {"RoPE": "rotary", "gqa": "grouped-queries", "moe": "experts", "kv cache": "cache"}
+    for name, concept in (names | {"mla": "latent-attention"}).items():
+        assert triptych.show(name).concept.name == concept
+    every = [name for x in CONCEPTS.values() for name in (x.name, *x.aliases)]
+    assert len(set(every)) == len(every)
 
 
 def test_a_notebook_gets_three_columns():

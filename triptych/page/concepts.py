@@ -1,5 +1,6 @@
 """The concepts that the implementations are read by. Their words are in the two TOML files."""
 
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -43,7 +44,9 @@ class Code(Entry):
 
 class Concept(Entry):
     name: str
+    aliases: list[str] = []
     title: str
+    paper: str = ""
     summary: str
     equations: list[Equation]
     code: list[Code]
@@ -70,13 +73,14 @@ CONCEPTS = _read_concepts("concepts.toml") | _read_concepts("concepts_modern.tom
 
 
 def find_concept(name: str) -> Concept:
-    """By its name, or by a start that no other name has."""
-    key = str(name).lower().replace("_", "-")
-    found = [concept for concept in CONCEPTS.values() if concept.name.startswith(key)]
-    if len(found) != 1:
+    """By its name, by another that people use, or by a start that no other name has."""
+    key = re.sub("[_ ]", "-", str(name).lower())
+    named = {x: concept for concept in CONCEPTS.values() for x in (concept.name, *concept.aliases)}
+    started = [concept for concept in CONCEPTS.values() if concept.name.startswith(key)]
+    if key not in named and len(started) != 1:
         known = ", ".join(CONCEPTS)
-        raise InputError(f"no concept {name!r}{did_you_mean(key, CONCEPTS)}: there are {known}")
-    return found[0]
+        raise InputError(f"no concept {name!r}{did_you_mean(key, named)}: there are {known}")
+    return named.get(key) or started[0]
 
 
 def facts_of(config: TransformerConfig) -> Facts:

@@ -13,10 +13,11 @@ from rich.text import Text
 
 from triptych.models.running.backends import LABELS
 from triptych.page.alignment import Aligned, aliases_in, align
-from triptych.page.concepts import Concept, find_concept
+from triptych.page.concepts import CONCEPTS, Concept, find_concept
 from triptych.page.equations import typeset
 from triptych.page.excerpts import Line
 from triptych.system.display import Displayable, to_html
+from triptych.system.terminal import table
 
 SIDE_BY_SIDE_WIDTH = 140
 
@@ -39,6 +40,7 @@ class Listing(Displayable):
     def to_dict(self) -> dict[str, Any]:
         return {
             "concept": self.concept.name,
+            "paper": self.concept.paper,
             "equations": [typeset(equation.tex).text for equation in self.concept.equations],
             "implementations": {
                 impl: {
@@ -60,27 +62,27 @@ class Listing(Displayable):
 
     def _introduction(self) -> Iterator[Text]:
         yield Text(self.concept.title, style="bold")
-        yield Text(f"{self.concept.summary}\n")
+        yield Text(f"{self.concept.summary} {self.concept.paper}".strip() + "\n")
         for equation in self.concept.equations:
             yield Text.assemble((f"  {equation.label}: ", "dim"), typeset(equation.tex).text)
         yield Text()
 
     def _columns(self) -> Table:
-        table = Table(box=box.MINIMAL, show_edge=False, pad_edge=False, expand=True)
+        columns = Table(box=box.MINIMAL, show_edge=False, pad_edge=False, expand=True)
         for impl, label in LABELS.items():
-            table.add_column(Text(label, style=_HEADERS[impl]), ratio=1, overflow="fold")
+            columns.add_column(Text(label, style=_HEADERS[impl]), ratio=1, overflow="fold")
         aliases = aliases_in(self.definitions).values()
         if any(aliases):
-            table.add_row(*(Group(*map(_code, lines)) for lines in aliases), end_section=True)
+            columns.add_row(*(Group(*map(_code, lines)) for lines in aliases), end_section=True)
         for code, aligned in zip(self.concept.code, self.definitions, strict=True):
-            table.add_row(*(_place(aligned, impl) for impl in LABELS))
+            columns.add_row(*(_place(aligned, impl) for impl in LABELS))
             for row in aligned.rows:
-                table.add_row(*(_code(row.lines.get(impl) or Line([])) for impl in LABELS))
+                columns.add_row(*(_code(row.lines.get(impl) or Line([])) for impl in LABELS))
             if code.notes:
-                table.add_row()
-                table.add_row(*(_note(code.notes.get(impl, "")) for impl in LABELS))
-            table.add_section()
-        return table
+                columns.add_row()
+                columns.add_row(*(_note(code.notes.get(impl, "")) for impl in LABELS))
+            columns.add_section()
+        return columns
 
     def _stacked(self) -> Iterator[RenderableType]:
         for impl, aliases in aliases_in(self.definitions).items():
@@ -94,12 +96,26 @@ class Listing(Displayable):
                     yield Group(_note(note), Text())
 
 
-def show(concept: str) -> Listing:
+class Contents(Displayable):
+    def to_dict(self) -> dict[str, Any]:
+        fields = {"title", "aliases", "paper"}
+        return {"concepts": {name: x.model_dump(include=fields) for name, x in CONCEPTS.items()}}
+
+    def __rich__(self) -> RenderableType:
+        concepts = table("concept", "is", "also called", left=3)
+        for concept in CONCEPTS.values():
+            concepts.add_row(concept.name, concept.title, ", ".join(concept.aliases))
+        return concepts
+
+
+def show(concept: str | None = None) -> Listing | Contents:
     """One concept's equations, its source in all three implementations, and how they differ.
 
-    `concept` is a name such as "attention", "rotary" or "training-step". docs/report.md lists
-    them. Print the result, or let a notebook display it.
+    `concept` is a name such as "attention", "rope" or "training-step". Without one, the result
+    lists them. Print it, or let a notebook display it.
     """
+    if concept is None:
+        return Contents()
     found = find_concept(concept).keeping(lambda entry: not entry.page_only)
     return Listing(found, [align(code.name) for code in found.code])
 

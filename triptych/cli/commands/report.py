@@ -34,11 +34,11 @@ def report(
 ) -> None:
     """Write one page with the three sources side by side, and the proof that they agree."""
     keep_compilations()
-    from triptych import page as reporting
+    from triptych import page
     from triptych.system import terminal
 
     with terminal.progress() as progress:
-        result = reporting.report(
+        result = page.report(
             model,
             output,
             text=text or None,
