@@ -81,8 +81,10 @@ def bench(
     source = resolve(model, overrides)
     config = source.config
     if all(one.unsupported(config) for one in contestants):
-        unknown = first_few(contestants[0].unsupported(config))
-        raise InputError(f"{contestants[0].label} does not support {unknown}")
+        lacks = first_few(contestants[0].unsupported(config))
+        raise InputError(f"{contestants[0].label} does not support {lacks}")
+    if train and config.num_labels:
+        raise InputError("training runs no task head: to time the rest, set task_head=states")
     lengths = choose_lengths(config, src_len, tgt_len, _DEFAULT_LENGTH, _DEFAULT_LENGTH)
     _check_generation(config, new_tokens, num_beams, tgt_len, lengths[1])
     needed = bytes_to_bench(config, batch_size * num_beams, *lengths, len(contestants))
@@ -159,8 +161,8 @@ def _check_generation(
             raise InputError("num_beams is for generating: give new_tokens too")
         return
     GenerationSettings(num_beams=num_beams)
-    if not config.has_decoder:
-        raise InputError("new_tokens was given, but this model has no decoder")
+    if not config.predicts_tokens:
+        raise InputError("new_tokens was given, but this model has no decoder that predicts tokens")
     if config.has_encoder and given_tgt_len is not None:
         raise InputError("new_tokens decides the target's length: leave tgt_len out")
     prompt_len = 1 if config.has_encoder else tgt_len

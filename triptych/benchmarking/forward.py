@@ -26,7 +26,7 @@ class Forward:
         padding = self.batch.tgt_padding
         padding = self.batch.src_padding if padding is None else padding
         assert padding is not None
-        return output[~padding]
+        return output[~padding] if output.ndim > 2 else output  # a text's labels have no positions
 
 
 def forward_workload(

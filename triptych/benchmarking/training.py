@@ -21,14 +21,15 @@ if TYPE_CHECKING:
     from triptych.benchmarking.stock_training import StockTrainer
 
 _LEARNING_RATE = 1e-4
-_STOCK_OPTIONS = set(  # what PyTorch's stock layers can express
+# What PyTorch's own layers can express, around our embeddings and our output layer.
+_STOCK_OPTIONS = frozenset(
     """
     src_vocab_size tgt_vocab_size d_model num_heads d_ff num_encoder_layers num_decoder_layers
     max_len dropout src_pad_id tgt_pad_id activation=gelu activation=gelu_tanh activation=silu
-    norm_first final_norm embedding_norm layer_norm_eps positions=sinusoidal_halves
+    norm_first final_norm embedding_norm layer_norm_eps norm_bias positions=sinusoidal_halves
     positions=learned positions=none position_offset type_vocab_size scale_embeddings
-    attention_bias feed_forward_bias output_bias norm_bias tie_embeddings=decoder
-    tie_embeddings=inputs tie_embeddings=all
+    attention_bias feed_forward_bias output_bias
+    tie_embeddings=decoder tie_embeddings=inputs tie_embeddings=all
     """.split()  # noqa: SIM905
 )
 
