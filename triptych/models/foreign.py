@@ -1,0 +1,131 @@
+"""Someone else's model, built by transformers: the only module that does so.
+
+No code from a model's repository is ever run. Each function takes config.json as a table.
+"""
+
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from triptych.system.config_files import Table, read_table
+from triptych_specs.errors import InputError, first_few
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+# These name code to fetch: a repository's own classes, or a kernel on the hub.
+_REMOTE_CODE = ("auto_map", "attn_implementation", "experts_implementation")
+# For a config that names no class of transformers', the first of these that takes it.
+_TASKS = ("MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM")
+# Plain operations, which run in any dtype and can be recorded one by one.
+_PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
+
+
+def build_empty(table: Table, dtype: str = "float32") -> "PreTrainedModel":
+    """The model on the meta device: every shape, and no storage. It is never quantised."""
+    with attempt("build"):
+        import torch
+
+        config, model_class = _config_and_class(table)
+        with torch.device("meta"):
+            return model_class._from_config(config, dtype=dtype).eval()
+
+
+def build(table: Table, dtype: str = "float32", seed: int = 0) -> "PreTrainedModel":
+    """The model with transformers' initial weights, in evaluation mode. It is never quantised."""
+    with attempt("build"):
+        import torch
+
+        config, model_class = _config_and_class(table)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return model_class._from_config(config, dtype=dtype, **_PLAIN).eval()
+
+
+def load(folder: Path, dtype: str = "float32") -> "PreTrainedModel":
+    """The model of a checkpoint folder on this machine, in evaluation mode."""
+    table = read_table(folder / "config.json")
+    if table.get("quantization_config"):
+        raise InputError(f"{folder} is quantised, and quantised weights are not supported")
+    with attempt("load"):
+        config, model_class = _config_and_class(table)
+        model, report = model_class.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            local_files_only=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **_PLAIN,
+        )
+    if missing := sorted(report["missing_keys"]):  # transformers would make them up
+        raise InputError(f"{folder} lacks {first_few(missing)}, which {model_class.__name__} needs")
+    return model.eval()
+
+
+@contextmanager
+def attempt(verb: str) -> Iterator[None]:
+    """Keep transformers quiet, and turn its failures into one line: "transformers cannot VERB"."""
+    try:
+        from transformers.utils import logging
+    except ImportError:
+        raise InputError(
+            f"it takes transformers to {verb} this model: pip install transformers"
+        ) from None
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except InputError:
+        raise
+    except Exception as error:  # hundreds of models, which raise what they like
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        raise InputError(f"transformers cannot {verb} this model: {reason:.300}") from None
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def _config_and_class(table: Table) -> "tuple[PreTrainedConfig, type[PreTrainedModel]]":
+    """A model_type that transformers lacks is read as that of the class that the table names."""
+    import transformers
+
+    table = json.loads(json.dumps(table), object_hook=_cleaned)
+    model_type, named = str(table.pop("model_type", None)), _named_class(table)
+    if model_type == "mistral" and "layer_types" in table:  # as AutoConfig reads it
+        model_type = "ministral"
+    if model_type in transformers.CONFIG_MAPPING:
+        config = transformers.CONFIG_MAPPING[model_type].from_dict(table)
+    elif named:
+        config = named.config_class.from_dict(table)
+    else:
+        raise InputError(
+            f"transformers {transformers.__version__} does not know model_type {model_type!r:.80}, "
+            "and a model's own code is never run: try pip install --upgrade transformers"
+        )
+    if named and isinstance(config, named.config_class):
+        return config, named
+    tasks = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in _TASKS]
+    for classes in (*tasks, transformers.MODEL_MAPPING):
+        if type(config) in classes:
+            found = classes[type(config)]
+            return config, found[0] if isinstance(found, tuple) else found
+    raise InputError(f"transformers has no model class for model_type {model_type!r}")
+
+
+def _named_class(table: Table) -> "type[PreTrainedModel] | None":
+    import transformers
+
+    found = getattr(transformers, str((table.get("architectures") or [""])[0]), None)
+    is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+    return found if is_model and found.config_class else None
+
+
+def _cleaned(table: Table) -> Table | float:
+    if table.keys() == {"__float__"}:  # how transformers writes an infinity
+        return float(table["__float__"])
+    dropped = (*_REMOTE_CODE, "quantization_config")
+    return {key: value for key, value in table.items() if key.lstrip("_") not in dropped}
