@@ -9,6 +9,8 @@ REORDERING = frozenset(
     lift_fresh moveaxis permute ravel reshape rev roll squeeze stage stop_gradient swapaxes t
     transpose unsqueeze view view_as_complex view_as_real""".split()  # noqa: SIM905
 )
+# These can give the indices of the largest or smallest elements, as a router needs them.
+PICKING = ("topk", "top_k", "sort", "argsort", "argpartition", "argmax", "argmin", "max", "min")
 _NAMES: dict[Kind, str] = {
     "layout": """array_split as_strided cat chunk concat concatenate constant_pad_nd dynamic_slice
         dynamic_update_slice embedding gather getitem hsplit hstack im2col index index_copy

@@ -109,8 +109,10 @@ class Locator:
         is_in_module = caller.module is not None or caller.module_class
         if is_in_module or is_library_file(code.co_filename) or code.co_name.startswith("<"):
             return caller
-        caller.callees[code.co_name] += 1
-        return Call(caller, code.co_name, caller.callees[code.co_name] - 1)
+        is_called_object = owner is not None and code.co_name in ("__call__", "forward")
+        name = type(owner).__name__ if is_called_object else code.co_name
+        caller.callees[name] += 1
+        return Call(caller, name, caller.callees[name] - 1)
 
     def _traced_call(self, caller: Call, traced: Sequence[Line], scope: str) -> Call:
         if scope:

@@ -13,7 +13,7 @@ from triptych.verify.recording import in_numpy
 from triptych.verify.recording.outputs import named_outputs
 from triptych.verify.recording.places import Locator, outermost
 from triptych.verify.recording.rounding import allowed_epsilon, jittered
-from triptych.verify.recording.tape import Jitter, Tape
+from triptych.verify.recording.tape import Jitter, Steer, Tape
 from triptych.verify.recording.values import Value
 from triptych.verify.user_models.arrays import framework_of, map_arrays, named_arrays, to_numpy
 from triptych.verify.user_models.subjects import Subject
@@ -55,8 +55,9 @@ def run_recorded(
     inputs: Inputs,
     jitter: Jitter | None = None,
     on_count: Callable[[int], None] = lambda _: None,
+    steer: Steer | None = None,
 ) -> Run:
-    tape = new_tape(subject, jitter, on_count)
+    tape = new_tape(subject, jitter, on_count, steer)
 
     def call(model: Any, *args: Any, **kwargs: Any) -> Any:
         if subject.framework == "numpy":
@@ -75,9 +76,12 @@ def run_recorded(
 
 
 def new_tape(
-    subject: Subject, jitter: Jitter | None = None, on_count: Callable[[int], None] = lambda _: None
+    subject: Subject,
+    jitter: Jitter | None = None,
+    on_count: Callable[[int], None] = lambda _: None,
+    steer: Steer | None = None,
 ) -> Tape:
-    tape = Tape(Locator(subject.contents()), jitter, on_count)
+    tape = Tape(Locator(subject.contents()), jitter, on_count, steer)
     for path, weight in subject.weights().items():
         if not isinstance(weight.array, np.generic):
             tape.name_weight(path, weight.array)

@@ -9,7 +9,7 @@ import numpy as np
 from triptych.models.running.backends import HostArray
 from triptych.system.memory import require_memory
 from triptych.verify.recording.memories import Memories, overlap
-from triptych.verify.recording.operations import REORDERING, kind_of
+from triptych.verify.recording.operations import PICKING, REORDERING, kind_of
 from triptych.verify.recording.places import Locator, Sighting
 from triptych.verify.recording.rounding import HALVES, allowed_epsilon, coarsest, epsilon, jittered
 from triptych.verify.recording.values import Kind, Value, sketch
@@ -21,6 +21,10 @@ MOST_VALUES = 200_000
 COPIES = 6  # of a result, at the peak of sorting it or of rounding it differently
 _LARGE = 1 << 24  # elements; below this, asking how much memory is left costs more than it saves
 _SMALL = 1 << 16  # elements; a larger array is not kept again each time that it is rearranged
+
+
+# Given the scores and the indices that an operation picked by them, the indices to go on with.
+Steer = Callable[[Value, HostArray], HostArray]
 
 
 class TapeFull(BaseException):
@@ -41,9 +45,11 @@ class Tape:
         locator: Locator,
         jitter: Jitter | None = None,
         on_count: Callable[[int], None] = lambda _: None,
+        steer: Steer | None = None,
     ) -> None:
         self.values: list[Value] = []
         self.locator, self.jitter, self._on_count = locator, jitter, on_count
+        self._steer = steer
         self._sightings: list[Sighting] = []
         self._memories = Memories()
         self._room = 0 if jitter else ROOM
@@ -84,6 +90,8 @@ class Tape:
     def rerounded(self, operation: str, parents: Sequence[int], result: Any) -> HostArray | None:
         """What the result is to be replaced with, if anything."""
         kind = kind_of(operation)
+        if self._steer and operation in PICKING and "int" in str(result.dtype):
+            return self._steer(self.values[parents[0]], to_numpy(result))
         if self.jitter is None or kind in ("layout", "choice"):
             return None
         host, operands = to_numpy(result), [self.values[index] for index in parents]
