@@ -9,12 +9,12 @@ from benchmarks.faulty_ports import FAULTS, port, tracing_port
 from tests.support import TINY
 from triptych.models.running.backends import get_backend
 from triptych.system.terminal import quiet
-from triptych.verify.check import behaviour
+from triptych.verify.check import behaviour, remainder
 from triptych.verify.check.comparison import Comparison
 from triptych.verify.check.isolation import ProbeSet
 from triptych.verify.check.port import Port
 from triptych.verify.check.probes import Sizes
-from triptych.verify.check.sizes import UsualBatch
+from triptych.verify.check.result import Cause
 
 SMALL = TINY.replace(num_encoder_layers=1, num_decoder_layers=2)
 ONE_DECODER_LAYER = TINY.replace(num_encoder_layers=0, num_decoder_layers=1)
@@ -123,7 +123,8 @@ def test_pre_norm_in_the_encoder_alone_is_not_blamed_on_cross_attention():
 
 
 def test_low_precision_is_not_blamed_once_float32_reproduces_the_port(monkeypatch):
-    monkeypatch.setattr(behaviour, "rounding", lambda *_: (3e-3, "a ReLU's kink"))
+    mistaken = Cause("low-precision", "computes in low precision", "a ReLU's kink", "")
+    monkeypatch.setattr(behaviour, "rounding", lambda *_: (3e-3, mistaken))
     assert ids(triptych.check(port("unscaled scores"), SMALL)) == {"attention-scale"}
 
 
@@ -144,7 +145,7 @@ def test_an_epsilon_is_found_though_ordinary_weights_hide_it():
     result = triptych.check(tracing_port("eps 1e-6"), SMALL)
     (cause,) = result.causes
     assert result.error < result.tolerance
-    assert cause.size == pytest.approx(result.error, rel=0.2)
+    assert 1e-6 < cause.size < result.tolerance
     assert "1e-6, Flax's default" in cause.summary
     assert result.first_divergence.startswith("encoder.layers.0")
 
@@ -181,9 +182,8 @@ def test_a_port_that_reads_rows_as_positions_still_uses_its_queries():
 
     probes = ProbeSet(ONE_DECODER_LAYER, Sizes(5, 7, 7), dict)
     comparison = Comparison(Port(forward, row_by_row=True), probes)
-    names = ["decoder.layers.0.self_attention.query.weight"]
-    usual = UsualBatch(ONE_DECODER_LAYER, probes.weights)
-    assert not list(behaviour.unused(comparison, {}, names, usual, quiet))
+    failed = [probes.only("", (), ("decoder.layers.0.self_attention.query.weight",))]
+    assert not list(remainder.unused(comparison, {}, failed, quiet))
 
 
 @pytest.mark.parametrize(

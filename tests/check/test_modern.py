@@ -7,9 +7,9 @@ import impl_numpy
 import triptych
 from benchmarks.faulty_llamas import FAULTS, LLAMA, config_for, port
 from tests.configs import GENERATED
-from triptych.verify.check.forward import Run
+from triptych.verify.check.altered import Altered
 from triptych.verify.check.isolation import ProbeSet
-from triptych.verify.check.probes import Sizes
+from triptych.verify.check.probes import Sizes, per_token
 
 ONE_EACH = {cause: fault for fault, (cause, _) in FAULTS.items()}
 
@@ -23,8 +23,10 @@ def test_with_no_fault_turned_the_variant_is_the_reference(config):
     probe = ProbeSet(config, Sizes(5, 12, 11), dict).leading
     weights = {name: weight.astype(np.float64) for name, weight in probe.weights.items()}
     expected = ours(config, weights, probe.ids.get("encoder"), probe.ids.get("decoder"))
-    actual = Run({}, probe, np.float64).output()
-    np.testing.assert_allclose(actual[probe.real], expected[probe.real], atol=1e-7)
+    actual = Altered({}, probe, np.float64).output()
+    np.testing.assert_allclose(
+        actual[probe.real], per_token(expected, probe)[probe.real], atol=1e-7
+    )
 
 
 @pytest.mark.parametrize(

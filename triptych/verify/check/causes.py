@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from triptych.verify.check.altered import Altered
 from triptych.verify.check.comparison import Comparison
 from triptych.verify.check.confirmation import Confirmation
 from triptych.verify.check.differences import Difference, differences
@@ -10,7 +11,6 @@ from triptych.verify.check.faults.fault import Fault, Variant
 from triptych.verify.check.probes import TOLERANCE, Probe
 from triptych.verify.check.result import Cause, Guess
 from triptych.verify.check.sites import Site, layers_of
-from triptych.verify.check.sizes import UsualBatch
 from triptych.verify.check.spelling import figure, keywords, set_options
 from triptych_specs.errors import first_few
 
@@ -40,13 +40,11 @@ def evidence(comparison: Comparison, variant: Variant, rest: Variant, probe: Pro
 class Explanation:
     """One cause for each difference, with the probe that shows it best."""
 
-    def __init__(
-        self, comparison: Comparison, variant: Variant, matched: Sequence[Probe], usual: UsualBatch
-    ) -> None:
+    def __init__(self, comparison: Comparison, variant: Variant, matched: Sequence[Probe]) -> None:
         self.comparison, self.config, self.port = comparison, comparison.config, comparison.port
-        self.variant, self.matched, self.usual = variant, matched, usual
-        self.differences = differences(comparison, variant) if matched else []
-        self.read = comparison.fit(variant, comparison.probes.ordinary).read
+        self.variant, self.matched = variant, matched
+        self.differences = differences(comparison, variant) if variant and matched else []
+        self.read = Altered(variant, comparison.probes.ordinary).read
 
     def causes(self, confirmation: Confirmation | None) -> tuple[list[Cause], list[Guess]]:
         """Without `confirmation`, the variant reproduces the port, and nothing is a guess."""
@@ -69,20 +67,25 @@ class Explanation:
             spell = keywords if self.port.is_model else set_options
             fix = f"pass {spell(difference.settings)} if that is meant. Otherwise: {fix}"
         first = next(iter(difference.named.values()))
-        where = [site for fault, site in first if (fault, site) in self.read] or [
-            s for _, s in first
-        ]
+        where = [key[1] for key in first if key in self.read] or [site for _, site in first]
         does = " and ".join(words.does for words in said)
         if not difference.settings or difference.fault in (*tensors.ON_TENSORS, masks.WINDOW):
             does += self._place(difference.fault, first, where)
-        rest, size = without(self.variant, difference.values), self.usual.size(difference.values)
+        rest, size = (
+            without(self.variant, difference.values),
+            self.comparison.usual.size(difference.values),
+        )
         probe = witness(self.comparison, self.matched, rest)
         is_harmless = said[0].cause == "padding-mask" and self._needs_early_padding(
             difference, size
         )
         if is_harmless:
             does, size = f"{does}, which matters only if padding comes before a real token", 0.0
-        elif probe.length > self.usual.probe.length and size is not None and size < TOLERANCE:
+        elif (
+            probe.length > self.comparison.usual.probe.length
+            and size is not None
+            and size < TOLERANCE
+        ):
             size = self.comparison.error(rest, probe)
         by_design = all(
             fault.deliberate(value) and fault.field not in self.port.meant
@@ -98,7 +101,10 @@ class Explanation:
         """Whether a difference in a padding mask leaves right-padded rows as they are."""
         if size is None or size > ROUNDING or any(k is masks.PAD_ID for k, _ in difference.values):
             return False
-        return all(self.usual.probe.padding(site.key_stack).any() for _, site in difference.values)
+        return all(
+            self.comparison.usual.probe.padding(site.key_stack).any()
+            for _, site in difference.values
+        )
 
     def _place(self, fault: Fault, values: Variant, where: list[Site]) -> str:
         if fault in tensors.REPLACING and None not in values.values():

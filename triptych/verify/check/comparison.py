@@ -1,23 +1,28 @@
 """Runs the port and the variants on probes, and measures how far apart they are."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from triptych.verify.check.faults.fault import Fault, Key, Variant
-from triptych.verify.check.forward import Impossible, Run
+from triptych.models.running.batches import Padding, random_batch
+from triptych.verify.agreement import errors_of, relative_error
+from triptych.verify.check.altered import Altered
+from triptych.verify.check.faults.fault import Variant
+from triptych.verify.check.faults.place import Impossible
 from triptych.verify.check.isolation import ProbeSet
 from triptych.verify.check.port import Port
-from triptych.verify.check.probes import VOCABULARY_ROWS, Probe, repeated
+from triptych.verify.check.probes import VOCABULARY_ROWS, Output, Probe, repeated
+from triptych_specs.config import Stack
 from triptych_specs.errors import InputError
 
-Output = Float[np.ndarray, "batch len width"]
 Rows = Float[np.ndarray, "positions columns"]
-Where = Bool[np.ndarray, "batch len"]
+
+USUAL_ROWS, USUAL_LENGTH = 4, 8
 
 
 class Softmax(NamedTuple):
@@ -27,15 +32,19 @@ class Softmax(NamedTuple):
     axis: int
 
 
-@dataclass(frozen=True)
-class Fit:
-    error: float  # as `triptych.verify.agreement` defines it
-    score: float  # the mean log error per position: it rewards matching some positions exactly
-    read: frozenset[Key] = frozenset()
+class Fit(NamedTuple):
+    """A quick measure, in float32, to steer the search. `Comparison.confirms` has the last word."""
 
-    @cached_property
-    def faults(self) -> set[Fault]:
-        return {fault for fault, _ in self.read}
+    error: float
+    score: float  # the mean log error per position: it rewards matching some positions exactly
+
+
+class _Target(NamedTuple):
+    """The port's output where it is defined and finite. NaN is judged elsewhere."""
+
+    rows: Rows
+    positions: Padding
+    columns: Bool[np.ndarray, " width"]
 
 
 class Comparison:
@@ -47,14 +56,18 @@ class Comparison:
         self.work = 0.0  # roughly in seconds, but counted, so that a check is repeatable
         self.refusals: dict[Probe, InputError] = {}
         self._outputs: dict[Probe, Output | None] = {}
-        self._targets: dict[Probe, tuple[Rows, Where]] = {}
-        self._fits: dict[Probe, dict[frozenset[Key], dict[frozenset[object], Fit]]] = {}
-        self._closest: dict[tuple[Probe, frozenset[object]], tuple[float, float]] = {}
+        self._targets: dict[Probe, _Target] = {}
+        self._fits: dict[tuple[Probe, frozenset[object]], Fit] = {}
+        self._errors: dict[tuple[Probe, frozenset[object]], tuple[float, float]] = {}
+
+    @cached_property
+    def usual(self) -> "UsualBatch":
+        return UsualBatch(self.probes)
 
     def whole(self, variant: Variant) -> list[Probe]:
         """The usable probes of the whole model."""
         probes = self.probes.whole(variant, other_pad_ids=not self.port.is_model)
-        probes += [self.probes.faint_gains()] if self.noise else []
+        probes += [self.probes.faint_gains] if self.noise else []
         return list(filter(self.usable, probes))
 
     def every_probe(self, variant: Variant) -> list[Probe]:
@@ -75,106 +88,129 @@ class Comparison:
                 self._outputs[probe], self.refusals[probe] = None, error
         return self._outputs[probe]
 
-    def is_finite(self, probe: Probe) -> bool:
-        """Whether the port, if it takes the probe, gives numbers at every real position."""
-        output = self.output(probe)
-        return output is None or bool(np.isfinite(output[probe.real]).all())
-
     def usable(self, probe: Probe) -> bool:
         """Whether the port's answer can be compared, with precision to spare."""
         if self.noise and probe.tolerance > self.probes.ordinary.tolerance and not probe.long:
             return False
-        return self.output(probe) is not None and self._target(probe)[0].size > 0
+        return self.output(probe) is not None and self._target(probe).rows.size > 0
 
     def tolerance(self, probe: Probe) -> float:
         tolerance = max(probe.tolerance, self.noise)
         if self.softmax:  # rounding is relative to the log-probabilities, not to faint logits
-            tolerance += 2e-6 / max(np.abs(self._target(probe)[0]).max(), 1e-3)
+            tolerance += 2e-6 / np.abs(self._target(probe).rows).max(initial=1e-3)
         return float(tolerance)
 
-    def residual(self, run: Run, all_columns: bool = False) -> Rows:
-        """The variant's output less the port's, relative to the largest value of the former."""
-        target, where = self._target(run.probe, all_columns)
-        try:
-            rows = self._rows(repeated(run.output(), (*where.shape, target.shape[1])), where)
-        except Impossible:
-            return np.full_like(target, np.inf)
-        finally:
-            self.work += len(run.read) * (4e-6 + self.config.d_model * 2e-8)
-            self.work += run.multiplications * 6e-11
+    def residual(self, altered: Altered) -> Rows:
+        """The variant's output less the port's, over the largest value of the former."""
+        ours, theirs = self._paired(altered, self._target(altered.probe))
         with np.errstate(all="ignore"):
-            difference = np.where(run.undecided[where][:, None], 0, rows - target)
-            return difference / max(np.abs(rows).max(), 1e-30)
+            return (ours - theirs) / np.abs(ours).max(initial=1e-30)
 
     def fit(self, variant: Variant, probe: Probe) -> Fit:
-        """Variants that differ only in faults which a run never read share its result."""
-        known = self._fits.setdefault(probe, {})
-        for read in list(known)[:4]:
-            if found := known[read].get(_restricted(variant, read)):
-                return found
-        run = Run(variant, probe)
-        errors = np.abs(self.residual(run)).max(axis=1)
-        read = frozenset(run.read)
-        fit = Fit(math.inf, math.inf, read)
-        if np.isfinite(errors).all():
-            score = np.log10(np.maximum(errors, self.tolerance(probe) / 4)).mean()
-            fit = Fit(float(errors.max()), float(score), read)
-        known.setdefault(read, {})[_restricted(variant, read)] = fit
-        return fit
+        """Variants that differ only in what the probe cannot show share a result."""
+        if fit := self._fits.get(key := (probe, frozenset(variant.items()))):
+            return fit
+        altered = Altered(variant, probe)
+        if (shown := (probe, frozenset(altered.variant.items()))) not in self._fits:
+            errors, fit = np.abs(self.residual(altered)).max(axis=1), Fit(math.inf, math.inf)
+            if errors.size and np.isfinite(errors).all():
+                score = np.log10(np.maximum(errors, self.tolerance(probe) / 4)).mean()
+                fit = Fit(float(errors.max()), float(score))
+            self._fits[shown] = fit
+        return self._fits.setdefault(key, self._fits[shown])
 
     def matches(self, variant: Variant, probe: Probe) -> bool:
         return self.fit(variant, probe).error <= self.tolerance(probe)
 
     def error(self, variant: Variant, probe: Probe) -> float:
         """The error against the variant in float64, over every column."""
-        return self.fit(variant, probe).error if probe.long else self._in_float64(variant, probe)[0]
+        return self._in_float64(variant, probe)[0]
+
+    def errors(self, variant: Variant, probe: Probe) -> Float[np.ndarray, " positions"]:
+        exact, theirs = self._paired(Altered(variant, probe, np.float64), self._target(probe))
+        return errors_of(theirs, exact).max(axis=1)
 
     def allowance(self, variant: Variant, probe: Probe) -> float:
         """The tolerance, or more where the variant amplifies float32's own rounding."""
         return max(self.tolerance(probe), 8 * self._in_float64(variant, probe)[1])
 
     def confirms(self, variant: Variant, probe: Probe) -> bool:
-        """`matches`, measured with care where that can make a difference."""
-        error, tolerance = self.fit(variant, probe).error, self.tolerance(probe)
-        if probe.long or error > 100 * tolerance or (error <= tolerance and not probe.whole):
-            return error <= tolerance
+        """`matches`, measured with care where that can make a difference, and for any verdict."""
+        if variant or not probe.whole:
+            error, tolerance = self.fit(variant, probe).error, self.tolerance(probe)
+            if error > 100 * tolerance or (error <= tolerance and not probe.whole):
+                return error <= tolerance
         return self.error(variant, probe) <= self.allowance(variant, probe)
 
     def _in_float64(self, variant: Variant, probe: Probe) -> tuple[float, float]:
         """The error, and the part that float32 explains."""
-        key = (probe, _restricted(variant, self.fit(variant, probe).read))
-        if key not in self._closest:
-            exact = self.residual(Run(variant, probe, np.float64), all_columns=True)
-            error, rounding = float(np.nan_to_num(np.abs(exact), nan=np.inf).max()), 0.0
-            if self.tolerance(probe) < error < 100 * self.tolerance(probe):
-                rounded = self.residual(Run(variant, probe), all_columns=True)
-                rounding = float(np.abs(rounded - exact).max())
-            self._closest[key] = error, rounding
-        return self._closest[key]
+        altered = Altered(variant, probe, np.float64)
+        if (key := (probe, frozenset(altered.variant.items()))) not in self._errors:
+            target, tolerance = self._target(probe, all_columns=True), self.tolerance(probe)
+            exact, theirs = self._paired(altered, target)
+            error, rounding = relative_error(theirs, exact) if exact.size else math.inf, 0.0
+            if tolerance < error < 100 * tolerance and not probe.long:
+                rounding = relative_error(self._paired(Altered(variant, probe), target)[0], exact)
+            self._errors[key] = error, rounding
+        return self._errors[key]
 
-    def _target(self, probe: Probe, all_columns: bool = False) -> tuple[Rows, Where]:
-        """The port's logits where they are defined and finite. NaN is judged elsewhere."""
+    def _paired(self, altered: Altered, target: _Target) -> tuple[Rows, Rows]:
+        """The variant's rows and the port's. Where rounding picks an expert, the port is right."""
+        self.work += altered.probe.work
+        try:
+            output = repeated(altered.output(), (*target.positions.shape, len(target.columns)))
+        except Impossible:
+            return np.full_like(target.rows, np.inf), target.rows
+        ours = self._rows(output[..., target.columns], target.positions)
+        return np.where(altered.undecided[target.positions, None], target.rows, ours), target.rows
+
+    def _target(self, probe: Probe, all_columns: bool = False) -> _Target:
         if probe in self._targets and not all_columns:
             return self._targets[probe]
         output = self.output(probe)
         assert output is not None
-        if self.config.has_decoder and not all_columns:
+        if probe.has_vocabulary and not all_columns:
             output = output[..., :VOCABULARY_ROWS]
         if self.softmax and not self.softmax.log:
             with np.errstate(all="ignore"):
                 output = np.log(np.where(output > 1e-36, output, 0).astype(np.float64))
-        where = probe.defined & np.isfinite(output).all(axis=2)
-        target = self._rows(output, where), where
+        finite = np.isfinite(output)
+        columns = finite[probe.defined].any(axis=0)  # a banned token's is -inf throughout
+        positions = probe.defined & finite[..., columns].all(axis=2) & columns.any()
+        target = _Target(self._rows(output[..., columns], positions), positions, columns)
         return target if all_columns else self._targets.setdefault(probe, target)
 
-    def _rows(self, logits: Output, where: Where) -> Rows:
+    def _rows(self, logits: Output, positions: Padding) -> Rows:
         if self.softmax:  # which forgets a constant along its axis
-            kept, axis = np.broadcast_to(where[..., None], logits.shape), self.softmax.axis
+            kept, axis = np.broadcast_to(positions[..., None], logits.shape), self.softmax.axis
             with np.errstate(all="ignore"):
                 total = np.where(kept, logits, 0).sum(axis, keepdims=True)
                 logits = logits - total / kept.sum(axis, keepdims=True)
-        return logits[where]
+        return logits[positions]
 
 
-def _restricted(variant: Variant, read: frozenset[Key]) -> frozenset[object]:
-    return frozenset(item for item in variant.items() if item[0] in read)
+class UsualBatch:
+    """The short, right-padded rows on which causes are sized, here and in docs/traps.md."""
+
+    def __init__(self, probes: ProbeSet) -> None:
+        config, length = probes.config, min(USUAL_LENGTH, probes.config.max_len)
+        arguments = random_batch(config, USUAL_ROWS, length, length).arguments
+        sides: dict[Stack, str] = {"encoder": "src", "decoder": "tgt"}
+        ids = {stack: arguments[sides[stack]] for stack in config.stacks}
+        self.probe = Probe("right-padded rows", config, probes.weights, ids)
+        self.output = Altered({}, self.probe, np.float64).output()
+
+    def error_of(self, output: Output) -> float:
+        return relative_error(output[self.probe.real], self.output[self.probe.real])
+
+    def size(self, difference: Variant) -> float | None:
+        try:
+            return self.error_of(Altered(difference, self.probe, np.float64).output())
+        except Impossible:
+            return None
+
+    def size_of_stale(self, names: Iterable[str]) -> float:
+        """Tensors that were never loaded hold some other random start."""
+        random, weights = np.random.default_rng(0), self.probe.weights
+        stale = {n: random.permutation(weights[n].ravel()).reshape(weights[n].shape) for n in names}
+        return self.error_of(Altered({}, replace(self.probe, weights=weights | stale)).output())

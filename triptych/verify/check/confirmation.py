@@ -5,11 +5,11 @@ neutral norms, a gain of 1 + w looks like doubled logits.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from triptych.verify.check.comparison import Comparison
 from triptych.verify.check.faults.fault import Variant
-from triptych.verify.check.isolation import ProbeSet
 from triptych.verify.check.probes import Probe
 from triptych.verify.check.search import Search
 
@@ -52,8 +52,8 @@ class Confirmation:
 
     @cached_property
     def _redrawn(self) -> Comparison:
-        old, probes = self.comparison, self.comparison.probes
-        fresh = ProbeSet(old.config, probes.sizes, probes.constrain, probes.layout, probes.seed + 1)
+        old = self.comparison
+        fresh = replace(old.probes, seed=old.probes.seed + 1)
         return Comparison(old.port, fresh, old.softmax, old.noise)
 
     @cached_property
@@ -61,7 +61,7 @@ class Confirmation:
         """The same probes, on other weights and tokens. A label may serve a part and the whole."""
         probes = self._redrawn.probes
         every = [*probes.isolating(self.variant), *probes.whole(self.variant, other_pad_ids=True)]
-        return {(probe.label, probe.whole): probe for probe in (*every, probes.faint_gains())}
+        return {(probe.label, probe.whole): probe for probe in (*every, probes.faint_gains)}
 
 
 def _causes_between(one: Variant, other: Variant) -> set[str]:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
-from typing import Any, get_args
 
 from triptych.verify.check import sites
+from triptych.verify.check.altered import Altered
 from triptych.verify.check.comparison import Comparison
-from triptych.verify.check.faults import FAULTS, Group, defaults, groups, masks, tensors
+from triptych.verify.check.faults import FAULTS, Group, defaults, groups, ignored, masks, tensors
 from triptych.verify.check.faults.fault import Fault, Key, Settings, Variant
 from triptych.verify.check.probes import is_blank
+from triptych.verify.check.spelling import named_values
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
 
@@ -21,7 +22,7 @@ class Difference:
     """What becomes one cause."""
 
     named: dict[Group, Variant]  # each has words of its own
-    values: dict[Key, Any]  # those, and what follows from them
+    values: dict[Key, object]  # those, and what follows from them
     settings: Settings = field(default_factory=dict)
 
     @property
@@ -78,10 +79,12 @@ class _Expresser:
             for name, weight in ordinary.weights.items()
             if is_blank(weight) or (name.endswith("key.bias") and not self.config.d_rotary)
         }
-        self.relevant = comparison.fit(variant, ordinary).read - idle
+        self.relevant = Altered(variant, ordinary).read - idle
 
     def settle(self, group: Group, values: Variant) -> tuple[Settings, Set[Key]]:
         """The fields that express the values, if any do, and all the keys that those set right."""
+        if group[0] is ignored.IGNORED:
+            return ignored.usual(group[1]), values.keys()
         if padding := self._pad_settings(group, values):
             return padding, values.keys()
         best: tuple[Settings, Set[Key], TransformerConfig] = {}, set(), self.config
@@ -106,7 +109,7 @@ class _Expresser:
         self.config = config
         return settings, moved | (self.actual.keys() - self.relevant) if moved else moved
 
-    def _proposals(self, fault: Fault, value: Any) -> Iterator[Settings]:
+    def _proposals(self, fault: Fault, value: object) -> Iterator[Settings]:
         if fault.settings:
             values = {
                 site: self.actual[fault, site]
@@ -115,11 +118,7 @@ class _Expresser:
             }
             yield from fault.settings(self.config, value, values)
         elif fault.field:
-            kind = TransformerConfig.model_fields[fault.field].annotation
-            named = [x for x in get_args(kind) if isinstance(x, str)]
-            yield from (
-                {fault.field: x} for x in ((True, False) if kind is bool else named or [value])
-            )
+            yield from ({fault.field: x} for x in named_values(fault.field) or [value])
 
     def _pad_settings(self, group: Group, values: Variant) -> Settings:
         """A built model was never told a pad id, so any is right. A target needs none."""
@@ -140,7 +139,7 @@ class _Expresser:
         return {}
 
 
-def _same(one: Any, other: Any) -> bool:
+def _same(one: object, other: object) -> bool:
     if isinstance(one, float) and isinstance(other, float):
         return math.isclose(one, other, rel_tol=1e-9)
     return bool(one == other)

@@ -16,14 +16,14 @@ from triptych.verify.check.faults.fault import Change, everywhere, in_each_scope
 from triptych.verify.check.faults.masks import WINDOW
 from triptych.verify.check.faults.norms import GAIN_OFFSET
 from triptych.verify.check.isolation import HUGE
-from triptych.verify.check.probes import Probe, neutral, plain_ids
+from triptych.verify.check.probes import Probe, neutral, with_other_token
 from triptych.verify.check.sites import is_gain
 
 
 def logit_cap(comparison: Comparison) -> Change:
     """Under a huge output matrix, capped logits all lie at plus or minus the cap."""
     config, probe = comparison.config, comparison.probes.ordinary
-    if not config.has_decoder or comparison.softmax:
+    if not probe.has_vocabulary or comparison.softmax:
         return {}
     name = sites.token_table(config, "decoder") if config.ties_output else "output.weight"
     weights = comparison.port.constrain(probe.weights | {name: probe.weights[name] * HUGE})
@@ -53,20 +53,16 @@ def gain_offset(comparison: Comparison) -> Change:
 def windows(comparison: Comparison, row: Probe) -> Iterator[Change]:
     """How far the first token of an unpadded row reaches, through each self-attention alone."""
     config, stack = comparison.config, comparison.config.stacks[-1]
-    ids, tokens = row.ids[stack].copy(), plain_ids(config, stack)
-    ids[0, 0] = tokens[0] if ids[0, 0] != tokens[0] else tokens[-1]
     sizes = {}
     for site in (site for site in sites.self_attentions(config) if site.stack == stack):
         on = (f"{site}.value", f"{site}.output")
         probe = comparison.probes.only(f"the reach of {site}", on, (site,))
-        one, other = (
-            comparison.output(replace(probe, ids=row.ids | {stack: x}))
-            for x in (row.ids[stack], ids)
-        )
+        probe = replace(probe, ids=row.ids)
+        one, other = (comparison.output(x) for x in (probe, with_other_token(probe, 0)))
         if one is None or other is None:
             return
         reach = int(np.flatnonzero((one[0] != other[0]).any(axis=1)).max(initial=0)) + 1
-        sizes[site.layer] = reach if 1 < reach < ids.shape[1] else None
+        sizes[site.layer] = reach if 1 < reach < one.shape[1] else None
     if any(sizes.values()):
         every = sites.self_attentions(config)
         for chosen in (every, [site for site in every if site.stack == stack]):

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from triptych.verify.check.altered import Altered
 from triptych.verify.check.comparison import Comparison
 from triptych.verify.check.faults import FAULTS, changed, defaults
 from triptych.verify.check.faults.fault import Fault, Variant, at
-from triptych.verify.check.forward import Run
 from triptych.verify.check.probes import Probe
 from triptych.verify.check.sites import Site, scopes
 
@@ -22,7 +22,7 @@ def fitted(
     comparison: Comparison, start: Variant, probe: Probe, focus: tuple[str, ...]
 ) -> Iterator[Variant]:
     """Variants that match once a number is fitted."""
-    config, read = comparison.config, comparison.fit(start, probe).read
+    config, read = comparison.config, Altered(start, probe).read
     for fault in (
         fault for fault in FAULTS if fault.fitted and (fault.shows_late or not probe.long)
     ):
@@ -51,7 +51,7 @@ def _fit(
 
     def residual(log: float) -> np.ndarray:
         variant = {**start, **at(sites, {fault: math.exp(log)})}
-        return comparison.residual(Run(variant, probe, np.float64)).ravel()
+        return comparison.residual(Altered(variant, probe, np.float64)).ravel()
 
     key = (fault, sites[0])
     log = math.log(start.get(key, defaults(comparison.config)[key]) or FIRST_GUESS)

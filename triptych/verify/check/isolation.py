@@ -5,15 +5,17 @@ switch off all of a port but one part, and the output then shows that part, what
 the others. The probes start with nothing switched on, and end with everything.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ParamSpec
 
 import numpy as np
 
 from triptych.verify.check import sites
+from triptych.verify.check.altered import Altered
 from triptych.verify.check.faults import embeddings, norms, rotary, tensors, wiring
-from triptych.verify.check.faults.fault import Variant
-from triptych.verify.check.forward import Run
+from triptych.verify.check.faults.fault import Key, Variant
 from triptych.verify.check.probes import (
     Probe,
     Sizes,
@@ -26,7 +28,7 @@ from triptych.verify.check.probes import (
     token_rows,
     with_tokens,
 )
-from triptych.verify.check.sites import STACKS, Site
+from triptych.verify.check.sites import STACKS, Scope, Site
 from triptych_specs.config import Stack, TransformerConfig
 from triptych_specs.weights import Weights
 
@@ -40,24 +42,35 @@ HUGE = 1e7
 Names = tuple[str, ...]
 
 
+Arguments = ParamSpec("Arguments")
+
+
+def _once(method: Callable[Arguments, Probe]) -> Callable[Arguments, Probe]:
+    """Results are remembered by probe, so an equal probe must be the same object."""
+
+    def remembering(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Probe:
+        made = vars(arguments[0]).setdefault("_made", {})
+        if (key := (method, arguments[1:], *keywords.items())) not in made:
+            made[key] = method(*arguments, **keywords)
+        return made[key]
+
+    return remembering
+
+
+@dataclass(eq=False)
 class ProbeSet:
-    def __init__(
-        self,
-        config: TransformerConfig,
-        sizes: Sizes,
-        constrain: Callable[[Weights], Weights],
-        layout: str = "mixed",
-        seed: int = 0,
-    ) -> None:
-        self.config, self.sizes, self.constrain = config, sizes, constrain
-        self.layout, self.seed = layout, seed
-        self.weights = random_weights(config, seed)
-        ids = self.tokens(layout)
-        self.ordinary = Probe("random weights", config, constrain(self.weights), ids)
+    config: TransformerConfig
+    sizes: Sizes
+    constrain: Callable[[Weights], Weights]  # to the weights that the port can hold
+    layout: str = "mixed"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self.weights = random_weights(self.config, self.seed)
+        weights, ids = self.constrain(self.weights), self.tokens(self.layout)
+        self.ordinary = Probe("random weights", self.config, weights, ids)
         self.leading = replace(self.ordinary, label="left-padded rows", ids=self.tokens("leading"))
         self._neutral = {name: neutral(name, weight) for name, weight in self.weights.items()}
-        self._unpadded = self.tokens("none") if layout == "mixed" else ids
-        self._made: dict[Hashable, Probe] = {}
 
     def tokens(self, layout: str, sizes: Sizes | None = None) -> Tokens:
         return make_tokens(self.config, sizes or self.sizes, layout, self.seed)
@@ -68,8 +81,8 @@ class ProbeSet:
         if any(self.config.pad_id(stack) is not None for stack in self.config.stacks):
             probes.append(self.leading)
             if other_pad_ids:
-                probes.append(self._once("pad ids", self._other_pad_ids))
-        return [*probes, self.medium()]
+                probes.append(self._other_pad_ids)
+        return [*probes, self.medium]
 
     def isolating(self, variant: Variant) -> Iterator[Probe]:
         """Each of these needs little more than those before it."""
@@ -85,7 +98,7 @@ class ProbeSet:
         bare = self.only(label, (), focus, bridges)
         normed = self.only(f"the {last}'s norms alone", self._norms(last), focus, bridges)
         # The first has no bridges, and so shows the cuts themselves.
-        for probe in dict.fromkeys([self.only(label, (), focus), bare]):
+        for probe in dict.fromkeys([self.only(label, (), focus, ()), bare]):
             yield self._scaled_tokens(probe, HUGE, "huge token embeddings, with no sublayer on")
         yield self._scaled_tokens(normed, HUGE, "huge token embeddings, with only the norms on")
         yield self._scaled_tokens(bare, 0, "the positions alone")
@@ -95,48 +108,33 @@ class ProbeSet:
         yield from self._sublayers(variant, bridges, set(cuts) - set(bridges))
         yield self._faint(variant, self.ordinary, *FAINTEST)
 
+    @cached_property
     def faint_gains(self) -> Probe:
         """For low precision, in which tokens cannot cancel their positions."""
+        weights = self.constrain(_faint_vectors({}, self.ordinary.weights, FAINT[0]))
+        return replace(self.ordinary, label=f"gains of size {FAINT[0]:g}", weights=weights)
 
-        def make() -> Probe:
-            weights = self.constrain(_faint_vectors({}, self.ordinary.weights, FAINT[0]))
-            return replace(self.ordinary, label=f"gains of size {FAINT[0]:g}", weights=weights)
-
-        return self._once("gains", make)
-
+    @cached_property
     def medium(self) -> Probe:
-        def make() -> Probe:
-            ids = self.tokens("none", MEDIUM if self.sizes.src_len != self.sizes.tgt_len else None)
-            label = f"a row of {max(rows.shape[1] for rows in ids.values())} tokens"
-            return replace(self.ordinary, label=label, ids=ids, optional=True)
+        ids = self.tokens("none", MEDIUM if self.sizes.src_len != self.sizes.tgt_len else None)
+        label = f"a row of {max(rows.shape[1] for rows in ids.values())} tokens"
+        return replace(self.ordinary, label=label, ids=ids, optional=True)
 
-        return self._once("medium", make)
-
+    @_once
     def only(
-        self,
-        label: str,
-        on: Names,
-        focus: Names,
-        bridges: tuple[Site, ...] = (),
-        ids: Tokens | None = None,
+        self, label: str, on: Names, focus: Names, bridges: Scope = (), unpadded: bool = False
     ) -> Probe:
         """The tables, the output layer and the tensors whose names begin with one of `on`."""
+        kept = {
+            name: weight
+            for name, weight in self.weights.items()
+            if name.startswith((*on, "output")) or (".embedding." in name and weight.ndim == 2)
+        }
+        weights = self.constrain(self._neutral | (self._passing(bridges) if bridges else {}) | kept)
+        ids = self.tokens("none") if unpadded and self.layout == "mixed" else self.ordinary.ids
+        return Probe(label, self.config, weights, ids, focus, whole=False)
 
-        def make() -> Probe:
-            kept = {
-                name: weight
-                for name, weight in self.weights.items()
-                if name.startswith((*on, "output")) or (".embedding." in name and weight.ndim == 2)
-            }
-            passing = self._passing(bridges) if bridges else {}
-            weights = self.constrain(self._neutral | passing | kept)
-            return Probe(label, self.config, weights, ids or self.ordinary.ids, focus, whole=False)
-
-        return self._once((bridges, label, on, focus), make)
-
-    def _sublayers(
-        self, variant: Variant, bridges: tuple[Site, ...], cuts: set[Site]
-    ) -> Iterator[Probe]:
+    def _sublayers(self, variant: Variant, bridges: Scope, cuts: set[Site]) -> Iterator[Probe]:
         """From the output backwards: what cuts the stream must stay on to show the rest."""
         config, last = self.config, self.config.stacks[-1]
         support: Names = ()
@@ -148,7 +146,7 @@ class ProbeSet:
                     yield self.only("the encoder's embedding alone", support, (stack,))
                 on = support + self._norms(stack)
                 yield self.only("the encoder's norms alone", on, (stack,), bridges)
-            own = [site for site in reversed(sites.all_sublayers(config)) if site.stack == stack]
+            own = [site for site in [*sites.all_sublayers(config)][::-1] if site.stack == stack]
             staged = 0  # the one layer that is sure to see the tokens
             if cuts.isdisjoint(own):
                 layer = sites.layers_of(config, stack)[-1]
@@ -160,7 +158,7 @@ class ProbeSet:
                     focus += ("encoder.embedding", "encoder.norm")
                 if support and stack == last:
                     focus += (f"{last}.embedding", *(s for s in support if "attention" in s))
-                if site.is_attention and site.layer == staged:
+                if site.layer == staged and site in sites.attentions(config):
                     yield from self._attention_by_stages(variant, site, support, focus, bridges)
                 on = (*support, site, *[sites.relative_table(stack)] * site.is_attention)
                 yield self.only(f"{site} alone", on, focus, bridges)
@@ -168,13 +166,13 @@ class ProbeSet:
                     support += (site,)
 
     def _attention_by_stages(
-        self, variant: Variant, site: Site, support: Names, focus: Names, bridges: tuple[Site, ...]
+        self, variant: Variant, site: Site, support: Names, focus: Names, bridges: Scope
     ) -> Iterator[Probe]:
         """Constant values, then values that are averaged evenly, then scores. All unpadded."""
 
         def stage(what: str, *on: str) -> Probe:
             end = (*support, f"{site}.output", f"{site}_")
-            return self.only(f"the {what} of {site}", (*end, *on), focus, bridges, self._unpadded)
+            return self.only(f"the {what} of {site}", (*end, *on), focus, bridges, unpadded=True)
 
         yield stage("output layer", f"{site}.value.bias")
         yield stage("values", f"{site}.value")
@@ -187,86 +185,76 @@ class ProbeSet:
             yield self._first_dimension(scores, site)
         yield scores
 
+    @_once
     def _first_dimension(self, probe: Probe, site: Site) -> Probe:
         """A head's dimension 0 turns alike under any rotary pairing, base, width or direction."""
-
-        def make() -> Probe:
-            weights, d_head = dict(probe.weights), self.config.d_head
-            for name in weights:
-                if name.startswith((f"{site}.query.", f"{site}.key.")):
-                    is_first = np.arange(weights[name].shape[-1]) % d_head == 0
-                    weights[name] = weights[name] * is_first * d_head**0.25
-                elif name.startswith((f"{site}.query_norm", f"{site}.key_norm")):
-                    weights[name] = weights[name] * (np.arange(d_head) == 0)
-            label = f"one dimension of the scores of {site}"
-            return replace(probe, label=label, weights=self.constrain(weights))
-
-        return self._once((probe, "first dimension"), make)
-
-    def _once(self, key: Hashable, make: Callable[[], Probe]) -> Probe:
-        """Results are remembered by probe, so an equal probe must be the same object."""
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
+        weights, d_head = dict(probe.weights), self.config.d_head
+        for name, weight in probe.weights.items():
+            is_first = np.arange(weight.shape[-1]) % d_head == 0
+            if name.startswith((f"{site}.query.", f"{site}.key.")):
+                weights[name] = weight * is_first * d_head**0.25
+            elif name.startswith((f"{site}.query_norm", f"{site}.key_norm")):
+                weights[name] = weight * is_first
+        label = f"one dimension of the scores of {site}"
+        return replace(probe, label=label, weights=self.constrain(weights))
 
     def _norms(self, stack: Stack) -> Names:
         return tuple(name for name in self.weights if name.startswith(stack) and "norm." in name)
 
-    def _passing(self, feed_forwards: tuple[Site, ...]) -> Weights:
+    def _passing(self, feed_forwards: Scope) -> Weights:
         """Matrices that return the input: f(x) - f(-x) = x for ReLU, GELU and SiLU alike."""
         shape, d_model = (self.config.d_model, self.config.d_ff), self.config.d_model
         both_signs = np.eye(*shape, dtype=np.float32) - np.eye(*shape, d_model, dtype=np.float32)
         matrices = {"hidden": both_signs, "output": both_signs.T.copy()}
         return {f"{s}.{part}.weight": x for s in feed_forwards for part, x in matrices.items()}
 
+    @_once
     def _scaled_tokens(self, probe: Probe, factor: float, label: str) -> Probe:
-        def make() -> Probe:
-            stack, weights = self.config.stacks[-1], probe.weights
-            # Zeros could fill a small tied table, and then the output would show nothing.
-            if factor or not self.config.ties_output or self.config.vocab_size(stack) > 32:
-                ids = probe.ids[stack]
-                weights = with_tokens(probe, stack, ids, token_rows(probe, stack, ids) * factor)
-            return replace(probe, label=label, weights=self.constrain(weights))
-
-        return self._once((probe, label), make)
+        stack, weights = self.config.stacks[-1], probe.weights
+        # Zeros could fill a small tied table, and then the output would show nothing.
+        if factor or not self.config.ties_output or self.config.vocab_size(stack) > 32:
+            ids = probe.ids[stack]
+            weights = with_tokens(probe, stack, ids, token_rows(probe, stack, ids) * factor)
+        return replace(probe, label=label, weights=self.constrain(weights))
 
     def _faint(self, variant: Variant, probe: Probe, size: float, tolerance: float) -> Probe:
-        """Every norm gets a faint input: vectors are small, and tokens cancel their positions."""
-        known = {
-            (fault, site): value
+        known = frozenset(
+            ((fault, site), value)
             for (fault, site), value in variant.items()
             if site.role == "embedding" or fault is norms.GAIN_OFFSET
-        }
+        )
+        return self._cancelling(known, probe, size, tolerance)
 
-        def make() -> Probe:
-            # Only the first position's sinusoids are exact enough for the faintest probe.
-            sizes = self.sizes._replace(src_len=1, tgt_len=1) if size < FAINT[0] else self.sizes
-            ids = self.tokens("none", sizes)
-            for stack, rows in ids.items():
-                rows[:] = np.resize(plain_ids(self.config, stack), rows.shape[1])
-            weights = _faint_vectors(known, probe.weights, size)
-            faint = replace(probe, weights=weights, ids=ids, tolerance=tolerance)
-            run = Run(known, faint, np.float64)
-            for stack, rows in ids.items():
-                scale = run.get(embeddings.TOKEN_SCALE, STACKS[stack] + ".embedding")
-                noise = token_rows(probe, stack, rows[0]) * size * self.config.d_model**0.5
-                cancelling = (noise - run.added_to_tokens(stack)[0]) / scale
-                faint = replace(faint, weights=with_tokens(faint, stack, rows[0], cancelling))
-            label = f"activations of size {size:g}, where an epsilon matters"
-            held = self.constrain(faint.weights)  # a gain that the port lacks cannot be made faint
-            return replace(faint, label=label, weights=held, optional=sizes != self.sizes)
+    @_once
+    def _cancelling(
+        self, known: frozenset[tuple[Key, object]], probe: Probe, size: float, tolerance: float
+    ) -> Probe:
+        """Every norm gets a faint input: vectors are small, and tokens cancel their positions."""
+        # Only the first position's sinusoids are exact enough for the faintest probe.
+        sizes = self.sizes._replace(src_len=1, tgt_len=1) if size < FAINT[0] else self.sizes
+        ids = self.tokens("none", sizes)
+        for stack, rows in ids.items():
+            rows[:] = np.resize(plain_ids(self.config, stack), rows.shape[1])
+        weights = _faint_vectors(dict(known), probe.weights, size)
+        faint = replace(probe, weights=weights, ids=ids, tolerance=tolerance)
+        altered = Altered(dict(known), replace(self.ordinary, ids=ids), np.float64)
+        for stack, rows in ids.items():
+            scale = altered.get(embeddings.TOKEN_SCALE, STACKS[stack] + ".embedding")
+            noise = token_rows(probe, stack, rows[0]) * size * self.config.d_model**0.5
+            cancelling = (noise - altered.added_to_tokens(stack)) / scale
+            faint = replace(faint, weights=with_tokens(faint, stack, rows[0], cancelling))
+        label = f"activations of size {size:g}, where an epsilon matters"
+        held = self.constrain(faint.weights)  # a gain that the port lacks cannot be made faint
+        return replace(faint, label=label, weights=held, optional=sizes != self.sizes)
 
-        return self._once((probe, size, frozenset(known.items())), make)
-
+    @cached_property
     def _other_pad_ids(self) -> Probe:
         """A port that ignores the config's pad ids is right by luck until they change."""
         changes = {}
         for index, stack in enumerate(self.config.stacks):
             if self.config.pad_id(stack) is not None:
-                ids = plain_ids(self.config, stack)
-                changes["src_pad_id" if stack == "encoder" else "tgt_pad_id"] = ids[
-                    index % len(ids)
-                ]
+                ids, side = plain_ids(self.config, stack), "src" if stack == "encoder" else "tgt"
+                changes[f"{side}_pad_id"] = ids[index % len(ids)]
         config = self.config.replace(**changes)
         label = " and ".join(f"{field}={value}" for field, value in changes.items())
         ids_there = make_tokens(config, self.sizes, "mixed", self.seed)

@@ -1,6 +1,7 @@
 """One long row, on which windows, scaled frequencies and rounded positions first show."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +9,6 @@ from triptych.system.terminal import Progress
 from triptych.verify.check import estimates, sites
 from triptych.verify.check.comparison import Comparison
 from triptych.verify.check.faults.fault import Variant
-from triptych.verify.check.forward import Run
 from triptych.verify.check.probes import Probe, Sizes
 from triptych.verify.check.search import Search
 
@@ -19,40 +19,30 @@ MOST_NUMBERS = 3e7  # in the logits, or in one attention's scores
 TOLERANCE_PER_TOKEN = 1e-6
 
 
-@dataclass(frozen=True)
-class LongRow:
-    probe: Probe | None  # None if the port runs on no row longer than the other probes'
-    refused: int | None  # the shortest length at which it crashed or gave only NaN
-    tried: tuple[Probe, ...]
-
-
-def long_row(comparison: Comparison) -> LongRow:
-    """The longest row that fits the config and the memory, and that the port runs."""
+def long_rows(comparison: Comparison) -> Iterator[Probe]:
+    """The longest row that fits the config and the memory, then shorter ones until one runs."""
     config, probes = comparison.config, comparison.probes
     fitting = min(
         MOST_NUMBERS / max(config.vocab_size("decoder"), 1),
         (MOST_NUMBERS / config.num_heads) ** 0.5,
     )
-    length, refused = min(config.max_len, LONGEST, max(int(fitting), SHORTEST)), None
-    tried: list[Probe] = []
-    while length > probes.medium().length:
-        probe = replace(
-            probes.ordinary,
-            label=f"a row of {length:,} tokens",
-            ids=probes.tokens("none", Sizes(1, length, length)),
-            tolerance=length * TOLERANCE_PER_TOKEN,
-            optional=True,
-            long=True,
+    length = min(config.max_len, LONGEST, max(int(fitting), SHORTEST))
+    while length > probes.medium.length:
+        yield (
+            row := replace(
+                probes.ordinary,
+                label=f"a row of {length:,} tokens",
+                ids=probes.tokens("none", Sizes(1, length, length)),
+                tolerance=length * TOLERANCE_PER_TOKEN,
+                optional=True,
+                long=True,
+            )
         )
-        tried.append(probe)
-        if comparison.usable(probe):
-            return LongRow(probe, refused, tuple(tried))
-        length, refused = 2 ** (length - 1).bit_length() // 2, length
-    return LongRow(None, refused, tuple(tried))
+        length = 0 if comparison.usable(row) else 2 ** (length - 1).bit_length() // 2
 
 
 def first_wrong_position(comparison: Comparison, variant: Variant, row: Probe) -> int:
-    errors = np.abs(comparison.residual(Run(variant, row))).max(axis=1)
+    errors = comparison.errors(variant, row)
     return int(np.argmax(~(errors <= comparison.tolerance(row))))
 
 
@@ -77,17 +67,11 @@ class LongSearch(Search):
         parts += [
             probes.only(f"{s} alone", (s, sites.relative_table(stack)), (s,)) for s in last_two
         ]
-        row = self.row
+        row = replace(self.row, whole=False)
         return [
-            replace(
-                row,
-                label=f"{row.label}, with {p.label}",
-                weights=p.weights,
-                focus=p.focus,
-                whole=False,
-            )
-            for p in parts
+            replace(row, label=f"{row.label}, with {x.label}", weights=x.weights, focus=x.focus)
+            for x in parts
         ]
 
-    def _ends_search(self, variant: Variant) -> bool:
-        return all(self.comparison.matches(variant, probe) for probe in self.probes(variant))
+    def decisive(self, variant: Variant) -> list[Probe]:
+        return self.probes(variant)

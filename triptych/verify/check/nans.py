@@ -1,13 +1,16 @@
 """Where a port is NaN, and whether a query with no key accounts for it."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from jaxtyping import Bool
 
 from triptych.verify.check import sites
+from triptych.verify.check.altered import Altered
 from triptych.verify.check.comparison import Comparison
 from triptych.verify.check.faults import masks
 from triptych.verify.check.faults.fault import Variant, at, everywhere
-from triptych.verify.check.forward import Impossible, Run
+from triptych.verify.check.faults.place import Impossible
 from triptych.verify.check.probes import TOLERANCE, Probe
 from triptych.verify.check.result import Cause
 from triptych_specs.config import TransformerConfig
@@ -15,27 +18,30 @@ from triptych_specs.config import TransformerConfig
 Places = dict[Probe, Bool[np.ndarray, "batch len"]]
 
 
-def nan_probes(comparison: Comparison) -> Places:
-    """The real positions at which the port is not finite."""
+def nan_probes(comparison: Comparison, probes: Iterable[Probe] | None = None) -> Places:
+    """The real positions at which the port is not finite; by default, under ordinary weights."""
     found = {}
-    for probe in comparison.probes.whole({}, not comparison.port.is_model):
-        output = comparison.output(probe)
-        if output is not None and probe.tolerance == TOLERANCE:
+    if probes is None:
+        whole = comparison.probes.whole({}, not comparison.port.is_model)
+        probes = (probe for probe in whole if probe.tolerance == TOLERANCE)
+    for probe in probes:
+        if (output := comparison.output(probe)) is not None:
             found[probe] = probe.real & ~np.isfinite(output).all(axis=2)
     return {probe: where for probe, where in found.items() if where.any()}
 
 
 def nan_cause(
-    raw: Comparison, comparison: Comparison, variant: Variant
+    raw: Comparison, comparison: Comparison, variant: Variant, long_rows: list[Probe]
 ) -> tuple[Cause | None, list[Probe]]:
     """The cause, and the probes whose NaN is not where a query with no key would spread it."""
     config, found = raw.config, nan_probes(raw)
+    stray = [] if raw.probes.medium in found else _nan_without_padding(comparison, long_rows)
     if not found:
-        return None, []
+        return None, stray
     variant = _in_every_layer(variant, comparison.config, config)
     spreading = {**variant, **everywhere(config, {masks.EMPTY_ROW: "nan"})}
     hiding = _hidden_queries(raw, spreading, found)
-    explained, stray = {}, []
+    explained = {}
     for probe, expected in _spread({**hiding, **spreading}, found).items():
         if (found[probe] & ~expected).any() and not comparison.port.row_by_row:
             stray.append(probe)
@@ -58,12 +64,20 @@ def nan_cause(
     return Cause("masked-row-nan", does, evidence, fix, 0.0, deliberate=raw.port.is_model), stray
 
 
+def _nan_without_padding(comparison: Comparison, long_rows: list[Probe]) -> list[Probe]:
+    """Where a plain row is finite, no mask can account for NaN on a long or a faint one."""
+    if comparison.port.is_model:  # its longest row is unknown, and JAX gives NaN beyond a table
+        long_rows = list(filter(comparison.usable, long_rows))
+    faint = [x for x in comparison.probes.whole({}, False) if x.tolerance > TOLERANCE]
+    return [] if comparison.noise else list(nan_probes(comparison, faint + long_rows))
+
+
 def _spread(variant: Variant, found: Places) -> Places:
     """The real positions at which the variant is NaN, on the probes that it can run."""
     expected = {}
     for probe in found:
         try:
-            output = Run(variant, probe).output()
+            output = Altered(variant, probe).output()
         except Impossible:
             continue
         expected[probe] = probe.real & np.isnan(output).any(axis=2)

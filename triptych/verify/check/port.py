@@ -3,29 +3,31 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 from jaxtyping import Float
 
-from triptych.verify.check.probes import VOCABULARY_ROWS, Probe, Sizes, full_size
+from triptych.models.running.batches import Ids
+from triptych.verify.check.probes import VOCABULARY_ROWS, Output, Probe, Sizes, full_size, per_token
+from triptych.verify.check.spelling import named_values, set_options
 from triptych.verify.user_models.arrays import is_float, to_numpy
 from triptych.verify.user_models.crashes import Crash, their_code
 from triptych.verify.user_models.state import same_randomness
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
-from triptych_specs.shapes import weight_shapes
+from triptych_specs.shapes import walk_shapes, weight_shapes
 from triptych_specs.weights import Weights
 
-Forward = Callable[[TransformerConfig, Weights, Any, Any], Any]
+Forward = Callable[[TransformerConfig, Weights, Ids | None, Ids | None], object]
 Trace = dict[str, Float[np.ndarray, "..."]]
-Mode = Callable[[], contextlib.AbstractContextManager[Any]]
+Mode = Callable[[], contextlib.AbstractContextManager[object]]
 
 # All different, so that mixed-up axes show. A port that has mixed them up may need them equal.
 SIZES = (Sizes(5, 8, 7), Sizes(5, 7, 7), Sizes(7, 7, 7))
 
 
-def as_numpy(value: Any, what: str) -> Float[np.ndarray, "..."]:
+def as_numpy(value: object, what: str) -> Float[np.ndarray, "..."]:
     """Any framework's array, in at least single precision."""
     if not hasattr(value, "shape"):
         raise InputError(f"{what} must be an array, not {type(value).__name__}")
@@ -61,7 +63,7 @@ class Port:
     def name(self) -> str:
         return "your model" if self.is_model else "the port"
 
-    def output(self, probe: Probe) -> Float[np.ndarray, "batch len width"]:
+    def output(self, probe: Probe) -> Output:
         return self(probe)["output"]
 
     def __call__(self, probe: Probe, echo: bool = False) -> Trace:
@@ -85,24 +87,17 @@ class Port:
             near = did_you_mean("output", map(str, steps)).replace("did you mean", "is it")
             raise InputError(f"the port returned a dict without 'output'{near}")
         trace = {str(name): as_numpy(x, f"{self.name}'s {name}") for name, x in steps.items()}
-        width = config.vocab_size("decoder") if config.has_decoder else config.d_model
-        check_shape(f"{self.name}'s output", trace["output"].shape, (*probe.real.shape, width))
-        if config.has_decoder and (probe.long or not probe.whole):  # to spare memory
+        shape = _output_shape(probe.config, *probe.real.shape)
+        check_shape(f"{self.name}'s output", trace["output"].shape, shape)
+        trace["output"] = per_token(trace["output"], probe)
+        if probe.has_vocabulary and (probe.long or not probe.whole):  # to spare memory
             trace["output"] = trace["output"][..., :VOCABULARY_ROWS]
         return {name: np.array(value) for name, value in trace.items()}
 
 
-_MORE_WEIGHTS: dict[str, Any] = {
-    "final_norm": True,
-    "embedding_norm": True,
-    "positions": "learned",
-    "attention_bias": True,
-    "feed_forward_bias": True,
-    "output_bias": True,
-    "tie_embeddings": "none",
-    "gated_feed_forward": True,
-    "qk_norm": True,
-}
+@lru_cache(maxsize=16)
+def _output_shape(config: TransformerConfig, rows: int, length: int) -> tuple[int, ...]:
+    return walk_shapes(config, rows, length, length)[-1].output
 
 
 def _weight_hint(error: BaseException | None, config: TransformerConfig) -> str:
@@ -110,7 +105,9 @@ def _weight_hint(error: BaseException | None, config: TransformerConfig) -> str:
     name = error.args[0] if isinstance(error, KeyError) and error.args else None
     if not isinstance(name, str) or name in weight_shapes(config):
         return ""
-    for option, value in _MORE_WEIGHTS.items():
-        if name in weight_shapes(config.replace(**{option: value})):
-            return f" (that weight exists with --set {option}={str(value).lower()})"
+    for option in TransformerConfig.model_fields:
+        for value in named_values(option):
+            with contextlib.suppress(InputError):
+                if name in weight_shapes(config.replace(**{option: value})):
+                    return f" (that weight exists with {set_options({option: value})})"
     return did_you_mean(name, weight_shapes(config))

@@ -1,14 +1,16 @@
 """Inputs and weights that a port is run on."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from triptych.models.running.batches import Ids, Padding
 from triptych.verify.agreement import TOLERANCES
-from triptych.verify.check.sites import is_gain, token_table
+from triptych.verify.check.sites import all_sublayers, is_gain, token_table
 from triptych_specs.config import Stack, TransformerConfig
 from triptych_specs.shapes import weight_shapes
 from triptych_specs.weights import Weight, Weights, init_weights
@@ -18,6 +20,7 @@ TOLERANCE = TOLERANCES["float32"].output
 VOCABULARY_ROWS = 131
 
 Tokens = dict[Stack, Ids]
+Output = Float[np.ndarray, "batch len width"]
 
 
 class Sizes(NamedTuple):
@@ -37,20 +40,39 @@ class Probe:
     optional: bool = False  # a port may refuse it
     whole: bool = True  # every sublayer is at work
     long: bool = False
+    memo: dict[Hashable, Any] = field(default_factory=dict, init=False)  # for `Altered`
+
+    @cached_property
+    def work(self) -> float:
+        """Roughly the seconds that the reference takes on it, from the parts that are on."""
+        config, (rows, length) = self.config, self.real.shape
+        on = {n: w for n, w in self.weights.items() if w.ndim == 2 and not is_blank(w)}
+        attentions = sum(name.endswith("attention.output.weight") for name in on)
+        has_both = any("cross_attention" in name for name in on)
+        sublayers = [s for s in all_sublayers(config) if has_both or s.stack == config.stacks[-1]]
+        steps = 20 + 12 * len(sublayers) + 8 * sum(".layers." in name for name in on)
+        products = sum(w.size for name, w in on.items() if ".embedding." not in name)
+        products += attentions * length * config.num_heads * (2 * config.d_head + 100)
+        return steps * (4e-6 + config.d_model * 2e-8) + rows * length * products * 6e-11
 
     @property
     def length(self) -> int:
         return max(ids.shape[1] for ids in self.ids.values())
 
+    @property
+    def has_vocabulary(self) -> bool:
+        """Whether the output has a column for each token."""
+        return self.config.has_decoder and self.config.task_head == "none"
+
     def padding(self, stack: Stack) -> Padding:
         return self.ids[stack] == self.config.pad_id(stack)
 
-    @property
+    @cached_property
     def real(self) -> Padding:
         """The output's positions that are not padding."""
         return ~self.padding(self.config.stacks[-1])
 
-    @property
+    @cached_property
     def defined(self) -> Padding:
         """The real positions, less those of rows whose source is all padding."""
         if not self.config.has_encoder:
@@ -58,13 +80,18 @@ class Probe:
         return self.real & ~self.padding("encoder").all(axis=1, keepdims=True)
 
 
-def random_weights(config: TransformerConfig, seed: int) -> Weights:
+def small_vocabulary(config: TransformerConfig) -> TransformerConfig:
+    """The config that a probe's weights belong to."""
     sizes = {
         f"{side}_vocab_size": min(size, VOCABULARY_ROWS)
         for side, size in (("src", config.src_vocab_size), ("tgt", config.tgt_vocab_size))
         if size
     }
-    weights = init_weights(config.replace(**sizes, src_pad_id=None, tgt_pad_id=None), seed)
+    return config.replace(**sizes, src_pad_id=None, tgt_pad_id=None)
+
+
+def random_weights(config: TransformerConfig, seed: int) -> Weights:
+    weights = init_weights(small_vocabulary(config), seed)
     # Unscaled scores of wide heads would be so large that rounding decided the softmax.
     scale = config.attention_scale or (config.positions == "relative")
     if scale * config.d_head**0.5 > 1:
@@ -73,9 +100,12 @@ def random_weights(config: TransformerConfig, seed: int) -> Weights:
     return weights
 
 
+shapes_of = lru_cache(maxsize=8)(weight_shapes)
+
+
 def full_size(config: TransformerConfig, weights: Weights) -> Weights:
     """A copy of a probe's weights, with the whole vocabulary."""
-    return {name: repeated(weights[name], shape) for name, shape in weight_shapes(config).items()}
+    return {name: repeated(weights[name], shape) for name, shape in shapes_of(config).items()}
 
 
 def repeated(array: Weight, shape: tuple[int, ...]) -> Weight:
@@ -90,6 +120,21 @@ def with_tokens(probe: Probe, stack: Stack, ids: Ids, rows: Float[np.ndarray, ".
     table = probe.weights[name].copy()
     table[ids % len(table)] = rows
     return probe.weights | {name: table}
+
+
+def with_other_token(probe: Probe, position: int) -> Probe:
+    """With one token changed, in the first row of the last stack."""
+    stack = probe.config.stacks[-1]
+    ids, tokens = probe.ids[stack].copy(), plain_ids(probe.config, stack)
+    ids[0, position] = tokens[0] if ids[0, position] != tokens[0] else tokens[-1]
+    return replace(probe, ids=probe.ids | {stack: ids})
+
+
+def per_token(output: Float[np.ndarray, "batch *len width"], probe: Probe) -> Output:
+    """A head that answers once for a row is read as answering at each of its positions."""
+    if output.ndim == 3:
+        return output
+    return np.broadcast_to(output[:, None], (*probe.real.shape, output.shape[-1]))
 
 
 def token_rows(probe: Probe, stack: Stack, ids: Ids) -> Float[np.ndarray, "*ids d_model"]:

@@ -28,6 +28,7 @@ CauseId = Literal[
     "gate",
     "grouped-queries",
     "head-split",
+    "ignored-setting",
     "layer-norm-eps",
     "layer-norm-variance",
     "logit-scale",
@@ -102,7 +103,7 @@ class Unexplained:
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis(Displayable):
-    """The answer of `check` and `check_module`. Errors are as `running.agreement` defines."""
+    """The answer of `check` and `check_module`. Errors are as `verify.agreement` defines."""
 
     ok: bool
     config: TransformerConfig

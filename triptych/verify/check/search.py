@@ -6,13 +6,13 @@ merely comes closer is never kept.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from triptych.system.terminal import Progress
+from triptych.verify.check.altered import Altered
 from triptych.verify.check.comparison import Comparison, Fit
 from triptych.verify.check.faults import all_changes, changed, defaults, groups, without
 from triptych.verify.check.faults.embeddings import TOKEN_SCALE
-from triptych.verify.check.faults.fault import RARE, Change, Fault, Variant, at
+from triptych.verify.check.faults.fault import RARE, Change, Fault, Key, Variant, at
 from triptych.verify.check.faults.tensors import ON_TENSORS, SKIPPED, SOURCE
 from triptych.verify.check.faults.wiring import NORM_FIRST, RESIDUAL
 from triptych.verify.check.fitting import fitted
@@ -56,6 +56,10 @@ class Search:
     def probes(self, variant: Variant) -> list[Probe]:
         return self.comparison.every_probe(variant)
 
+    def decisive(self, variant: Variant) -> list[Probe]:
+        """A variant that matches these needs no more search."""
+        return self.comparison.whole(variant)
+
     def run(self, variant: Variant) -> Variant:
         """The simplest variant found that matches the most probes."""
         comparison, end = self.comparison, self.comparison.work + self.budget
@@ -94,8 +98,7 @@ class Search:
                     variant = other
                     break
         # A site that no matching probe has seen is not accused.
-        seen = set().union(*(self.comparison.fit(variant, probe).read for probe in matched))
-        return without(variant, set(variant) - seen)
+        return without(variant, set(variant) - _seen(variant, matched))
 
     def _next(self, variant: Variant, failed: list[Probe]) -> Probe | None:
         """The first probe to explain, of those that do not build on one that failed."""
@@ -139,35 +142,37 @@ class Search:
                     if (key := frozenset(child.items())) not in tried:
                         tried.add(key)
                         level.append((comparison.fit(child, probe), child))
-                        if comparison.matches(child, probe) and self._ends_search(child):
+                        if comparison.matches(child, probe) and all(
+                            comparison.matches(child, other) for other in self.decisive(child)
+                        ):
                             yield [child]
                 yield [v for fit, v in level if fit.error <= near and self._accepts(v, probe)]
             ranked = _most_promising(level, [comparison.fit(parent, probe) for parent in parents])
             if depth == 0 and not thorough:
-                changes = [c for c in changes if self._is_worth_pairing(start, c, probe)]
+                altered = Altered(start, probe)
+                changes = [c for c in changes if self._is_worth_pairing(start, c, altered)]
             # A fitted number could stand in for a named one, so those come first.
             if depth < FITTED_DEPTHS:
                 starts = parents[:FITTED_PARENTS]
                 yield [v for parent in starts for v in fitted(comparison, parent, probe, focus)]
 
-    def _is_worth_pairing(self, start: Variant, change: Change, probe: Probe) -> bool:
-        here = self.comparison.fit(start, probe)
+    def _is_worth_pairing(self, start: Variant, change: Change, altered: Altered) -> bool:
         if self.comparison.work > self._limit:
             return False
         # Another change may bring its sites into play, or take away the norm that hides a scale.
-        if not _is_in_play(change, here) or all(fault is TOKEN_SCALE for fault, _ in change):
+        if not altered.shows(change) or all(fault is TOKEN_SCALE for fault, _ in change):
             return True
-        there = self.comparison.fit(changed(self.config, start, change), probe)
+        here, there = (
+            self.comparison.fit(x, altered.probe)
+            for x in (start, changed(self.config, start, change))
+        )
         return abs(there.score - here.score) > SAME_SCORE
-
-    def _ends_search(self, variant: Variant) -> bool:
-        return all(self.comparison.matches(variant, p) for p in self.comparison.whole(variant))
 
     def _accepts(self, variant: Variant, probe: Probe) -> bool:
         return self.comparison.matches(variant, probe) or self.comparison.confirms(variant, probe)
 
     def _children(self, parent: Variant, probe: Probe, changes: list[Change]) -> Iterator[Variant]:
-        fit, own = self.comparison.fit(parent, probe), defaults(self.config)
+        altered, own = Altered(parent, probe), defaults(self.config)
         undoing = [  # a difference in some of its sites, or in all but those
             {key: own[key] for key in group if (key[1] in scope) == inside}
             for inside in (True, False)
@@ -175,7 +180,7 @@ class Search:
             for scope in scopes(site for _, site in group)
         ]
         for change in (*undoing, *changes):
-            if _is_in_play(change, fit):
+            if altered.shows(change):
                 yield changed(self.config, parent, change)
 
     def _changes_for(self, probe: Probe, focus: tuple[str, ...]) -> list[Change]:
@@ -184,7 +189,7 @@ class Search:
         def in_focus(site: Site) -> bool:
             return site.startswith(focus) or any(place.startswith(f"{site}.") for place in focus)
 
-        def shows(fault: Fault, site: Site, value: Any) -> bool:
+        def shows(fault: Fault, site: Site, value: object) -> bool:
             # Even a silent encoder's wiring lies between its embedding and cross-attention.
             is_wiring = fault is NORM_FIRST or (fault, value) == (RESIDUAL, "none")
             if is_wiring and site.stack == "encoder" and "encoder.embedding" in focus:
@@ -227,7 +232,7 @@ class Search:
     def _pruned(self, variant: Variant, needed: list[Probe], probes: list[Probe]) -> Variant:
         """Without the differences that some probe has seen and none calls for."""
         matched = [p for p in probes if p in needed or self.comparison.matches(variant, p)]
-        seen = set().union(*(self.comparison.fit(variant, probe).read for probe in matched))
+        seen = _seen(variant, matched)
         for group in groups(variant).values():
             rest = without(variant, group)
             if not seen.isdisjoint(group) and all(self._accepts(rest, p) for p in matched):
@@ -235,9 +240,8 @@ class Search:
         return variant
 
 
-def _is_in_play(change: Change, fit: Fit) -> bool:
-    """Whether the run read it somewhere, and had a use for each of its faults."""
-    return not fit.read.isdisjoint(change) and all(fault in fit.faults for fault, _ in change)
+def _seen(variant: Variant, probes: list[Probe]) -> set[Key]:
+    return {key for probe in probes for key in Altered(variant, probe).variant}
 
 
 def _without_idle_pre_norms(variant: Variant) -> Variant:

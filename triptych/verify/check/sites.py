@@ -1,11 +1,13 @@
 """The places in a model at which a port can differ from the reference."""
 
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Iterable, Mapping
+from functools import cache, cached_property, lru_cache
 from typing import Self
 
 from triptych_specs.config import Stack, TransformerConfig
-from triptych_specs.layers import sublayers
+from triptych_specs.layers import Layer, describe_layers
+from triptych_specs.parts.attention import Attention
+from triptych_specs.parts.description import Part
 
 Scope = tuple["Site", ...]
 
@@ -28,6 +30,12 @@ class Site(str):
 
     def __add__(self, suffix: str) -> "Site":
         return _joined(self, suffix)
+
+    @cached_property
+    def lineage(self) -> "Scope":
+        """The parts that hold it, from the outermost, and then itself."""
+        steps = self.split(".")
+        return tuple(Site(".".join(steps[: end + 1])) for end in range(len(steps)))
 
     @property
     def is_attention(self) -> bool:
@@ -56,16 +64,38 @@ def layers(config: TransformerConfig) -> list[Site]:
     return [layer for stack in config.stacks for layer in layers_of(config, stack)]
 
 
-def all_sublayers(config: TransformerConfig) -> list[Site]:
-    return [at + f".{name}" for at in layers(config) for name in sublayers(config, at.stack)]
+def config_at(config: TransformerConfig, site: Site) -> TransformerConfig:
+    """The config as a site's layer has it."""
+    return config if site.layer is None else _of_layer(config, site.layer)
+
+
+_of_layer = lru_cache(maxsize=256)(TransformerConfig.of_layer)
+
+
+@lru_cache(maxsize=64)
+def all_sublayers(config: TransformerConfig) -> Mapping[Site, Part]:
+    return {
+        site + f".{part.name}": part
+        for stack in config.stacks
+        for site, layer in zip(
+            layers_of(config, stack), describe_layers(config, stack), strict=True
+        )
+        for part in layer.sublayers
+    }
 
 
 def attentions(config: TransformerConfig) -> list[Site]:
-    return [site for site in all_sublayers(config) if site.is_attention]
+    """The sublayers that weigh keys by a softmax."""
+    return [s for s, part in all_sublayers(config).items() if "weights" in part.kernel_results]
+
+
+def plain_attentions(config: TransformerConfig) -> list[Site]:
+    """Of those, the ones whose queries, keys and values are each one linear map."""
+    return [site for site, part in all_sublayers(config).items() if type(part) is Attention]
 
 
 def self_attentions(config: TransformerConfig) -> list[Site]:
-    return [site for site in all_sublayers(config) if site.role == "self_attention"]
+    return [site for site in attentions(config) if site.role == "self_attention"]
 
 
 def cross_attentions(config: TransformerConfig) -> list[Site]:
@@ -74,6 +104,11 @@ def cross_attentions(config: TransformerConfig) -> list[Site]:
 
 def feed_forwards(config: TransformerConfig) -> list[Site]:
     return [site for site in all_sublayers(config) if not site.is_attention]
+
+
+@lru_cache(maxsize=64)
+def routers(config: TransformerConfig) -> list[Site]:
+    return [site for site in feed_forwards(config) if config_at(config, site).num_experts]
 
 
 def embeddings(config: TransformerConfig) -> list[Site]:
@@ -88,16 +123,20 @@ def final_norms(config: TransformerConfig) -> list[Site]:
     return [STACKS[stack] + ".norm" for stack in config.stacks]
 
 
-def norms(config: TransformerConfig) -> list[Site]:
-    """Also those that the config lacks, since a port may apply them without weights."""
-    ends = ("_norm", "_output_norm") if config.sandwich_norm else ("_norm",)
-    around = [site + end for site in all_sublayers(config) for end in ends]
-    inside = [site + end for site in attentions(config) for end in (".query_norm", ".key_norm")]
-    return [*embedding_norms(config), *final_norms(config), *around, *inside]
+@lru_cache(maxsize=64)
+def norms(config: TransformerConfig) -> Mapping[Site, str]:
+    """The kind of each. Also those that the config lacks: a port may apply them without weights."""
+    inside = [site + f".{x}_norm" for site in plain_attentions(config) for x in ("query", "key")]
+    kinds = dict.fromkeys([*embedding_norms(config), *final_norms(config)], config.norm)
+    for site, part in all_sublayers(config).items():
+        before, after = Layer(site.stack, part.config).norms_around(part)
+        kinds |= {site.lineage[-2] + f".{norm.name}": norm.kind for norm in before + after}
+        kinds |= {site + f".{norm.name}": norm.kind for norm in part.norms()}
+    return kinds | dict.fromkeys(inside, config.norm)
 
 
 def output(config: TransformerConfig) -> list[Site]:
-    return [OUTPUT] if config.has_decoder else []
+    return [OUTPUT] if config.has_decoder and config.task_head == "none" else []
 
 
 def token_table(config: TransformerConfig, stack: Stack) -> Site:

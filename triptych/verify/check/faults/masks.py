@@ -1,38 +1,39 @@
 """Which keys a query sees: padding, the future and the window."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
-from itertools import product
-from typing import Any
+from functools import lru_cache, partial
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 from numpy import ndarray
 
+from impl_numpy.attention import Scores, masked_softmax
+from impl_numpy.modern.kernel import Distances, Kernel
+from impl_numpy.modern.window import SlidingWindow
 from triptych.verify.check import sites
-from triptych.verify.check.faults import attention
 from triptych.verify.check.faults.fault import (
     COMMON,
     Change,
     Fault,
     Settings,
+    Value,
     Variant,
     at,
     everywhere,
     in_each_scope,
 )
+from triptych.verify.check.faults.place import Function, Impossible, Override
 from triptych.verify.check.probes import likely_pad_ids
 from triptych.verify.check.result import CauseId
 from triptych.verify.check.sites import Scope, Site
-from triptych_specs.config import TransformerConfig
-from triptych_specs.layers import describe_layer
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.tracing import replaced
 
-Scores = Float[ndarray, "batch heads queries keys"]
 Hidden = Bool[ndarray, "#batch 1 #queries #keys"]
 
 NOTHING_HIDDEN = np.zeros((1, 1, 1, 1), bool)
 # What a mask that does not hide makes of a score.
-LEAKS: dict[str, Callable[[ndarray], ndarray]] = {
+LEAKS: dict[str, Function] = {
     "adds 1": lambda scores: scores + 1,
     "subtracts 1": lambda scores: scores - 1,
     "zeroes": np.zeros_like,
@@ -43,6 +44,7 @@ _EFFECTS = {
     "zeroes": "sets the scores under the {} mask to about 0, which hides nothing",
     "after softmax": "applies the {} mask after the softmax",
 }
+_OTHER: dict[Stack, Stack] = {"encoder": "decoder", "decoder": "encoder"}
 _EMPTY_ROWS = ("uniform", "uniform past", "unmasked", "unmasked past")
 _MASKING: tuple[CauseId, ...] = (
     "cross-attention-source",
@@ -50,6 +52,66 @@ _MASKING: tuple[CauseId, ...] = (
     "padding-mask",
     "future-mask",
 )
+
+
+class OtherMasks(Override, Kernel):
+    """A kernel that makes its masks from the ids, and has its own way to apply them."""
+
+    path = "kernel"
+    reads_decoder = False  # though it is a cross-attention's
+    cap_after_mask: Function | None = None
+
+    def softmax(self, distances: Distances | None, scores: Scores, mask: Hidden) -> Scores:
+        # Sinks stand where the softmax does: after the cap, the bias and the window.
+        return Kernel.softmax(replaced(self, sinks=self.masked), distances, scores, NOTHING_HIDDEN)
+
+    def masked(self, scores: Scores, hidden: Hidden) -> Scores:
+        get, dropped = self.place.get, NOTHING_HIDDEN
+        padding, future = self.padding(), future_mask(*scores.shape[2:], get(FUTURE))
+        if np.broadcast_shapes(padding.shape, scores.shape) != scores.shape:
+            raise Impossible
+        if get(JOIN) == "both":
+            padding = future = padding & future
+        applied = [(padding, get(PADDING_EFFECT)), (future, get(FUTURE_EFFECT))]
+        if applied[0][1] == applied[1][1] and get(JOIN) != "sum":
+            applied = [(padding | future, applied[0][1])]
+        for mask, effect in applied:
+            if effect is None:
+                hidden = hidden | mask
+            elif effect == "after softmax":
+                dropped = dropped | mask
+            else:
+                scores = np.where(mask, LEAKS[effect](scores), scores)
+        if self.cap_after_mask:
+            scores, hidden = self.cap_after_mask(np.where(hidden, -np.inf, scores)), NOTHING_HIDDEN
+        return self.weights(scores, np.broadcast_to(hidden, scores.shape), future) * ~dropped
+
+    def weights(self, scores: Scores, hidden: Hidden, future: Hidden) -> Scores:
+        over, if_empty = self.place.get(SOFTMAX), self.place.get(EMPTY_ROW)
+        if over == "none":
+            return np.where(hidden, 0, scores)
+        axis = {None: 3, "queries": 2, "heads": 1}[over]
+        if if_empty:  # ports settle a query that sees no key in many ways
+            is_empty = hidden.all(axis, keepdims=True)
+            if not if_empty.startswith("unmasked"):
+                scores = np.where(is_empty, np.nan if if_empty == "nan" else 0, scores)
+            hidden = np.where(is_empty, future & if_empty.endswith("past"), hidden)
+        softmax = self.sinks or masked_softmax
+        return softmax(scores.swapaxes(axis, 3), hidden.swapaxes(axis, 3)).swapaxes(axis, 3)
+
+    def padding(self) -> Hidden:
+        probe, how, pad_id = (
+            self.place.altered.probe,
+            self.place.get(PADDING),
+            self.place.get(PAD_ID),
+        )
+        stack = "decoder" if self.reads_decoder else self.place.site.key_stack
+        stack = _OTHER[stack] if how == "other stack" else stack
+        if stack not in probe.ids:
+            raise Impossible
+        if isinstance(pad_id, str):
+            pad_id = probe.config.pad_id(stack if pad_id == "own" else _OTHER[stack])
+        return padding_mask(probe.ids[stack] == pad_id, how)
 
 
 def causal(config: TransformerConfig) -> list[Site]:
@@ -73,10 +135,12 @@ def by_window(config: TransformerConfig) -> list[Scope]:
 
 
 def _window(config: TransformerConfig, site: Site) -> int | None:
-    return describe_layer(config, site.stack, site.layer or 0).config.window
+    return sites.config_at(config, site).window
 
 
-def _window_settings(_: Any, __: Any, windows: Mapping[Site, int | None]) -> Iterator[Settings]:
+def _window_settings(
+    _: object, __: object, windows: Mapping[Site, int | None]
+) -> Iterator[Settings]:
     window = next(filter(None, windows.values()), None)
     yield {"window": window}
     letters = {site.layer: "w" if size else "f" for site, size in windows.items()}
@@ -85,8 +149,8 @@ def _window_settings(_: Any, __: Any, windows: Mapping[Site, int | None]) -> Ite
         yield {"window": window, "window_pattern": pattern[:period]}
 
 
-def _reads_decoder(variant: Variant, site: Site, _: Any) -> bool:
-    return variant.get((attention.KEYS, site)) == "decoder"
+def _reads_decoder(variant: Variant, site: Site, _: object) -> bool:
+    return any(x == "decoder" and place == site for (_, place), x in variant.items())
 
 
 def _pad_ids(config: TransformerConfig) -> list[int | str]:
@@ -98,7 +162,7 @@ def _pad_ids(config: TransformerConfig) -> list[int | str]:
 def _effect(mask: str, cause: CauseId, where: Callable[[TransformerConfig], list[Site]]) -> Fault:
     return Fault(
         sites=where,
-        default="hides",
+        apply=OtherMasks.apply,
         cause=cause,
         does={effect: does.format(mask) for effect, does in _EFFECTS.items()},
         fix="set hidden scores to -inf, or to the dtype's lowest value, before the softmax",
@@ -106,21 +170,34 @@ def _effect(mask: str, cause: CauseId, where: Callable[[TransformerConfig], list
     )
 
 
-EMPTY_ROW = Fault(
+_Mask = partial(
+    Fault,
     sites=sites.attentions,
-    default="zero",
+    apply=OtherMasks.apply,
+    more_scopes=_on_source,
+    implied_by=_MASKING,
+)
+
+SOFTMAX = Fault(
+    sites=sites.attentions,
+    apply=OtherMasks.apply,
+    cause="softmax-axis",
+    does={
+        "queries": "takes the softmax over the queries",
+        "heads": "takes the softmax over the heads",
+        "none": "takes no softmax of the scores",
+    },
+    fix="take the softmax over the keys, the last axis of the scores",
+)
+EMPTY_ROW = _Mask(
     cause="padding-mask",
     does=lambda *_: "has its own answer for a query that sees no key",
     fix="none needed",
     candidates=lambda _: _EMPTY_ROWS,
-    more_scopes=_on_source,
     cost=COMMON,
     implied=lambda *_: True,
-    implied_by=_MASKING,
 )
-PADDING = Fault(
-    sites=sites.attentions,
-    default="plain",
+PADDING = _Mask(
     cause="padding-mask",
     does={
         "none": "does not mask padding",
@@ -132,12 +209,9 @@ PADDING = Fault(
         "other stack": "uses the other stack's padding mask",
     },
     fix="hide exactly the keys whose id is the pad id",
-    more_scopes=_on_source,
     implied=_reads_decoder,
-    implied_by=_MASKING,
 )
-PAD_ID = Fault(
-    sites=sites.attentions,
+PAD_ID = _Mask(
     default="own",
     cause="padding-mask",
     does=lambda _, pad_id: (
@@ -146,12 +220,9 @@ PAD_ID = Fault(
     ),
     fix="mask src_pad_id in the source and tgt_pad_id in the target",
     candidates=_pad_ids,
-    more_scopes=_on_source,
     implied=_reads_decoder,
-    implied_by=_MASKING,
 )
-FUTURE = Fault(
-    sites=sites.attentions,
+FUTURE = _Mask(
     default=lambda _, site: "causal" if site.key_stack == "decoder" else "none",
     cause="future-mask",
     does={
@@ -164,24 +235,21 @@ FUTURE = Fault(
         "self only": "lets each query see only the key at its own position",
     },
     fix="hide key k from query q where k > q, in the decoder's self-attention and nowhere else",
-    more_scopes=_on_source,
     implied=_reads_decoder,
-    implied_by=_MASKING,
 )
-JOIN = Fault(
+JOIN = _Mask(
     sites=causal,
-    default="either",
     cause="future-mask",
     does={"both": "hides a key only if both the future mask and the padding mask do"},
     fix="hide a key if either mask hides it",
     implied=lambda variant, site, how: how == "sum" or variant.get((FUTURE, site)) == "inverted",
-    implied_by=_MASKING,
 )
 PADDING_EFFECT = _effect("padding", "padding-mask", sites.attentions)
 FUTURE_EFFECT = _effect("future", "future-mask", causal)
 WINDOW = Fault(
     sites=sites.self_attentions,
-    default=_window,
+    default=lambda config, _: config.window,
+    apply=lambda place, size: place.set("kernel.window", SlidingWindow(size) if size else None),
     cause="window",
     does=lambda _, size: (
         f"has a sliding window of {size}: it sees keys fewer than {size} positions away"
@@ -204,34 +272,29 @@ WINDOW = Fault(
 
 
 def combinations(config: TransformerConfig) -> Iterator[Change]:
-    together: list[dict[Fault, Any]] = []
+    together: list[dict[Fault, Value]] = []
     for effect in _EFFECTS:
         both = {PADDING_EFFECT: effect, FUTURE_EFFECT: effect}
         together += [both, both | {JOIN: "sum"}]
-        yield from (everywhere(config, both | {JOIN: join}) for join in ("either", "sum"))
+        yield from (everywhere(config, both | {JOIN: join}) for join in (None, "sum"))
     together += [{PADDING: "none", FUTURE: future} for future in ("none", "self only")]
-    together.append({PADDING: "none", attention.ACROSS_ROWS: True})
-    emptying: list[dict[Fault, Any]] = [
+    emptying: list[dict[Fault, Value]] = [
         {PADDING: "inverted"},
         {PADDING: "queries"},
         {FUTURE: "inverted"},
         {FUTURE: "hides self"},
-        {attention.SOFTMAX: "queries"},
-        {attention.SOFTMAX: "heads"},
+        {SOFTMAX: "queries"},
+        {SOFTMAX: "heads"},
         {PADDING: "inverted", FUTURE: "inverted", JOIN: "both"},
     ]
-    together += [values | {EMPTY_ROW: row} for row in ("zero", *_EMPTY_ROWS) for values in emptying]
-    to_itself = {attention.KEYS: "decoder", attention.VALUES: "decoder"}
-    for padding, future in product(("plain", "none", "other stack"), ("none", "causal")):
-        together.append(to_itself | {PADDING: padding, FUTURE: future})
-    together.append({attention.KEYS: "decoder", PADDING: "other stack"})
+    together += [values | {EMPTY_ROW: row} for row in (None, *_EMPTY_ROWS) for values in emptying]
     yield from in_each_scope(config, together)
     if config.window:
         windowed, full = by_window(config)[:2]
         yield at(windowed, {WINDOW: None}) | at(full, {WINDOW: config.window})
 
 
-def padding_mask(padding: Bool[ndarray, "batch len"], how: str) -> Hidden:
+def padding_mask(padding: Bool[ndarray, "batch len"], how: str | None) -> Hidden:
     if how == "queries":
         return padding[:, None, :, None]
     if how == "queries too":
@@ -262,19 +325,3 @@ def future_mask(queries: int, keys: int, how: str) -> Hidden:
         "self only": (np.not_equal, 0),
     }[how]
     return compare(ahead, limit)
-
-
-def softmax(scores: Scores, hidden: Hidden, future: Hidden, over: str, empty: str) -> Scores:
-    """`empty` says what becomes of a query that sees no key, which ports settle in many ways."""
-    if over == "none":
-        return np.where(hidden, 0, scores)
-    axis = {"keys": 3, "queries": 2, "heads": 1}[over]
-    masked = np.where(hidden, -np.inf, scores)
-    if empty not in ("zero", "nan"):
-        fallback = scores if empty.startswith("unmasked") else np.zeros_like(scores)
-        fallback = np.where(future, -np.inf, fallback) if empty.endswith("past") else fallback
-        masked = np.where(np.isneginf(masked).all(axis, keepdims=True), fallback, masked)
-    masked -= masked.max(axis, keepdims=True)
-    weights = np.exp(masked, out=masked)
-    weights /= weights.sum(axis, keepdims=True)
-    return np.where(hidden, 0, weights) if empty == "zero" else weights

@@ -5,11 +5,17 @@ from itertools import product
 
 import numpy as np
 from jaxtyping import Float
+from numpy import ndarray
 
+from impl_numpy.modern.norms import make_norm
+from impl_numpy.primitives import Module
 from triptych.verify.check import sites
+from triptych.verify.check.faults import tensors
 from triptych.verify.check.faults.fault import Change, Fault, always, in_each_scope
+from triptych.verify.check.faults.place import Override
 from triptych.verify.check.spelling import figure
 from triptych_specs.config import TransformerConfig
+from triptych_specs.tracing import replaced
 
 EPSILONS = (1e-6, 1e-5, 1e-12, 1e-3, 1e-4, 1e-7, 1e-8, 1e-9, 2.0**-23)
 _REMARKS = {
@@ -19,9 +25,37 @@ _REMARKS = {
     2.0**-23: ", the default of nn.RMSNorm",
 }
 
+
+class OtherNorm(Override):
+    eps: float
+    weight: Float[ndarray, "..."]
+
+    def __call__(self, x: Float[ndarray, "*rows width"]) -> Float[ndarray, "*rows width"]:
+        variance, width = self.place.get(VARIANCE) or "", x.shape[-1]
+        if self.place.get(KIND) == "layer":
+            x = x - x.sum(axis=-1, keepdims=True) / width
+        square = np.vecdot(x, x)[..., None] / (width - ("n-1" in variance))
+        if "outside" in variance:
+            x = x / (np.sqrt(square) + self.eps)
+        else:
+            x = x / (square + self.eps if variance == "no root" else np.sqrt(square + self.eps))
+        bias = getattr(self, "bias", None)
+        return x * self.weight if bias is None else x * self.weight + bias
+
+
+def bare_norm(config: TransformerConfig) -> Module:
+    """What a port can have where the config gives it no weights."""
+    return replaced(make_norm(config), weight=np.ones(1, np.float32), bias=None)
+
+
+def _epsilon(config: TransformerConfig, site: sites.Site) -> float:
+    return (site.endswith("latent_norm") and config.latent_norm_eps) or config.layer_norm_eps
+
+
 EPS = Fault(
     sites=sites.norms,
-    default=lambda config, _: config.layer_norm_eps,
+    default=_epsilon,
+    apply=lambda place, eps: place.set("eps", eps),
     cause="layer-norm-eps",
     does=lambda _, eps: (
         f"gives its norms an epsilon of {figure(eps, 7)}"
@@ -35,7 +69,8 @@ EPS = Fault(
 )
 KIND = Fault(
     sites=sites.norms,
-    default=lambda config, _: config.norm,
+    default=lambda config, site: sites.norms(config).get(site, config.norm),
+    apply=OtherNorm.apply,
     cause="norm-kind",
     does={
         "rms": "does not subtract the mean in its norms, which makes them RMSNorm",
@@ -49,6 +84,8 @@ KIND = Fault(
 GAIN_OFFSET = Fault(
     sites=sites.norms,
     default=0,
+    apply=lambda place, offset: place.set("weight", place.own().weight + offset),
+    is_read=lambda altered, site: bool(altered.get(tensors.SOURCE, site + ".weight")),
     cause="norm-kind",
     does={
         1: "multiplies by 1 + w in its norms, as Gemma does",
@@ -59,7 +96,7 @@ GAIN_OFFSET = Fault(
 )
 VARIANCE = Fault(
     sites=sites.norms,
-    default="plain",
+    apply=OtherNorm.apply,
     cause="layer-norm-variance",
     does={
         "n-1": "divides its norms' variance by n-1, as torch.var and torch.std do by default",
@@ -74,15 +111,3 @@ VARIANCE = Fault(
 def combinations(config: TransformerConfig) -> Iterator[Change]:
     pairs = product(("n-1", "outside", "n-1 outside"), EPSILONS[:3])
     yield from in_each_scope(config, ({VARIANCE: how, EPS: eps} for how, eps in pairs))
-
-
-def normalise(
-    x: Float[np.ndarray, "*axes width"], kind: str, variance: str, eps: float
-) -> Float[np.ndarray, "*axes width"]:
-    width = x.shape[-1]
-    if kind == "layer":
-        x = x - np.add.reduce(x, axis=-1, keepdims=True) / width
-    square = np.vecdot(x, x)[..., None] / (width - ("n-1" in variance))
-    if "outside" in variance:
-        return x / (np.sqrt(square) + eps)
-    return x / (square + eps if variance == "no root" else np.sqrt(square + eps))

@@ -2,23 +2,69 @@
 
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Float, Integer
+from jaxtyping import Float
 from numpy import ndarray
 
+from impl_numpy.attention import Scores
+from impl_numpy.modern.kernel import Distances
+from impl_numpy.modern.relative import RelativeBias
 from triptych.verify.check import sites
+from triptych.verify.check.faults import attention, tensors
 from triptych.verify.check.faults.fault import Change, Fault, always, at
+from triptych.verify.check.faults.place import Place
+from triptych.verify.check.probes import is_blank
 from triptych_specs.config import TransformerConfig
+from triptych_specs.tracing import replaced
+
+if TYPE_CHECKING:
+    from triptych.verify.check.altered import Altered
 
 _FIX = (
     "after scaling, add the row of layer 0's table for the bucket of key minus query, in the "
     "self-attention of every layer; only the encoder's buckets tell the two directions apart"
 )
 
+
+def _bias(place: Place, how: str) -> None:
+    """Each attention looks its bias up in the one table of its stack."""
+    config, altered, name = place.config, place.altered, sites.relative_table(place.site.stack)
+    is_encoder = (place.site.stack == "encoder") != (how == "other buckets")
+    bias = replaced(
+        RelativeBias(config, "encoder" if is_encoder else "decoder"),
+        weight=altered.loadable(name, tensors.tensor(altered, name)),
+        max_distance=place.get(MAX_DISTANCE),
+    )
+    sign, shift = -1 if how == "mirrored" else 1, {"one more": -1, "one less": 1}.get(how, 0)
+    divisor = place.get(attention.DIVISOR) if how == "unscaled" else 1
+    place.set(
+        "kernel.relative_bias",
+        None if how == "none" else lambda x: bias(sign * x + shift) / divisor,
+    )
+    attention.OtherKernel.apply(place)
+
+
+def _alibi(place: Place, _: object) -> None:
+    own, slopes = place.own("kernel").relative_bias, alibi_slopes(place.get(attention.HEADS))
+
+    def bias(distances: Distances) -> Scores:
+        penalty = (slopes[:, None, None] * np.abs(distances[:, None])).astype(place.altered.dtype)
+        return -penalty if own is None else own(distances) - penalty
+
+    place.set("kernel.relative_bias", bias)
+
+
+def _is_biased(altered: "Altered", site: sites.Site) -> bool:
+    table = tensors.tensor(altered, sites.relative_table(site.stack))
+    return altered.get(BIAS, site) != "none" and not is_blank(table)
+
+
 BIAS = Fault(
     sites=lambda config: sites.attentions(config) if config.positions == "relative" else [],
     default=lambda _, site: "plain" if site.role == "self_attention" else "none",
+    apply=_bias,
     cause="relative-bias",
     does={
         "none": "adds no relative bias",
@@ -35,6 +81,8 @@ BIAS = Fault(
 MAX_DISTANCE = Fault(
     sites=BIAS.sites,
     default=lambda config, _: config.relative_max_distance,
+    apply=lambda place, _: _bias(place, place.get(BIAS)),
+    is_read=_is_biased,
     cause="relative-bias",
     does=lambda _, distance: f"spreads the relative bias over distances up to {distance}",
     fix=lambda config: f"use {config.relative_max_distance}",
@@ -47,8 +95,8 @@ MAX_DISTANCE = Fault(
     field="relative_max_distance",
 )
 ALIBI = Fault(
-    sites=sites.self_attentions,
-    default=False,
+    sites=lambda config: [s for s in sites.plain_attentions(config) if s.role == "self_attention"],
+    apply=_alibi,
     cause="relative-bias",
     does={True: "lowers each score in proportion to the distance (ALiBi)"},
     fix="add only the positions that the config names",
@@ -59,18 +107,6 @@ ALIBI = Fault(
 
 def combinations(config: TransformerConfig) -> Iterator[Change]:
     yield at([s for s in BIAS.sites(config) if s.layer], {BIAS: "none"})
-
-
-def buckets(
-    ahead: Integer[ndarray, "*axes"], two_way: bool, count: int, max_distance: int
-) -> Integer[ndarray, "*axes"]:
-    """Near distances get a row each, and farther ones share rows on a logarithmic scale."""
-    count = count // 2 if two_way else count
-    distance, exact = np.abs(ahead) if two_way else np.maximum(-ahead, 0), count // 2
-    growth = np.log(np.maximum(distance, 1) / exact) / math.log(max_distance / exact)
-    far = exact + np.floor(growth * (count - exact) + 1e-9).astype(int)
-    bucket = np.where(distance < exact, distance, np.minimum(far, count - 1))
-    return bucket + count * (two_way & (ahead > 0))
 
 
 def alibi_slopes(heads: int) -> Float[ndarray, "heads"]:

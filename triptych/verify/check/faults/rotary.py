@@ -1,17 +1,23 @@
 """Rotary positions."""
 
-import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-from jaxtyping import Float, Integer
+from jaxtyping import Float
 from numpy import ndarray
 
+from impl_numpy.attention import PerKey
+from impl_numpy.layers import States
+from impl_numpy.modern import long_context
+from impl_numpy.modern.grouped import GroupedAttention
+from impl_numpy.modern.rotary import Heads, Rotary, Waves
 from triptych.verify.check import sites
 from triptych.verify.check.faults import masks
+from triptych.verify.check.faults.attention import Positions
 from triptych.verify.check.faults.fault import (
     Change,
     Fault,
@@ -21,11 +27,13 @@ from triptych.verify.check.faults.fault import (
     everywhere,
     one_of,
 )
+from triptych.verify.check.faults.place import Function, Override, Place
 from triptych.verify.check.sites import Site
 from triptych.verify.check.spelling import figure
-from triptych_specs.config import FAST_TURNS, TransformerConfig
+from triptych_specs.config import TransformerConfig
 
 HALF_PRECISIONS = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
+FAST_TURNS = {"llama3": 4.0, "yarn": 32.0}  # each method's published default
 _PAIRINGS = {"rotary": "neighbours", "rotary_halves": "halves"}
 
 
@@ -44,36 +52,92 @@ class Scaling(NamedTuple):
     fast_turns: float | None = None
     truncate: bool = True
 
-    @property
-    def magnitude(self) -> float:
-        return 1 + 0.1 * math.log(max(self.factor, 1)) if self.scaling == "yarn" else 1.0
+
+class OtherRotary(Override, Rotary):
+    path = "rotary"
+
+    def __call__(self, x: Heads, positions: Positions) -> Heads:
+        if "," not in self.place.get(ROTATION):
+            return super().__call__(x, positions)
+        # The angles are laid out for the other pairing, so a pair's two halves turn differently.
+        lay_out = (
+            partial(np.repeat, repeats=2, axis=-1) if self.halves else partial(np.tile, reps=2)
+        )
+        cos, sin = (self.split_pairs(lay_out(wave)) for wave in self.waves(positions, x.dtype))
+        a, b = self.split_pairs(x[..., : self.width])
+        turned = self.join_pairs(a * cos[0] - b * sin[0], a * sin[1] + b * cos[1])
+        return np.concatenate([turned, x[..., self.width :]], axis=-1)
+
+    def waves(self, positions: Positions, dtype: np.dtype) -> tuple[Waves, Waves]:
+        cos, sin = (
+            rounded(x, "cosines", self.place.get(ROUNDING)) for x in super().waves(positions, dtype)
+        )
+        return cos, -sin if self.place.get(BACKWARDS) else sin
+
+    def angles(self, positions: Positions) -> Float[ndarray, "#batch len pairs"]:
+        if (how := self.place.get(ROUNDING)) is None:
+            return super().angles(positions)
+        return rounded_angles(positions, super().angles(np.ones((1, 1), int))[0, 0], how)
 
 
-def _has_own_base(config: TransformerConfig, site: Site) -> bool:
-    windowed = site.role == "self_attention" and masks.WINDOW.default_at(config, site)
-    return bool(windowed and config.window_rotary_base)
+class OtherRotated(Override, GroupedAttention):
+    """It rotates some others of Q, K and V, or rotates where the reference gives no positions."""
+
+    def prepare(
+        self, x: States, norm: Function | None, positions: Positions | None, part: str = "query"
+    ) -> PerKey:
+        positions = np.arange(x.shape[1])[None] if positions is None else positions
+        is_rotated = part in (self.place.get(ROTATED) or "query key")
+        return super().prepare(x, norm, positions if is_rotated else None)
+
+    def keys_and_values(self, source: States, positions: Positions | None) -> list[PerKey]:
+        key = self.prepare(self.key(source), self.key_norm, positions, "key")
+        return [key, self.prepare(self.value(source), None, positions, "value")]
 
 
-def _scaling(config: TransformerConfig, site: Site) -> Scaling | None:
-    kind = config.rotary_scaling
-    if kind == "none" or _has_own_base(config, site):
-        return None
-    if kind == "linear":
-        return Scaling(kind, config.rotary_factor)
-    return Scaling(
-        kind,
-        config.rotary_factor,
-        config.rotary_original_len or config.max_len,
-        config.rotary_slow_turns,
-        config.rotary_fast_turns or FAST_TURNS[kind],
-        config.rotary_truncate or kind != "yarn",
+def rounded(x: ndarray, what: str, how: Rounding | None) -> ndarray:
+    if how is None or what not in how.what:
+        return x
+    return x.astype(np.float32).astype(HALF_PRECISIONS[how.dtype]).astype(x.dtype)
+
+
+def rounded_angles(
+    positions: Positions, frequencies: Float[ndarray, " pairs"], how: Rounding | None
+) -> Float[ndarray, "#batch len pairs"]:
+    angles = rounded(positions[..., None], "positions", how) * rounded(
+        frequencies, "frequencies", how
     )
+    return rounded(angles, "angles", how)
 
 
-def _magnitude(config: TransformerConfig, site: Site) -> float:
-    scaling = _scaling(config, site)
-    own = None if _has_own_base(config, site) else config.rotary_magnitude
-    return own or (scaling.magnitude if scaling else 1.0)
+def _rebuild(place: Place, _: object) -> None:
+    """The reference's own rotation, from a config that has the variant's numbers."""
+    config, get = place.config, place.get
+    if not (pairing := get(ROTATION)):
+        return place.set("rotary", None)
+    width = get(WIDTH) or config.d_shared_key
+    fields = {f"rotary_{k}": x for k, x in (get(SCALING) or Scaling("none", 1.0))._asdict().items()}
+    fields |= {
+        "positions": "rotary_halves" if pairing.startswith("halves") else "rotary",
+        "rotary_base": get(BASE) ** (width / config.d_model if get(EXPONENT) else 1),
+        "rotary_magnitude": get(MAGNITUDE),
+        "rotary_fraction": 1.0,
+        "head_size": width,
+    }
+    place.set("rotary", Rotary(config.model_copy(update=fields)))
+    OtherRotary.apply(place)
+    if get(ROTATED) or place.site.role == "cross_attention":
+        OtherRotated.apply(place)
+
+
+def _scaling(config: TransformerConfig, _: object = None) -> Scaling | None:
+    kind, factor = config.rotary_scaling, config.rotary_factor
+    if kind in ("none", "linear"):
+        return None if kind == "none" else Scaling(kind, factor)
+    turns = config.rotary_slow_turns, config.fast_turns
+    return Scaling(
+        kind, factor, config.original_len, *turns, config.rotary_truncate or kind != "yarn"
+    )
 
 
 def _scalings(config: TransformerConfig) -> Iterator[Scaling | None]:
@@ -85,20 +149,26 @@ def _scalings(config: TransformerConfig) -> Iterator[Scaling | None]:
         for (kind, fast), length in product(FAST_TURNS.items(), lengths):
             yield Scaling(kind, config.rotary_factor, length, 1.0, fast)
     yield from (Scaling("llama3", factor, 8192, 1.0, 4.0) for factor in (8.0, 32.0))
-    for own in filter(None, (_scaling(config, site) for site in sites.self_attentions(config))):
+    for own in filter(
+        None, (SCALING.default_at(config, site) for site in sites.self_attentions(config))
+    ):
         yield from (own, own._replace(truncate=not own.truncate))
 
 
 def _scaling_words(_: TransformerConfig, how: Scaling | None) -> str:
     if how is None:
         return "does not scale its rotary frequencies"
-    method = {"linear": "linearly", "llama3": "as Llama 3 does", "yarn": "with YaRN"}[how.scaling]
+    method = {"linear": "linearly", "llama3": "as Llama 3 does", "yarn": "with YaRN"}.get(
+        how.scaling, how.scaling
+    )
     start = f", from a context of {how.original_len}" if how.original_len else ""
     exact = "" if how.truncate else ", with bounds that are not rounded"
     return f"scales its rotary frequencies {method}, by {figure(how.factor, 7)}{start}{exact}"
 
 
-def _scaling_settings(config: TransformerConfig, how: Scaling | None, _: Any) -> Iterator[Settings]:
+def _scaling_settings(
+    config: TransformerConfig, how: Scaling | None, _: object
+) -> Iterator[Settings]:
     if how is None:
         yield {"rotary_scaling": "none"}
         return
@@ -132,11 +202,20 @@ def _widths(config: TransformerConfig) -> list[int]:
     return [w for part in (1, 2, 4) if (w := config.d_head // part) and w % 2 == 0]
 
 
+_Rotary = partial(
+    Fault,
+    sites=sites.attentions,
+    apply=_rebuild,
+    is_read=lambda altered, site: bool(altered.get(ROTATION, site)),
+    cause="rotary",
+)
+
 ROTATION = Fault(
     sites=sites.attentions,
     default=lambda config, site: (
         _PAIRINGS.get(config.positions) if site.role == "self_attention" else None
     ),
+    apply=_rebuild,
     cause="rotary",
     does={
         None: "does not rotate its queries and keys",
@@ -157,12 +236,8 @@ ROTATION = Fault(
     field="positions",
     deliberate=one_of(None, "neighbours", "halves"),
 )
-BASE = Fault(
-    sites=sites.attentions,
-    default=lambda config, site: (
-        config.window_rotary_base if _has_own_base(config, site) else config.rotary_base
-    ),
-    cause="rotary",
+BASE = _Rotary(
+    default=lambda config, _: config.rotary_base,
     does=lambda _, base: f"has a rotary base of {figure(base, 7)}",
     fix=lambda config: (
         f"pair i turns by position / base^(2i / width), with base {figure(config.rotary_base, 7)}"
@@ -175,29 +250,23 @@ BASE = Fault(
     field="rotary_base",
     settings=_base_settings,
 )
-WIDTH = Fault(
-    sites=sites.attentions,
+WIDTH = _Rotary(
+    sites=sites.plain_attentions,
     default=lambda config, _: int(config.d_head * config.rotary_fraction) // 2 * 2,
-    cause="rotary",
     does=lambda config, width: f"rotates {width} of a head's {config.d_head} dimensions",
     fix=lambda config: f"rotate the first {int(config.d_head * config.rotary_fraction)}",
     candidates=lambda config: range(config.d_head // 2 * 2, 0, -max(2, config.d_head // 16 * 2)),
     field="rotary_fraction",
     settings=lambda config, width, _: [{"rotary_fraction": width / config.d_head}],
 )
-DIRECTION = Fault(
-    sites=sites.attentions,
-    default=1,
-    cause="rotary",
-    does={-1: "rotates in the opposite direction"},
+BACKWARDS = _Rotary(
+    does={True: "rotates in the opposite direction"},
     fix="turn (a, b) into (a cos - b sin, a sin + b cos)",
     field="positions",
     deliberate=always,
 )
-SCALING = Fault(
-    sites=sites.attentions,
+SCALING = _Rotary(
     default=_scaling,
-    cause="rotary",
     does=_scaling_words,
     fix=lambda config: f"scale them as rotary_scaling={config.rotary_scaling} says",
     candidates=_scalings,
@@ -207,10 +276,8 @@ SCALING = Fault(
     settings=_scaling_settings,
     deliberate=always,
 )
-MAGNITUDE = Fault(
-    sites=sites.attentions,
-    default=_magnitude,
-    cause="rotary",
+MAGNITUDE = _Rotary(
+    default=lambda config, _: long_context.magnitude(config),
     does=lambda _, factor: (
         f"multiplies its rotated queries and keys by {figure(factor, 5)}"
         if factor != 1
@@ -220,10 +287,8 @@ MAGNITUDE = Fault(
     candidates=lambda _: [1.0],
     field="rotary_magnitude",
 )
-ROTATED = Fault(
-    sites=sites.attentions,
-    default="query key",
-    cause="rotary",
+ROTATED = _Rotary(
+    sites=sites.plain_attentions,
     does={
         "query key value": "rotates its values too",
         "query": "rotates its queries, but not its keys",
@@ -232,17 +297,11 @@ ROTATED = Fault(
     },
     fix="rotate queries and keys, and leave the values alone",
 )
-EXPONENT = Fault(
-    sites=sites.attentions,
-    default="plain",
-    cause="rotary",
-    does={"d_model": "spaces its rotary frequencies by d_model, not by the width of a head"},
+EXPONENT = _Rotary(
+    does={True: "spaces its rotary frequencies by d_model, not by the width of a head"},
     fix="pair i turns by position / base^(2i / width), where width is what a head rotates",
 )
-ROUNDING = Fault(
-    sites=sites.attentions,
-    default=None,
-    cause="rotary",
+ROUNDING = _Rotary(
     does=lambda _, how: f"rounds its rotary {how[0]} to {how[1]}",
     fix="compute positions, frequencies and angles in float32, and keep their tables so",
     candidates=lambda _: roundings("frequencies", "positions and angles"),
@@ -258,64 +317,9 @@ def combinations(config: TransformerConfig) -> Iterator[Change]:
     for scope in masks.by_window(config):
         for base, scaling in product(_bases(config)[:6], (None, Scaling("linear", 8.0))):
             yield at(scope, {BASE: base, SCALING: scaling})
-    for width, direction, base in product(_widths(config), (1, -1), _bases(config)[:6]):
+    for width, backwards, base in product(_widths(config), (None, True), _bases(config)[:6]):
         for pairing in ("neighbours", "halves"):
-            values = {ROTATION: pairing, WIDTH: width, DIRECTION: direction, BASE: base}
-            yield at(sites.self_attentions(config), values)
-
-
-def frequencies(width: int, base: float, how: Scaling | None) -> Float[ndarray, "pairs"]:
-    pairs = np.arange(width // 2)
-    plain = base ** (-2 * pairs / width)
-    if how is None:
-        return plain
-    kept: Any = 0.0
-    if how.original_len and how.fast_turns and how.scaling == "llama3":
-        turns = plain * how.original_len / math.tau
-        kept = np.clip((turns - how.slow_turns) / (how.fast_turns - how.slow_turns), 0, 1)
-    elif how.original_len and how.fast_turns:
-        # YaRN's ramp runs over the pairs, between the two that make so many turns.
-        first, last = (
-            width * np.log(how.original_len / (turns * math.tau)) / (2 * np.log(base))
-            for turns in (how.fast_turns, how.slow_turns)
-        )
-        first, last = (np.floor(first), np.ceil(last)) if how.truncate else (first, last)
-        first, last = max(first, 0), min(last, width - 1)
-        kept = 1 - np.clip((pairs - first) / ((last - first) or 1e-3), 0, 1)
-    return plain * (kept + (1 - kept) / how.factor)
-
-
-def waves(
-    positions: Integer[ndarray, "#batch len"],
-    frequencies: Float[ndarray, "pairs"],
-    rounding: tuple[str, str] | None,
-) -> tuple[Float[ndarray, "#batch len pairs"], Float[ndarray, "#batch len pairs"]]:
-    """The cosines and the sines."""
-
-    def rounded(name: str, x: ndarray) -> ndarray:
-        if rounding is None or name not in rounding[0]:
-            return x
-        return x.astype(np.float32).astype(HALF_PRECISIONS[rounding[1]]).astype(np.float64)
-
-    angles = rounded("positions", positions)[..., None] * rounded("frequencies", frequencies)
-    angles = rounded("angles", angles)
-    return rounded("cosines", np.cos(angles)), rounded("cosines", np.sin(angles))
-
-
-def rotate(
-    x: Float[ndarray, "batch heads len d_head"],
-    cos: Float[ndarray, "#batch len pairs"],
-    sin: Float[ndarray, "#batch len pairs"],
-    pairing: str,
-) -> Float[ndarray, "batch heads len d_head"]:
-    pairs = cos.shape[-1]
-    dimensions = np.arange(2 * pairs)
-    if pairing.startswith("halves"):
-        partner, is_second = (dimensions + pairs) % (2 * pairs), dimensions >= pairs
-    else:
-        partner, is_second = dimensions ^ 1, dimensions % 2 == 1
-    angle = dimensions % pairs if pairing.endswith("halves") else dimensions // 2
-    cos, sin = cos[:, None, :, angle], sin[:, None, :, angle] * np.where(is_second, 1, -1)
-    turned = x.copy()
-    turned[..., dimensions] = x[..., dimensions] * cos + x[..., partner] * sin
-    return turned
+            values = {ROTATION: pairing, WIDTH: width, BACKWARDS: backwards, BASE: base}
+            yield at(
+                sites.self_attentions(config), {k: x for k, x in values.items() if k.sites(config)}
+            )

@@ -1,15 +1,32 @@
 """Which tensor each step reads, and how."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import combinations as subsets
 from itertools import permutations, product
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from triptych.verify.check import sites
-from triptych.verify.check.faults.fault import Change, Fault, Settings, Variant, Words, at
+from triptych.verify.check.faults.fault import (
+    Change,
+    Fault,
+    Settings,
+    Variant,
+    Words,
+    always,
+    at,
+)
+from triptych.verify.check.faults.place import Impossible, Place
+from triptych.verify.check.probes import is_blank, neutral
 from triptych.verify.check.sites import OUTPUT, Site, is_gain, scopes
 from triptych_specs.config import TransformerConfig
 from triptych_specs.shapes import weight_shapes
+from triptych_specs.weights import Weight
+
+if TYPE_CHECKING:
+    from triptych.verify.check.altered import Altered
 
 PROJECTIONS = ("query", "key", "value", "output")
 _DENSE = ("gate", "hidden", "output")
@@ -18,9 +35,12 @@ _OWN_TENSORS = "give each module its own tensors"
 _FEW_SUBLAYERS = 16  # up to so many, tensors are also exchanged between the stacks
 
 
+@lru_cache(maxsize=64)
 def _weights(config: TransformerConfig) -> list[Site]:
     """The stored ones, and those that a tied table stands for."""
-    tied = ["decoder.embedding.tokens.weight", "output.weight"] if config.has_decoder else []
+    tied = ["decoder.embedding.tokens.weight"] * config.has_decoder + ["output.weight"] * len(
+        sites.output(config)
+    )
     return [Site(name) for name in dict.fromkeys([*weight_shapes(config), *tied])]
 
 
@@ -30,7 +50,7 @@ def _stored_as(config: TransformerConfig, name: Site) -> Site:
     return name
 
 
-def _tensor_settings(_: TransformerConfig, source: Any, __: Any) -> Iterator[Settings]:
+def _tensor_settings(_: TransformerConfig, source: Site | None, __: object) -> Iterator[Settings]:
     if source is not None:
         yield from ({"tie_embeddings": tie} for tie in ("decoder", "inputs", "all"))
         return
@@ -47,9 +67,59 @@ def _matrices(config: TransformerConfig) -> list[Site]:
     ]
 
 
+def tensor(altered: "Altered", name: Site) -> Weight:
+    """What the variant reads in place of a weight."""
+    weights, source = altered.probe.weights, altered.get(SOURCE, name)
+    if source is None:
+        is_map = weights[name].ndim == 2 and ".embedding." not in name
+        return (
+            np.eye(len(weights[name]), dtype=np.float32) if is_map else neutral(name, weights[name])
+        )
+    if source.layer is not None and "relative_bias" not in source:
+        source = altered.get(LAYER, source.lineage[2]) + f".{source.role}"
+    if source not in weights:  # it is taken from a layer of another kind
+        return np.full(1, np.nan)
+    found = weights[source].T if name == "output.weight" != source else weights[source]
+    is_turned = altered.get(TRANSPOSED, name) and not is_blank(found)
+    return found.reshape(found.shape[::-1]).T if is_turned else found
+
+
+def is_silent(altered: "Altered", sublayer: Site) -> bool:
+    """Whether it is skipped, or ends in maps whose tensors are all zero."""
+    last = _last_maps(altered.config, sublayer)
+    is_zero = bool(last) and all(is_blank(tensor(altered, name)) for name in last)
+    return is_zero or bool(altered.get(SKIPPED, sublayer))
+
+
+def _ends_sublayer(name: str) -> bool:
+    return name.endswith((".output.weight", ".output.bias"))
+
+
+@lru_cache(maxsize=1024)
+def _last_maps(config: TransformerConfig, sublayer: Site) -> list[Site]:
+    return [name for name in _weights(config) if sublayer in name.lineage and _ends_sublayer(name)]
+
+
+def _load(place: Place, _: object) -> None:
+    """Of a weight, or of all those of a layer."""
+    altered, site = place.altered, place.site
+    names = [site] if site.role else [x for x in _weights(altered.config) if site in x.lineage]
+    for name in (name for name in names if altered.idle.isdisjoint(name.lineage)):
+        weight, holders = altered.loadable(name, tensor(altered, name)), [name]
+        if weight.shape != altered.probe.weights[name].shape:
+            raise Impossible
+        if "relative_bias" in name:  # which the stack's layers share
+            holders = [
+                layer + f".{name.role}" for layer in sites.layers_of(altered.config, name.stack)
+            ]
+        for holder in (x for x in holders if altered.idle.isdisjoint(x.lineage)):
+            place.copy.set(holder, weight)
+
+
 SOURCE = Fault(
     sites=_weights,
     default=_stored_as,
+    apply=_load,
     cause="unused-weight",
     does={
         "no bias": Words("missing-bias", "leaves out a bias", "load the bias and add it"),
@@ -60,10 +130,13 @@ SOURCE = Fault(
     fix="load each tensor into the module of that name, and call each module once",
     candidates=lambda _: (),
     settings=_tensor_settings,
+    is_switch=True,
+    is_read_when_idle=lambda name: _ends_sublayer(name) or name.endswith("relative_bias.weight"),
 )
 LAYER = Fault(
     sites=sites.layers,
     default=lambda _, layer: layer,
+    apply=_load,
     cause="shared-layers",
     does={
         "borrowed": "repeats one layer's weights",
@@ -71,22 +144,27 @@ LAYER = Fault(
     },
     fix="build each layer apart, with its own weights: [layer] * n repeats one object",
     candidates=lambda _: (),
+    is_switch=True,
 )
 TRANSPOSED = Fault(
     sites=_matrices,
-    default=False,
+    apply=_load,
+    is_read=lambda altered, name: not is_blank(tensor(altered, name)),
     cause="transposed-weight",
     does={True: "reads a matrix with its axes swapped"},
     fix="matrices come as (in, out) and nn.Linear stores (out, in): transpose, do not reshape",
     candidates=lambda _: (),
+    is_read_when_idle=lambda name: "relative_bias" in name,
 )
 SKIPPED = Fault(
     sites=lambda config: [s + end for s in sites.all_sublayers(config) for end in ("", "_norm")],
-    default=False,
+    apply=lambda *_: None,  # it is then idle
     cause="unused-weight",
     does={True: "skips a step"},
     fix="apply every part of every layer",
     candidates=lambda _: (),
+    is_switch=True,
+    is_read_when_idle=always,
 )
 
 REPLACING = (SOURCE, LAYER)  # whose values name another site
@@ -139,7 +217,7 @@ class _TensorChanges:
 
     def __init__(self, config: TransformerConfig) -> None:
         self.config, self.shapes = config, weight_shapes(config)
-        self.sublayers = sites.all_sublayers(config)
+        self.sublayers = list(sites.all_sublayers(config))
 
     def __iter__(self) -> Iterator[Change]:
         yield from self.by_kind()

@@ -11,12 +11,12 @@ from dataclasses import replace
 import numpy as np
 
 from triptych.verify.check.behaviour import change
+from triptych.verify.check.diagnosis import first_call
 from triptych.verify.check.faults import groups, tensors, without
 from triptych.verify.check.faults.fault import Settings, Variant
 from triptych.verify.check.modules.adapter import Adapter
 from triptych.verify.check.modules.pairing import Pairing
 from triptych.verify.check.modules.placement import transposed
-from triptych.verify.check.preparation import first_call
 from triptych.verify.check.probes import Probe, make_tokens, neutral, token_rows, with_tokens
 from triptych.verify.check.sites import Site
 from triptych_specs.weights import Weights
