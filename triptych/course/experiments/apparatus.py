@@ -1,0 +1,59 @@
+"""What the experiments share: a small random model in NumPy, and ways of measuring it."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+from jaxtyping import Float
+from numpy import ndarray
+
+from impl_numpy import Transformer, create_future_mask
+from impl_numpy.cache import Cache
+from impl_numpy.primitives import Module, Values
+from triptych.models.sources import load_config
+from triptych_specs.weights import init_weights
+
+Result = tuple[Mapping[str, Iterable[object]], str]  # a table's columns, and what they show
+
+WIDTH = 64
+ONE_LAYER = load_config("modern", d_model=WIDTH, num_heads=8, num_kv_heads=8, d_ff=128).replace(
+    src_vocab_size=100, tgt_vocab_size=100, src_pad_id=None, num_decoder_layers=1
+)
+TOKENS = np.random.default_rng(0).integers(100, size=(1, 256))
+LENGTHS = (16, 64, 256)
+
+
+def noise(*shape: int, seed: int = 0) -> Values:
+    return np.random.default_rng(seed).standard_normal(shape)
+
+
+def size(x: Values) -> float:
+    return float(np.sqrt(np.mean(x * x)))
+
+
+def small(grown: tuple[str, ...] = (), by: float = 1, /, **fields: object) -> Transformer:
+    """A Llama of one layer, but for `fields`. Weights whose names end as in `grown` are scaled."""
+    config = ONE_LAYER.replace(**fields)
+    weights = init_weights(config, dtype="float64").items()
+    return Transformer.from_weights(config, {k: x * by ** k.endswith(grown) for k, x in weights})
+
+
+def layer(**fields: object) -> Module:
+    return small(**fields).decoder.layers[0]
+
+
+def traced(step: str, model: Transformer) -> Values:
+    return model.trace(tgt=TOKENS[:, :32])[f"decoder.layers.0.{step}".rstrip(".")]
+
+
+def moved(run: Callable[[ndarray], ndarray], position: int) -> Float[ndarray, " positions"]:
+    """How far the result for each of six tokens moves when the one at `position` is replaced."""
+    ids = TOKENS[:, :6]
+    return abs(run(ids) - run(np.where(np.arange(6) == position, 0, ids)))[0].max(axis=-1)
+
+
+def cache_bytes(length: int, **fields: object) -> int:
+    """What a layer's cache holds, in float32, once it has read so many tokens."""
+    config = ONE_LAYER.replace(**fields)
+    cache = Cache(Transformer.from_weights(config, init_weights(config)), room=length)
+    cache.step(TOKENS[:, :length], np.arange(length)[None], create_future_mask(length), last=1)
+    return sum(x.nbytes for state in cache.layers[0] if state for x in state.arrays)
