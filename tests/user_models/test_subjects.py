@@ -1,5 +1,7 @@
 """Every kind of model can be listed, called and given other weights, and is left as it was."""
 
+import operator
+
 import equinox as eqx
 import flax.linen as linen
 import jax
@@ -36,10 +38,10 @@ def test_a_copy_runs_on_other_weights_and_the_model_keeps_its_own(paths):
     before = subject(X).tolist()
     matrix, bias = paths.split()
     assert set(subject.weights()) == {matrix, bias}
-    twin = subject.copy()
-    twin.eval()
-    twin.load({matrix: 2 * np.eye(2), bias: np.ones(2)})
-    assert twin(X).tolist() == [3, 5]
+    twin = subject.test_copy()
+    twin.rewrite(matrix, lambda array: np.copyto(array, 2 * np.eye(2)))
+    twin.rewrite(bias, lambda array: array.fill(1))
+    assert twin.run_test(operator.call, X).tolist() == [3, 5]
     assert subject(X).tolist() == before
 
 

@@ -42,9 +42,8 @@ def check(
     from triptych.system.terminal import console, progress
     from triptych.verify.check import check_module
     from triptych.verify.check.functions import check_source
-    from triptych.verify.check.modules.models import model_from
     from triptych.verify.user_models.crashes import in_a_command
-    from triptych.verify.user_models.importing import imported
+    from triptych.verify.user_models.importing import imported, model_from
 
     fields, targets = parse_overrides(overrides or []), [target]
     if call:

@@ -80,7 +80,7 @@ def _steadied(port: Port, probe: Probe) -> tuple[Port, Cause | None]:
     if not port.is_model:
         remedies["dropout=0 in the config"] = replace(port, no_dropout=True)
     if "torch" in sys.modules:
-        from triptych.verify.check.torch_modes import WithoutDropout
+        from triptych.verify.user_models.torch_modes import WithoutDropout
 
         remedies["PyTorch's dropout disabled"] = replace(port, mode=WithoutDropout)
     fix = "call model.eval(), and pass training= or deterministic= on to every dropout"
@@ -111,7 +111,7 @@ def _finite_setups(port: Port, probes: ProbeSet) -> Iterator[tuple[Port, ProbeSe
     def setups() -> Iterator[tuple[Port, ProbeSet]]:
         yield port, probes
         if "torch" in sys.modules:
-            from triptych.verify.check.torch_modes import WithoutNaN
+            from triptych.verify.user_models.torch_modes import WithoutNaN
 
             yield replace(port, mode=WithoutNaN), probes
         configs = [probes.config]

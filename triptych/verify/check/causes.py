@@ -68,6 +68,8 @@ class Explanation:
             fix = f"pass {spell(difference.settings)} if that is meant. Otherwise: {fix}"
         first = next(iter(difference.named.values()))
         where = [key[1] for key in first if key in self.read] or [site for _, site in first]
+        if difference.fault is masks.PADDING:  # a stack without a pad id has nothing to mask
+            where = [s for s in where if self.config.pad_id(s.key_stack) is not None] or where
         does = " and ".join(words.does for words in said)
         if not difference.settings or difference.fault in (*tensors.ON_TENSORS, masks.WINDOW):
             does += self._place(difference.fault, first, where)
@@ -101,10 +103,9 @@ class Explanation:
         """Whether a difference in a padding mask leaves right-padded rows as they are."""
         if size is None or size > ROUNDING or any(k is masks.PAD_ID for k, _ in difference.values):
             return False
-        return all(
-            self.comparison.usual.probe.padding(site.key_stack).any()
-            for _, site in difference.values
-        )
+        stacks = {site.key_stack for _, site in difference.values}
+        padded = [stack for stack in stacks if self.config.pad_id(stack) is not None]
+        return bool(padded) and all(self.comparison.usual.probe.padding(x).any() for x in padded)
 
     def _place(self, fault: Fault, values: Variant, where: list[Site]) -> str:
         if fault in tensors.REPLACING and None not in values.values():

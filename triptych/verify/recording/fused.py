@@ -37,16 +37,18 @@ def _with_gain(steps: Steps, gain: HostArray | None) -> Steps:
         yield step * gain
 
 
-def _layer_norm(_: Any, x: HostArray, shape: list[int], gain: Any, bias: Any, eps: float) -> Steps:
+def _layer_norm(
+    _: HostArray, x: HostArray, shape: list[int], gain: HostArray | None, bias: object, eps: float
+) -> Steps:
     return _with_gain(_normalised(x, tuple(range(-len(shape), 0)), eps), gain)
 
 
-def _group_norm(_: Any, x: HostArray, *options: Any) -> Steps:
+def _group_norm(_: HostArray, x: HostArray, *options: Any) -> Steps:
     *_, groups, eps = options
     return _normalised(x.reshape(len(x), groups, -1), (2,), eps)
 
 
-def _batch_norm(_: Any, x: HostArray, *options: Any) -> Steps:
+def _batch_norm(_: HostArray, x: HostArray, *options: Any) -> Steps:
     channels = (-1,) + (1,) * (x.ndim - 2)
     gain, _, mean, variance = (None if a is None else a.reshape(channels) for a in options[:4])
     training, _, eps = options[4:]
@@ -57,7 +59,7 @@ def _batch_norm(_: Any, x: HostArray, *options: Any) -> Steps:
         yield from _with_gain(_standardised(x - mean, variance, eps), gain)  # type: ignore[arg-type]
 
 
-def _softmax(_: Any, x: HostArray, axis: int, *options: Any) -> Steps:
+def _softmax(_: HostArray, x: HostArray, axis: int, *options: object) -> Steps:
     yield (largest := x.max(axis, keepdims=True))
     yield (shifted := x - largest)
     yield (powers := np.exp(shifted))
@@ -65,11 +67,13 @@ def _softmax(_: Any, x: HostArray, axis: int, *options: Any) -> Steps:
     yield np.log(total)
 
 
-def _before_bias(result: HostArray, bias: HostArray, *operands: Any) -> Steps:
+def _before_bias(result: HostArray, bias: HostArray, *operands: object) -> Steps:
     yield result - bias
 
 
-def _convolution(result: HostArray, x: Any, kernel: Any, bias: Any, *options: Any) -> Steps:
+def _convolution(
+    result: HostArray, x: object, kernel: object, bias: HostArray | None, *options: object
+) -> Steps:
     if bias is not None:
         yield result - bias.reshape((-1,) + (1,) * (result.ndim - 2))
 

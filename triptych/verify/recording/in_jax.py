@@ -5,8 +5,9 @@ primitives. Unlike tracing, this also runs code that branches on its values or u
 """
 
 import contextlib
+import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -15,17 +16,33 @@ import numpy as np
 from jax._src import core, source_info_util
 from jax._src.interpreters import pxla
 
-from triptych.verify.recording.places import Sighting
+from triptych.verify.recording.places import Line, Sighting
 from triptych.verify.recording.tape import Tape
+from triptych.verify.recording.values import Detail
+from triptych.verify.user_models.arrays import Array
+
+Params = Mapping[str, Any]
 
 plainly = contextlib.nullcontext
+
+
+def traced(function: Callable[[], object]) -> Callable[[], object]:
+    """The same call as a list of primitives, for code that runs only under `jit`.
+
+    `jit` turns its NumPy and Python arguments into JAX's arrays, and does not once it is disabled.
+    """
+    program, shapes = jax.make_jaxpr(function, return_shape=True)()
+    tree = jax.tree.structure(shapes)
+    return lambda: tree.unflatten(core.eval_jaxpr(program.jaxpr, program.consts))
 
 
 @contextlib.contextmanager
 def recording(tape: Tape) -> Iterator[None]:
     evaluate, thread = core.EvalTrace.process_primitive, threading.get_ident()
 
-    def process(trace: Any, primitive: Any, args: Any, params: Any, /) -> Any:
+    def process(
+        trace: core.EvalTrace, primitive: core.Primitive, args: Sequence[Array], params: Params, /
+    ) -> object:
         # A remat evaluates its own primitives one by one, and they come back here.
         if threading.get_ident() != thread or primitive.name in ("checkpoint", "remat2"):
             return evaluate(trace, primitive, args, params)
@@ -34,16 +51,29 @@ def recording(tape: Tape) -> Iterator[None]:
         seen = _here(tape)
         parents = tape.operands(filter(_is_array, args), seen)
         result = evaluate(trace, primitive, args, params)
+        detail = _detail(primitive.name, args, params)
         results = list(result) if primitive.multiple_results else [result]
         for number, array in enumerate(results):
             if _is_array(array):
                 if (moved := tape.rerounded(primitive.name, parents, array)) is not None:
                     results[number] = array = _like(array, moved)
-                tape.record(primitive.name, parents, array, seen)
+                tape.record(primitive.name, parents, array, seen, detail=detail)
         return results if primitive.multiple_results else results[0]
 
     with jax.disable_jit(), mock.patch.object(core.EvalTrace, "process_primitive", process):
         yield
+
+
+def _detail(name: str, args: Sequence[Array], params: Params) -> Detail | None:
+    if name == "dot_general":
+        (left, right), (left_axes, right_axes) = args, params["dimension_numbers"][0]
+        terms = math.prod(left.shape[axis] for axis in left_axes)
+        return Detail(terms, (np.ndim(left) - 1 in left_axes, np.ndim(right) - 1 in right_axes))
+    if name == "slice" and args[0].ndim:
+        starts, limits = params["start_indices"], params["limit_indices"]
+        if tuple(np.subtract(limits, starts)) == (1, *args[0].shape[1:]):
+            return Detail(row=starts[0])
+    return None
 
 
 def _here(tape: Tape) -> Sighting:
@@ -57,7 +87,7 @@ def _here(tape: Tape) -> Sighting:
     return tape.locator.here(lines, _linen_path(lines, current.name_stack))
 
 
-def _linen_path(lines: list[Any], names: Any) -> str:
+def _linen_path(lines: list[Line], names: source_info_util.NameStack) -> str:
     """Linen names a scope after each module, and the outermost after the model's class."""
     if not any("linen" in code.co_filename for code, _ in lines):
         return ""
@@ -65,12 +95,12 @@ def _linen_path(lines: list[Any], names: Any) -> str:
     return ".".join(name.partition(".")[0] for name in scopes[1:] if name != "checkpoint")
 
 
-def _like(array: Any, values: Any) -> Any:
+def _like(array: Array, values: np.ndarray) -> jax.Array:
     """An array that is as weakly typed as the old, so that promotion stays the same."""
     return pxla.batched_device_put(array.aval, array.sharding, [values], [array.device], False)
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: Array) -> bool:
     is_array = isinstance(value, jax.Array | np.ndarray)
     return (
         is_array

@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 from triptych.verify.recording.tape import Tape
-from triptych.verify.user_models.arrays import map_arrays, named_arrays
+from triptych.verify.user_models.arrays import Array, map_arrays, named_arrays
 from triptych.verify.user_models.contents import Item, is_library_file
 
 plainly = contextlib.nullcontext
@@ -23,24 +23,29 @@ plainly = contextlib.nullcontext
 _TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
 _MAKERS = """arange array asanyarray asarray ascontiguousarray empty eye full linspace ones
     zeros""".split()  # noqa: SIM905
-_METHODS = """astype clip copy cumsum dot flatten mean ravel repeat reshape squeeze swapaxes take
+# The other methods, such as `sum`, go through ufuncs.
+_METHODS = """argmax argmin argpartition argsort astype choose clip compress copy cumprod cumsum
+    diagonal dot flatten mean nonzero ravel repeat reshape round searchsorted squeeze swapaxes take
     transpose""".split()  # noqa: SIM905
+_IN_PLACE_METHODS = ("fill", "partition", "put", "sort")
 
 
 class Watched(np.ndarray):
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
         written = args[0] if method == "at" else kwargs.get("out", [None])[0]
         return _perform(name, getattr(ufunc, method), args, kwargs, written)
 
-    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, func: Callable[..., object], types: object, args: Any, kwargs: Any
+    ) -> Any:
         written = args[0] if func in (np.copyto, np.put_along_axis) else kwargs.get("out")
         return _perform(func.__name__, func, args, kwargs, written)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return _perform("getitem", np.ndarray.__getitem__, (self, key), {})
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         _perform("setitem", np.ndarray.__setitem__, (self, key, value), {}, self)
 
     @property
@@ -49,15 +54,18 @@ class Watched(np.ndarray):
 
 
 def _method(name: str) -> Callable[..., Any]:
-    method = getattr(np.ndarray, name)
-    return lambda *args, **kwargs: _perform(name, method, args, kwargs, kwargs.get("out"))
+    def method(*args: object, **kwargs: object) -> object:
+        written = args[0] if name in _IN_PLACE_METHODS else kwargs.get("out")
+        return _perform(name, getattr(np.ndarray, name), args, kwargs, written)
+
+    return method
 
 
-for _name in _METHODS:
+for _name in (*_METHODS, *_IN_PLACE_METHODS):
     setattr(Watched, _name, _method(_name))
 
 
-def watched(array: Any) -> Any:
+def watched(array: Array) -> Array:
     return array.view(Watched) if type(array) is np.ndarray else array
 
 
@@ -74,9 +82,9 @@ def recording(tape: Tape, contents: Iterable[Item]) -> Iterator[None]:
         yield
 
 
-def _watching(maker: Any) -> Callable[..., Any]:
+def _watching(maker: Callable[..., object]) -> Callable[..., Any]:
     @functools.wraps(maker)
-    def make(*args: Any, **kwargs: Any) -> Any:
+    def make(*args: object, **kwargs: object) -> object:
         if is_library_file(sys._getframe(1).f_code.co_filename):
             return maker(*args, **kwargs)
         return _perform(maker.__name__, maker, args, kwargs)
@@ -84,7 +92,9 @@ def _watching(maker: Any) -> Callable[..., Any]:
     return make
 
 
-def _perform(name: str, function: Any, args: Any, kwargs: Any, written: Any = None) -> Any:
+def _perform(
+    name: str, function: Callable[..., object], args: Any, kwargs: Any, written: Any = None
+) -> Any:
     target = written
     args, kwargs, written = map_arrays(_plain, (args, kwargs, written))
     tape = _TAPE.get()
@@ -107,17 +117,17 @@ def _perform(name: str, function: Any, args: Any, kwargs: Any, written: Any = No
     return map_arrays(watched, result) if target is None or result is None else watched(target)
 
 
-def _is_fresh(array: Any, arguments: Any) -> bool:
+def _is_fresh(array: np.ndarray, arguments: object) -> bool:
     """A function that we do not know may return a view of a weight, which must not be written."""
     return array.flags.writeable and not any(
         np.may_share_memory(array, x) for x in _arrays(arguments)
     )
 
 
-def _plain(array: Any) -> Any:
+def _plain(array: Array) -> Array:
     return np.ndarray.view(array, np.ndarray) if isinstance(array, Watched) else array
 
 
-def _arrays(tree: Any) -> list[Any]:
+def _arrays(tree: object) -> list[np.ndarray]:
     found = (array for _, array in named_arrays(tree) if isinstance(array, np.ndarray))
     return [array for array in found if array.dtype.kind not in "OSU"]

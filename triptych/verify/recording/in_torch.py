@@ -12,9 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from triptych.verify.recording.fused import STEPS
+from triptych.verify.recording.operations import kind_of
 from triptych.verify.recording.places import Sighting
 from triptych.verify.recording.tape import Tape
-from triptych.verify.recording.values import widened
+from triptych.verify.recording.values import Detail, widened
 from triptych.verify.user_models.arrays import from_numpy, map_arrays, to_numpy
 
 # These take an array for its shape or dtype alone.
@@ -59,7 +60,9 @@ class _Recorder(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operation would spend seconds importing the compiler
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: torch._ops.OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, tape = kwargs or {}, self.tape
         if torch.is_inference_mode_enabled():  # where composite operations arrive whole
             with self:
@@ -81,7 +84,7 @@ class _Recorder(TorchDispatchMode):
                 arrays = map_arrays(lambda x: widened(to_numpy(x)), (tensor, *args))
                 with np.errstate(all="ignore"):
                     steps = tuple(tape.record_step(x, parents, seen) for x in STEPS[name](*arrays))
-            tape.record(name, parents + steps, tensor, seen, in_place)
+            tape.record(name, parents + steps, tensor, seen, in_place, _detail(name, args))
         return result
 
     def _here(self) -> Sighting:
@@ -95,5 +98,15 @@ class _Recorder(TorchDispatchMode):
         return seen if is_in_their_backward else self.made_at.get(node._sequence_nr(), seen)
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
+def _detail(name: str, args: tuple[torch.Tensor, ...]) -> Detail | None:
+    if name == "convolution":  # whose kernel is (out, in, ...)
+        return Detail(sums_last_axis=(False, True))
+    if kind_of(name) != "product":
+        return None
+    left, right = args[1:3] if "add" in name else args[:2]
+    strides = left.stride(-1), right.stride(-min(2, right.ndim))
+    return Detail(left.shape[-1], (strides[0] == 1, strides[1] == 1))
+
+
+def _tensors(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]

@@ -3,11 +3,11 @@
 import weakref
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from triptych.verify.user_models.arrays import framework_of
+from triptych.verify.user_models.arrays import Array, framework_of
 
 
 class View(NamedTuple):
@@ -23,9 +23,9 @@ class View(NamedTuple):
 class Memory:
     """One allocation."""
 
-    owner: weakref.ref[Any]
+    owner: weakref.ref[object]
     writes: list[tuple[View, int]] = field(default_factory=list)
-    weights: dict[View, tuple[str, Any]] = field(default_factory=dict)
+    weights: dict[View, tuple[str, Array]] = field(default_factory=dict)
     _known: dict[View, tuple[int, int]] = field(default_factory=dict)  # value, and writes by then
 
     def contents(self, view: View) -> tuple[int | None, list[int]]:
@@ -43,14 +43,14 @@ class Memories:
     def __init__(self) -> None:
         self._by_owner: dict[int, Memory] = {}
 
-    def find(self, array: Any) -> tuple[Memory, View]:
+    def find(self, array: Array) -> tuple[Memory, View]:
         (owner, view), by_owner = _owner_and_view(array), self._by_owner
         key = id(owner)
         if key not in by_owner:
             by_owner[key] = Memory(weakref.ref(owner, lambda _: by_owner.pop(key, None)))
         return by_owner[key], view
 
-    def bind(self, array: Any, index: int, in_place: bool = False) -> None:
+    def bind(self, array: Array, index: int, in_place: bool = False) -> None:
         """The array now holds that value. Unless it is new or was written, it is a mere view."""
         is_new = id(_owner_and_view(array)[0]) not in self._by_owner
         memory, view = self.find(array)
@@ -69,7 +69,7 @@ def _outline(view: View) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (view.address, True)}))
 
 
-def _owner_and_view(array: Any) -> tuple[Any, View]:
+def _owner_and_view(array: Array) -> tuple[object, View]:
     if framework_of(array) == "torch":
         size = array.element_size()
         strides = tuple(size * stride for stride in array.stride())
@@ -78,7 +78,7 @@ def _owner_and_view(array: Any) -> tuple[Any, View]:
     if not isinstance(array, np.ndarray):
         return array, View()
     owner = array
-    base: Any = array
+    base: object = array
     while (base := getattr(base, "base", None)) is not None:
         owner = base if isinstance(base, np.ndarray) else owner
     return owner, View(array.ctypes.data, array.shape, array.strides, array.itemsize)

@@ -5,7 +5,7 @@ import linecache
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -131,7 +131,7 @@ class Locator:
         return None
 
 
-def outermost(function: Any, *args: Any, **kwargs: Any) -> Any:
+def outermost(function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     """Call their model. Frames outside this call are no part of it."""
     return function(*args, **kwargs)
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import importlib
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,8 +18,15 @@ from triptych.verify.recording.places import Locator, outermost
 from triptych.verify.recording.rounding import allowed_epsilon, jittered
 from triptych.verify.recording.tape import Jitter, Steer, Tape
 from triptych.verify.recording.values import Value
-from triptych.verify.user_models.arrays import framework_of, map_arrays, named_arrays, to_numpy
-from triptych.verify.user_models.subjects import Subject
+from triptych.verify.user_models.arrays import (
+    Array,
+    framework_of,
+    map_arrays,
+    named_arrays,
+    to_numpy,
+)
+from triptych.verify.user_models.state import PROCESS_LOCK
+from triptych.verify.user_models.subjects import Call, Model, Subject
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,7 @@ class Inputs:
         named = named_arrays({**dict(enumerate(self.args)), **self.kwargs})
         return {name: np.asarray(array) for name, array in named}
 
-    def map(self, function: Callable[[Any], Any]) -> "Inputs":
+    def map(self, function: Callable[[Array], object]) -> "Inputs":
         args, kwargs = map_arrays(function, (self.args, dict(self.kwargs)))
         return Inputs(args, kwargs, self.loose)
 
@@ -41,8 +51,10 @@ class Run:
     ends: dict[str, int]  # the value that each output is
 
 
-def plainly(subject: Subject) -> contextlib.AbstractContextManager[None]:
-    return _recorder(subject).plainly()
+@contextlib.contextmanager
+def plainly(subject: Subject) -> Iterator[None]:
+    with PROCESS_LOCK, _recorder(subject).plainly():
+        yield
 
 
 def run_plainly(subject: Subject, inputs: Inputs) -> dict[str, HostArray]:
@@ -56,23 +68,33 @@ def run_recorded(
     jitter: Jitter | None = None,
     on_count: Callable[[int], None] = lambda _: None,
     steer: Steer | None = None,
+    call: Call = operator.call,
 ) -> Run:
-    tape = new_tape(subject, jitter, on_count, steer)
+    """Record `call(model, *inputs)`."""
+    if jitter:
+        inputs = inputs.map(lambda array: _jittered_input(array, jitter))
 
-    def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def record(is_traced: bool, model: Model, /, *args: object, **kwargs: object) -> Run:
+        tape = new_tape(subject, jitter, on_count, steer)
         if subject.framework == "numpy":
             args, kwargs = map_arrays(in_numpy.watched, (args, kwargs))
         for _, array in named_arrays((args, kwargs)):
             if framework_of(array):
                 tape.add_input(array)
+        whole = partial(call, model, *args, **kwargs)
+        if is_traced:
+            whole = _recorder(subject).traced(whole)
         with recording(subject, tape):
-            return outermost(model, *args, **kwargs)
+            result = outermost(whole)
+        return finished(tape, result)
 
-    if jitter:
-        inputs = inputs.map(lambda array: _jittered_input(array, jitter))
     with plainly(subject):
-        result = subject.run(call, *inputs.args, **inputs.kwargs)
-    return finished(tape, result)
+        try:
+            return subject.run(partial(record, False), *inputs.args, **inputs.kwargs)
+        except Exception:  # which their code may raise in any form, when `jit` is disabled
+            if subject.framework != "jax":
+                raise
+            return subject.run(partial(record, True), *inputs.args, **inputs.kwargs)
 
 
 def new_tape(
@@ -90,12 +112,13 @@ def new_tape(
 
 @contextlib.contextmanager
 def recording(subject: Subject, tape: Tape) -> Iterator[None]:
-    held = (subject.contents(),) if subject.framework == "numpy" else ()
-    with _recorder(subject).recording(tape, *held):
-        yield
+    with PROCESS_LOCK:
+        held = (subject.contents(),) if subject.framework == "numpy" else ()
+        with _recorder(subject).recording(tape, *held):
+            yield
 
 
-def finished(tape: Tape, result: Any) -> Run:
+def finished(tape: Tape, result: object) -> Run:
     ends = {}
     for name, array in named_outputs(result):
         last = len(tape.values) - 1
@@ -106,11 +129,11 @@ def finished(tape: Tape, result: Any) -> Run:
     return Run(copied(result), tape.finish(), {n: index for n, index in ends.items() if index >= 0})
 
 
-def copied(result: Any) -> dict[str, HostArray]:
+def copied(result: object) -> dict[str, HostArray]:
     return {name: np.array(to_numpy(array)) for name, array in named_outputs(result)}
 
 
-def _recorder(subject: Subject) -> Any:
+def _recorder(subject: Subject) -> ModuleType:
     return importlib.import_module(f"{__package__}.in_{subject.framework}")
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -12,8 +11,8 @@ from triptych.verify.recording.memories import Memories, overlap
 from triptych.verify.recording.operations import PICKING, REORDERING, kind_of
 from triptych.verify.recording.places import Locator, Sighting
 from triptych.verify.recording.rounding import HALVES, allowed_epsilon, coarsest, epsilon, jittered
-from triptych.verify.recording.values import Kind, Value, sketch
-from triptych.verify.user_models.arrays import to_numpy
+from triptych.verify.recording.values import Detail, Kind, Value, sketch
+from triptych.verify.user_models.arrays import Array, to_numpy
 from triptych_specs.errors import InputError
 
 ROOM = 400_000_000  # bytes of whole arrays; past that, only sketches are kept
@@ -54,16 +53,16 @@ class Tape:
         self._memories = Memories()
         self._room = 0 if jitter else ROOM
 
-    def name_weight(self, path: str, array: Any) -> None:
+    def name_weight(self, path: str, array: Array) -> None:
         memory, view = self._memories.find(array)
         memory.weights.setdefault(view, (path, array))
 
-    def add_input(self, array: Any) -> None:
+    def add_input(self, array: Array) -> None:
         index = self._add("input", "source", to_numpy(array), (), self.locator.here())
         self.values[index].varies = True
         self._memories.bind(array, index)
 
-    def index_of(self, array: Any, seen: Sighting) -> int:
+    def index_of(self, array: Array, seen: Sighting) -> int:
         """The value that an array holds now. One that was not seen being made is added."""
         memory, view = self._memories.find(array)
         index, writers = memory.contents(view)
@@ -83,11 +82,11 @@ class Tape:
         memory.remember(view, index)
         return index
 
-    def operands(self, arrays: Iterable[Any], seen: Sighting) -> tuple[int, ...]:
+    def operands(self, arrays: Iterable[Array], seen: Sighting) -> tuple[int, ...]:
         """To be called before the operation, which may overwrite them."""
         return tuple(self.index_of(array, seen) for array in arrays)
 
-    def rerounded(self, operation: str, parents: Sequence[int], result: Any) -> HostArray | None:
+    def rerounded(self, operation: str, parents: Sequence[int], result: Array) -> HostArray | None:
         """What the result is to be replaced with, if anything."""
         kind = kind_of(operation)
         if self._steer and operation in PICKING and "int" in str(result.dtype):
@@ -109,11 +108,13 @@ class Tape:
         self,
         operation: str,
         parents: tuple[int, ...],
-        result: Any,
+        result: Array,
         seen: Sighting,
         in_place: bool = False,
+        detail: Detail | None = None,
     ) -> None:
         index = self._add(operation, kind_of(operation), to_numpy(result), parents, seen)
+        self.values[index].detail = detail or Detail()
         self._memories.bind(result, index, in_place)
 
     def record_step(self, step: HostArray, parents: tuple[int, ...], seen: Sighting) -> int:

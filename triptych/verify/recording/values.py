@@ -52,6 +52,15 @@ class Sketch:
         return (np.abs(ranks - self.ranks) / (np.abs(self.ranks) + self.scale)).mean(axis=-1)
 
 
+@dataclass(frozen=True)
+class Detail:
+    """What an operation's arguments say beyond its operands. Captures do not store it."""
+
+    terms: int = 0  # that a product sums for each element
+    sums_last_axis: tuple[bool, bool] = (False, False)  # of each factor, as it lies in memory
+    row: int | None = None  # the one that a slice takes from the first axis
+
+
 @dataclass
 class Value:
     operation: str
@@ -65,6 +74,7 @@ class Value:
     sketch: Sketch | None = None
     noise: float = 0.0  # how far rounding moves its sketch
     data: HostArray | None = None  # the array itself, while there is room
+    detail: Detail = Detail()
 
     @property
     def size(self) -> int:

@@ -3,24 +3,26 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
 from triptych.models.running.backends import HostArray
 
+# An array of whichever framework their model is in. No static type can say which that is.
+Array: TypeAlias = Any
 Framework = Literal["torch", "jax", "numpy"]
 FRAMEWORKS: tuple[Framework, ...] = ("torch", "jax", "numpy")
 
 
-def is_a(value: Any, module: str, name: str) -> bool:
+def is_a(value: object, module: str, name: str) -> bool:
     """Whether it is a `module.name`. It cannot be, unless that module has been imported."""
     kind = getattr(sys.modules.get(module), name, None)
     return kind is not None and isinstance(value, kind)
 
 
-def framework_of(value: Any) -> Framework | None:
+def framework_of(value: object) -> Framework | None:
     """Whose array this is, or None if it is no array."""
     if isinstance(value, np.ndarray | np.generic):
         return "numpy"
@@ -29,11 +31,11 @@ def framework_of(value: Any) -> Framework | None:
     return "jax" if is_a(value, "jax", "Array") else None
 
 
-def is_float(array: Any) -> bool:
+def is_float(array: Array) -> bool:
     return "float" in str(array.dtype)
 
 
-def to_numpy(array: Any) -> HostArray:
+def to_numpy(array: Array) -> HostArray:
     """The array in its own dtype, bfloat16 included. It shares memory where it can."""
     if framework_of(array) != "torch":
         return np.asarray(array)
@@ -44,7 +46,7 @@ def to_numpy(array: Any) -> HostArray:
     return array.numpy(force=True)
 
 
-def from_numpy(array: HostArray, framework: Framework) -> Any:
+def from_numpy(array: HostArray, framework: Framework) -> Array:
     """A copy, as the framework's own array."""
     array = np.array(array, order="C")
     if framework == "jax":
@@ -60,7 +62,7 @@ def from_numpy(array: HostArray, framework: Framework) -> Any:
     return array
 
 
-def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_arrays(function: Callable[[Array], object], tree: Any) -> Any:
     """The same dicts, lists and tuples, with `function` applied to each array."""
     if framework_of(tree):
         return function(tree)
@@ -72,7 +74,7 @@ def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
     return tree
 
 
-def named_arrays(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def named_arrays(tree: Any, path: str = "") -> Iterator[tuple[str, Array]]:
     """Each array or number in nested containers, under a path such as "states.0"."""
     items: Any = ()
     if framework_of(tree) or isinstance(tree, int | float):

@@ -3,15 +3,17 @@
 import contextlib
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, cast
 
 import numpy as np
 
 from triptych.system.terminal import printable
+from triptych.verify.user_models.state import PROCESS_LOCK
 from triptych_specs.errors import InputError
 
 _OURS = (str(Path(__file__).parents[2]) + os.sep, contextlib.__file__, "<frozen importlib")
@@ -27,12 +29,24 @@ class Crash(InputError):
         return "\n".join(map(printable, "".join(report.format()).split("\n")))
 
 
+class _ThreadOutput:
+    """Standard output that is redirected for one thread, so that the others lose nothing."""
+
+    def __init__(self, own: TextIO, others: TextIO) -> None:
+        self._own, self._others, self._thread = own, others, threading.get_ident()
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._own if threading.get_ident() == self._thread else self._others, name)
+
+
 @contextlib.contextmanager
 def their_code(what: str, echo: bool = False) -> Iterator[None]:
     """Turn any failure into `Crash`. What is printed is dropped, or sent to standard error."""
     try:
-        with contextlib.redirect_stdout(sys.stderr if echo else _sink()), np.errstate():
-            yield
+        with PROCESS_LOCK, np.errstate():
+            output = _ThreadOutput(sys.stderr if echo else _sink(), others=sys.stdout)
+            with contextlib.redirect_stdout(cast(TextIO, output)):
+                yield
     except Crash:
         raise
     except SystemExit as error:

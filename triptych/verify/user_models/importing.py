@@ -2,23 +2,25 @@
 
 import contextlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from triptych.verify.user_models.contents import is_module
 from triptych.verify.user_models.crashes import their_code
+from triptych.verify.user_models.subjects import Model
 from triptych_specs.errors import InputError, did_you_mean
 
 
 @contextlib.contextmanager
-def imported(*targets: str) -> Iterator[list[Any]]:
+def imported(*targets: str) -> Iterator[list[Model]]:
     """The function or model that each FILE.py:NAME names. Meanwhile they can import siblings.
 
     A file that is named twice runs once.
     """
     search_path, arguments, loaded = sys.path[:], sys.argv, set(sys.modules)
-    files: dict[Path, dict[str, Any]] = {}
+    files: dict[Path, dict[str, object]] = {}
     try:
         found = []
         for target in targets:
@@ -39,6 +41,21 @@ def imported(*targets: str) -> Iterator[list[Any]]:
             del sys.modules[name]
 
 
+def model_from(value: Model, name: str) -> Model | None:
+    """The module that it is, or that it builds when called with no arguments. None for a port."""
+    if is_module(value):
+        return value
+    parameters = inspect.signature(value).parameters.values()
+    if not isinstance(value, type) and any(x.default is x.empty for x in parameters):
+        return None
+    with their_code(name, echo=True):
+        built = value()
+    if not is_module(built):
+        kind = type(built).__name__
+        raise InputError(f"{name} takes no arguments, but returned no model: {kind}")
+    return built
+
+
 def _parts(target: str) -> tuple[str, str]:
     file, _, name = target.rpartition(":")
     if not file or not name.isidentifier():
@@ -48,7 +65,7 @@ def _parts(target: str) -> tuple[str, str]:
     return file, name
 
 
-def _run(path: Path, file: str) -> dict[str, Any]:
+def _run(path: Path, file: str) -> dict[str, object]:
     earlier = sys.modules.get(path.stem)
     name = f"_port_{path.stem}" if earlier else path.stem
     spec = importlib.util.spec_from_file_location(name, path)

@@ -3,25 +3,33 @@
 import contextlib
 import random
 import sys
+import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from triptych.verify.user_models.arrays import is_a
+from triptych.verify.user_models.arrays import Array, is_a
+
+if TYPE_CHECKING:
+    from flax import nnx
+    from torch import nn
+
+# Their code runs under settings that belong to the whole process: random generators, standard
+# output, the frameworks' switches and the recorders' patches. So threads take turns.
+PROCESS_LOCK = threading.RLock()
 
 
 @contextlib.contextmanager
 def same_randomness() -> Iterator[None]:
     """Put the global random generators back on exit, so that the next call draws the same."""
-    python, numpy = random.getstate(), np.random.get_state()
     torch = sys.modules.get("torch")
-    try:
-        with torch.random.fork_rng(devices=[]) if torch else contextlib.nullcontext():
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with PROCESS_LOCK, contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        if torch:
+            undo.enter_context(torch.random.fork_rng(devices=[]))
+        yield
 
 
 @contextlib.contextmanager
@@ -43,12 +51,12 @@ def unchanged(objects: Iterable[Any]) -> Iterator[None]:
         yield
 
 
-def is_lazy(module: Any) -> bool:
+def is_lazy(module: object) -> bool:
     """Whether a PyTorch module has yet to learn its shapes from a first call."""
     return hasattr(module, "_initialize_hook")
 
 
-def _keep_torch_module(module: Any, undo: contextlib.ExitStack) -> None:
+def _keep_torch_module(module: "nn.Module", undo: contextlib.ExitStack) -> None:
     if is_lazy(module):  # its first call changes its class, which cannot be undone
         return
     for held in (vars(module), module._buffers):
@@ -63,11 +71,11 @@ def _refill(held: dict[str, Any], entries: dict[str, Any]) -> None:
     held.update(entries)
 
 
-def _rewrite(buffer: Any, saved: Any) -> None:
+def _rewrite(buffer: Array, saved: Array) -> None:
     if not buffer.equal(saved):
         buffer.data.copy_(saved)
 
 
-def _put_back(variable: Any, saved: Any) -> None:
+def _put_back(variable: "nnx.Variable[object]", saved: object) -> None:
     if variable.get_raw_value() is not saved:
         variable.set_raw_value(saved)

@@ -1,29 +1,33 @@
 """A model or a function of any framework, behind one NumPy-facing interface."""
 
 import contextlib
-import copy
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
-from triptych.models.running.backends import HostArray
 from triptych.verify.user_models.arrays import (
     FRAMEWORKS,
+    Array,
     Framework,
     framework_of,
     from_numpy,
     is_a,
     is_float,
-    joined,
     map_arrays,
     to_numpy,
 )
-from triptych.verify.user_models.contents import Item, contents
+from triptych.verify.user_models.contents import Item, contents, is_module
 from triptych.verify.user_models.state import is_lazy, unchanged
 from triptych_specs.errors import InputError, did_you_mean
+
+if TYPE_CHECKING:
+    from triptych.verify.user_models.modules import Module
+
+Model: TypeAlias = Any  # their function, or their module of any framework
+Call = Callable[..., Any]  # takes a model and its inputs, and returns whatever that does
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Weight:
     """A floating-point array that a model holds. One that is shared has its first path."""
 
     path: str
-    array: Any  # the framework's own
+    array: Array
     trainable: bool = True  # False for a buffer or a running statistic
 
 
@@ -39,12 +43,11 @@ class Subject:
     """Something to call. As it stands, this class holds a plain function.
 
     `subject(ids)` calls it on NumPy inputs. `subject.run(call, ids)` does `call(model, ids)`.
-    To run a module on other weights, `load` them into a `copy()`.
     """
 
     kind = "function"
 
-    def __init__(self, model: Any, framework: Framework) -> None:
+    def __init__(self, model: Model, framework: Framework) -> None:
         self.model, self.framework = model, framework
 
     def contents(self) -> list[Item]:
@@ -66,7 +69,7 @@ class Subject:
             weights[path] = Weight(path, weight.array, weight.trainable)
         return weights
 
-    def array(self, array: Any) -> Any:
+    def array(self, array: Array) -> Array:
         """A copy of any framework's array, as this one's."""
         return from_numpy(to_numpy(array), self.framework)
 
@@ -87,119 +90,21 @@ class Subject:
         """Undoes, on exit, whatever calls inside did to the model and to random generators."""
         return unchanged(item.value for item in self.contents())
 
-    def run(self, call: Callable[..., Any], *inputs: Any, **kwargs: Any) -> Any:
+    def run(self, call: Call, *inputs: object, **kwargs: object) -> Any:
         """`call(model, *inputs, **kwargs)`, with each array made the framework's own."""
         with self.running():
             inputs, kwargs = map_arrays(self.array, (inputs, kwargs))
             return call(self.model, *inputs, **kwargs)
 
-    def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
+    def __call__(self, *inputs: object, **kwargs: object) -> Any:
         return self.run(lambda model, *args, **named: model(*args, **named), *inputs, **kwargs)
 
     def copy(self) -> Self:
-        """A subject whose weights and mode can be changed without touching this one's."""
-        return type(self)(self._copied(), self.framework)
-
-    def load(self, values: Mapping[str, HostArray]) -> None:
-        """Replace the weights at these paths, keeping their dtypes. It is meant for a `copy()`."""
-        raise InputError("a function's weights cannot be replaced: pass the model itself")
-
-    def eval(self) -> None:
-        """Switch dropout off, where the model has a switch. It is meant for a `copy()`."""
-
-    def _copied(self) -> Any:
-        return self.model
+        """A subject whose state a call can change without touching this one's."""
+        return self
 
 
-class TorchModule(Subject):
-    kind = "torch"
-
-    def array(self, array: Any) -> Any:
-        tensor, first = super().array(array), next(self.model.parameters(), None)
-        return tensor if first is None else tensor.to(first.device)
-
-    def load(self, values: Mapping[str, HostArray]) -> None:
-        weights = self.weights()
-        for path, value in values.items():
-            weights[path].array.detach().copy_(from_numpy(value, "torch"))
-
-    def eval(self) -> None:
-        self.model.eval()
-
-    def copy_with(self, copies: dict[int, Any]) -> Self:
-        """`copies` is deepcopy's memo: it may name replacements, and receives every copy."""
-        return type(self)(self._copied(copies), self.framework)
-
-    def _copied(self, copies: dict[int, Any] | None = None) -> Any:
-        import torch
-
-        # Tutorials keep their last attention weights, whose graph deepcopy refuses.
-        kept = [item.value for item in self.contents() if isinstance(item.value, torch.Tensor)]
-        memo = {} if copies is None else copies
-        memo |= {id(tensor): tensor.detach() for tensor in kept if not tensor.is_leaf}
-        try:
-            with torch.inference_mode(False):
-                return copy.deepcopy(self.model, memo)
-        except Exception as error:  # their attributes can fail to copy in any way
-            reason = str(error).partition("\n")[0]
-            raise InputError(f"a copy must run, but copy.deepcopy failed: {reason}") from error
-
-
-class NnxModule(Subject):
-    kind = "nnx"
-
-    def load(self, values: Mapping[str, HostArray]) -> None:
-        held = {i.path: i.value for i in self.contents() if is_a(i.value, "flax.nnx", "Variable")}
-        for path, value in values.items():
-            held[path].set_value(_like(held[path].get_value(), value))
-
-    def eval(self) -> None:
-        self.model.eval()
-
-    def _copied(self) -> Any:
-        from flax import nnx
-
-        return nnx.clone(self.model)
-
-
-class LinenModule(Subject):
-    """A module that is bound to its variables. Paths leave out the collection's name."""
-
-    kind = "linen"
-
-    def load(self, values: Mapping[str, HostArray]) -> None:
-        def replaced(tree: Any, path: str) -> Any:
-            if isinstance(tree, Mapping):
-                return {key: replaced(item, joined(path, key)) for key, item in tree.items()}
-            return _like(tree, values[path]) if path in values else tree
-
-        scope = self.model.scope
-        variables = {name: replaced(tree, "") for name, tree in self.model.variables.items()}
-        self.model = self.model.bind(variables, rngs=scope.rngs, mutable=scope.mutable)
-
-    def _copied(self) -> Any:
-        twin = LinenModule(self.model, "jax")
-        twin.load({})
-        return twin.model
-
-
-class EquinoxModule(Subject):
-    kind = "equinox"
-
-    def load(self, values: Mapping[str, HostArray]) -> None:
-        import jax
-
-        weights = self.weights()
-        new = {id(weights[path].array): _like(weights[path].array, x) for path, x in values.items()}
-        self.model = jax.tree.map(lambda leaf: new.get(id(leaf), leaf), self.model)
-
-    def eval(self) -> None:
-        import equinox
-
-        self.model = equinox.nn.inference_mode(self.model)
-
-
-def hold(model: Any, framework: str | None = None) -> Subject:
+def hold(model: Model, framework: str | None = None) -> Subject:
     """Take hold of a module or a function. `framework` says which arrays a function takes.
 
     Without it, a function takes the arrays of the framework that it holds or mentions.
@@ -210,29 +115,30 @@ def hold(model: Any, framework: str | None = None) -> Subject:
         raise InputError(f"a framework is torch, jax or numpy, not {framework!r}{hint}")
     if isinstance(model, type):
         raise InputError(f"{model.__name__} is a class: pass a model that is built from it")
-    if is_a(model, "torch.nn", "Module"):
-        return _hold_torch(getattr(model, "_orig_mod", model))  # what torch.compile wrapped
-    if is_a(model, "flax.nnx", "Module"):
-        return NnxModule(model, "jax")
-    if is_a(model, "flax.linen", "Module"):
-        if model.scope is None:
-            raise InputError("a Linen module needs its variables: pass model.bind(variables)")
-        return LinenModule(model, "jax")
-    if is_a(model, "equinox", "Module"):
-        return EquinoxModule(model, "jax")
+    if is_a(model, "flax.linen", "Module") and model.scope is None:
+        raise InputError("a Linen module needs its variables: pass model.bind(variables)")
+    if is_module(model):
+        return hold_module(model)
     if not callable(model):
         raise InputError(f"expected a model or a function, not {type(model).__name__}")
     return Subject(model, framework or _likely_framework(model))
 
 
-def _hold_torch(model: Any) -> Subject:
-    if any(parameter.is_meta for parameter in model.parameters()):
-        raise InputError("the model is on the meta device, where it cannot compute anything")
-    subject = TorchModule(model, "torch")
-    return subject.copy() if any(map(is_lazy, model.modules())) else subject
+def hold_module(model: Model) -> "Module":
+    """Each framework is imported only if the model is one of its own."""
+    if is_a(model, "torch.nn", "Module"):
+        from triptych.verify.user_models.torch_module import TorchModule
+
+        module = TorchModule(model)
+        return module.copy() if any(map(is_lazy, model.modules())) else module
+    from triptych.verify.user_models.jax_modules import EquinoxModule, LinenModule, NnxModule
+
+    if is_a(model, "flax.nnx", "Module"):
+        return NnxModule(model)
+    return EquinoxModule(model) if is_a(model, "equinox", "Module") else LinenModule(model)
 
 
-def _likely_framework(function: Any) -> Framework:
+def _likely_framework(function: Model) -> Framework:
     values = [item.value for item in contents(function)]
     held = [framework_of(value) for value in values]
     packages = [
@@ -247,14 +153,12 @@ def _likely_framework(function: Any) -> Framework:
     return "numpy"
 
 
-def _like(old: Any, value: HostArray) -> Any:
-    return from_numpy(value.astype(old.dtype), "jax")
-
-
-def _untrained(value: Any) -> list[Any]:
+def _untrained(value: Model) -> list[object]:
     """The arrays that a module or a variable holds, but not as parameters."""
     if is_a(value, "torch.nn", "Module"):
         return [*value._buffers.values(), *vars(value).values()]
+    if is_a(value, "flax.nnx", "Module"):
+        return [*vars(value).values()]
     if is_a(value, "flax.nnx", "Variable") and not is_a(value, "flax.nnx", "Param"):
         return [value.get_raw_value()]
     if is_a(value, "flax.linen", "Module") and value.scope:
@@ -263,5 +167,5 @@ def _untrained(value: Any) -> list[Any]:
     return []
 
 
-def _is_uninitialised(array: Any) -> bool:
+def _is_uninitialised(array: Array) -> bool:
     return is_a(array, "torch.nn.parameter", "UninitializedTensorMixin")

@@ -5,11 +5,10 @@ layers off that. `adapter` then makes a port of it, and `report` words what the 
 """
 
 import contextlib
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, get_args
-
-import numpy as np
 
 from triptych.models.sources import ModelName, load_config
 from triptych.system.terminal import Progress, quiet
@@ -18,16 +17,23 @@ from triptych.verify.check.diagnosis import Findings, diagnose
 from triptych.verify.check.faults import changed, defaults, embeddings, groups
 from triptych.verify.check.isolation import MEDIUM
 from triptych.verify.check.modules.adapter import Adapter
-from triptych.verify.check.modules.calling import Caller, find_caller, with_length_first
+from triptych.verify.check.modules.calling import (
+    CALL_ADVICE,
+    Caller,
+    find_caller,
+    with_length_first,
+)
 from triptych.verify.check.modules.discovery import Discovery, Intent, discover
+from triptych.verify.check.modules.epsilons import mend_epsilons
 from triptych.verify.check.modules.experiments import repaired
 from triptych.verify.check.modules.hints import Hints
-from triptych.verify.check.modules.models import Call, Model
 from triptych.verify.check.modules.report import report
 from triptych.verify.check.result import Diagnosis
-from triptych.verify.user_models.arrays import is_a
 from triptych.verify.user_models.contents import is_module
+from triptych.verify.user_models.crashes import Crash
+from triptych.verify.user_models.modules import Module
 from triptych.verify.user_models.state import same_randomness
+from triptych.verify.user_models.subjects import Call, Model, hold_module
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean, require_at_least
 from triptych_specs.scalars import with_python_numbers
@@ -38,7 +44,7 @@ SLOW_PARAMETERS = 10_000_000  # from here on, progress is shown unasked
 
 @with_python_numbers
 def check_module(
-    model: Any,
+    model: Model,
     call: Call | None = None,
     num_heads: int | None = None,
     *,
@@ -67,17 +73,30 @@ def check_module(
     intent = Intent(None if like is None else load_config(like), _spelled_out(given), pairing or {})
     with same_randomness(), contextlib.ExitStack() as stack:
         copy = _copy_of(model)
-        caller = find_caller(copy, call, Hints(copy.module))
-        hints = Hints(caller.model.module)  # a lazy model is whole only now
+        caller = find_caller(copy, call, Hints(copy.model))
+        wrong_epsilons = mend_epsilons(caller, intent)
         if progress is None:
-            is_slow = (
-                sum(np.prod(x.shape) for x in caller.model.parameters().values()) > SLOW_PARAMETERS
-            )
-            progress = stack.enter_context(on_standard_error()) if is_slow else quiet
-        may_be_length_first = call is None and caller.mixes_rows()
-        if may_be_length_first and (turned := _length_first(caller, hints, intent, seed, progress)):
-            return turned
-        return report(*_examined(caller, hints, intent, seed, progress), hints, intent)
+            size = sum(math.prod(x.shape) for x in copy.parameters.values())
+            progress = stack.enter_context(on_standard_error()) if size > SLOW_PARAMETERS else quiet
+        try:
+            result = _checked(caller, intent, seed, progress)
+        except Crash as crash:
+            if caller.spelled:  # which may have run only because its first ids were so small
+                crash.args = (f"{crash} (it was called as {caller.spelled}; {CALL_ADVICE})",)
+            raise
+    if not wrong_epsilons:
+        return result
+    return replace(
+        result, ok=False, first_divergence="output", causes=(wrong_epsilons, *result.causes)
+    )
+
+
+def _checked(caller: Caller, intent: Intent, seed: int, progress: Progress) -> Diagnosis:
+    hints = Hints(caller.model.model)  # a lazy model is whole only now
+    may_be_length_first = caller.spelled and caller.mixes_rows()
+    if may_be_length_first and (turned := _length_first(caller, hints, intent, seed, progress)):
+        return turned
+    return report(*_examined(caller, hints, intent, seed, progress), hints, intent)
 
 
 def _spelled_out(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,26 +110,14 @@ def _spelled_out(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: None if is_optional[name] and x == "none" else x for name, x in given.items()}
 
 
-def _copy_of(model: Any) -> Model:
+def _copy_of(model: Model) -> Module:
     if not is_module(model):
         what = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise InputError(
             "model must be a torch.nn.Module, or a module of Flax NNX, Flax Linen or Equinox, "
             f"not {what}"
         )
-    if is_a(model, "torch.nn", "Module"):
-        from triptych.verify.check.modules.torch_model import TorchModel
-
-        if next(model.parameters(), None) is None:
-            raise InputError("your model has no parameters")
-        return TorchModel(model)
-    from triptych.verify.check.modules import jax_model
-
-    if is_a(model, "flax.nnx", "Module"):
-        return jax_model.NnxModel(model)
-    return (jax_model.EquinoxModel if is_a(model, "equinox", "Module") else jax_model.LinenModel)(
-        model
-    )
+    return hold_module(model).test_copy()
 
 
 def _length_first(

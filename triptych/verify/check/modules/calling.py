@@ -1,23 +1,28 @@
 """Finding a way to run a model from token ids to logits or states."""
 
+import contextlib
 import inspect
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from triptych.models.running.batches import Ids
-from triptych.verify.check.modules.flow import Flow
+from triptych.verify.check.modules.flow import Flow, Tensor, read_flow
 from triptych.verify.check.modules.hints import Hints
-from triptych.verify.check.modules.models import Call, Model
 from triptych.verify.check.port import SIZES, as_numpy
 from triptych.verify.check.probes import Sizes
-from triptych.verify.user_models.arrays import is_a
+from triptych.verify.recording.runs import Inputs, plainly, run_recorded
+from triptych.verify.recording.tape import TapeFull
+from triptych.verify.user_models.arrays import Array
 from triptych.verify.user_models.crashes import their_code
+from triptych.verify.user_models.modules import Module
 from triptych.verify.user_models.state import same_randomness
+from triptych.verify.user_models.subjects import Call, Model
 from triptych_specs.config import Stack
 from triptych_specs.errors import InputError
 
@@ -31,6 +36,7 @@ _SWITCHES = {
     **dict.fromkeys(("train", "training", "is_training", "enable_dropout"), False),
     **dict.fromkeys(("deterministic", "inference"), True),
 }
+_SEGMENTS = re.compile("^segs?$|seg_id|segment|token_type|type_id")
 _LABELS = ("targets", "labels", "target", "y")
 
 
@@ -38,7 +44,7 @@ _LABELS = ("targets", "labels", "target", "y")
 class Caller:
     """A way of calling that works."""
 
-    model: Model
+    model: Module
     call: Call  # returns one (batch, len, width) array
     sides: tuple[Stack, ...]  # the arguments that it needs
     sizes: Sizes
@@ -46,19 +52,25 @@ class Caller:
     max_len: int | None = None  # if it does not run at our usual lengths
     fixed_length: str | None = None  # how it fails at another length
     unfilled_masks: tuple[str, ...] = ()  # arguments of the model's that our own call leaves out
+    spelled: str = ""  # our own call, as a user would write it
+    fused: bool = False  # whether stock layers may swap their Python code for a fused kernel
 
-    def __call__(self, src: Ids | None, tgt: Ids | None) -> Any:
+    def __call__(self, src: Ids | None, tgt: Ids | None) -> Array:
         if not self.fixed_rows:
-            return self.model.run(self.call, src, tgt)
+            return self._run(src, tgt)
         count, rows = len(tgt if src is None else src), self.sizes.rows  # type: ignore[arg-type]
         chunks = np.resize(np.arange(count), (-(-count // rows), rows))
         outputs = (
-            self.model.run(self.call, *(None if x is None else x[chunk] for x in (src, tgt)))
-            for chunk in chunks
+            self._run(*(None if x is None else x[chunk] for x in (src, tgt))) for chunk in chunks
         )
         return np.concatenate([as_numpy(output, "your model's output") for output in outputs])[
             :count
         ]
+
+    def output(self, src: Ids | None, tgt: Ids | None) -> Float[np.ndarray, "batch len width"]:
+        """With the same random numbers at every call."""
+        with same_randomness(), their_code("your model"):
+            return as_numpy(self(src, tgt), "your model's output").copy()
 
     def example(self) -> tuple[Ids | None, Ids | None]:
         """Ids 1 and 2, which any vocabulary has."""
@@ -73,16 +85,27 @@ class Caller:
             sides = self.example()
             for ids in (ids for ids in sides if ids is not None):
                 ids[0] = 1 + shift
-            with same_randomness(), their_code("your model"):
-                outputs.append(as_numpy(self(*sides), "your model's output")[1:2].copy())
+            outputs.append(self.output(*sides)[1:2])
         return not np.allclose(outputs[0], outputs[1], rtol=1e-3, atol=1e-5, equal_nan=True)
 
-    def trace(self) -> Flow:
-        with their_code("your model"):
-            return self.model.trace(self.call, *self.example())
+    def flow(self) -> Flow:
+        model, ids = self.model, self.example()
+        with their_code("your model"), plainly(model):
+            model.require_own_parameters(self.call, *ids)
+            try:
+                with model.unchanged():
+                    run = run_recorded(model, Inputs(ids, {}), call=self.call)
+            except TapeFull as error:
+                raise InputError(f"it cannot be followed: {error}") from None
+        tensors = {path: Tensor(path, tuple(x.shape)) for path, x in model.parameters.items()}
+        return read_flow(run, self.sides, tensors, moves=model.framework == "jax")
+
+    def _run(self, src: Ids | None, tgt: Ids | None) -> Array:
+        with contextlib.nullcontext() if self.fused else plainly(self.model):
+            return self.model.run_test(self.call, src, tgt)
 
 
-def find_caller(model: Model, call: Call | None, hints: Hints) -> Caller:
+def find_caller(model: Module, call: Call | None, hints: Hints) -> Caller:
     """The first way that works. If none does, the likeliest one's failure is raised."""
     ways = list(_given_ways(model, call) if call else _default_ways(model, hints))
     failures: list[InputError] = []
@@ -122,54 +145,56 @@ def with_length_first(caller: Caller) -> Caller:
     """For a model that takes (len, batch) ids."""
     inner = caller.call
 
-    def call(model: Any, src: Any, tgt: Any) -> Any:
+    def call(model: Model, src: Array, tgt: Array) -> Array:
         return inner(model, *(None if x is None else x.T for x in (src, tgt))).swapaxes(0, 1)
 
     return replace(caller, call=call)
 
 
-def _given_ways(model: Model, call: Call) -> Iterator[Caller]:
-    shaped = _shaped(model.own(call))
+def _given_ways(model: Module, call: Call) -> Iterator[Caller]:
+    shaped = _shaped(model.redirected(call))
     return (Caller(model, shaped, sides, SIZES[0]) for sides in (BOTH, BOTH[:1], BOTH[1:]))
 
 
-def _default_ways(model: Model, hints: Hints) -> Iterator[Caller]:
+def _default_ways(model: Module, hints: Hints) -> Iterator[Caller]:
     """`model(ids)` or `model(src, tgt)`, with what else the signature asks for."""
-    module = model.module
-    forward = module.forward if is_a(module, "torch.nn", "Module") else module.__call__
+    forward = model.model.forward if model.kind == "torch" else model.model.__call__
     parameters = inspect.signature(forward).parameters
     # A flag such as has_mask=True is no mask.
     masks = [n for n, x in parameters.items() if "mask" in n and x.default in (None, x.empty)]
     needed = [n for n in masks if parameters[n].default is not None and n != "attention_mask"]
     if needed:
         raise InputError(f"your model needs {needed[0]}, which only you can build: {CALL_ADVICE}")
-    extras: dict[str, Any] = {name: x for name, x in _SWITCHES.items() if name in parameters}
-    if "key" in parameters and is_a(module, "equinox", "Module"):
+    extras: dict[str, object] = {name: x for name, x in _SWITCHES.items() if name in parameters}
+    if "key" in parameters and model.kind == "equinox":
         extras["key"] = sys.modules["jax"].random.PRNGKey(0)
+    segments = [n for n, x in parameters.items() if _SEGMENTS.search(n) and x.default is x.empty]
     pad_id = next(iter(hints.numbers("pad_token_id")), 0)
 
     def way(second: str | None, sides: tuple[Stack, ...], by_row: bool = False) -> Caller:
-        def call(model: Any, src: Any, tgt: Any) -> Any:
-            named = extras | (
-                {"attention_mask": src != pad_id} if "attention_mask" in masks else {}
-            )
+        def call(model: Model, src: Array, tgt: Array) -> Array:
+            named = extras | dict.fromkeys(segments, src * 0)
+            if "attention_mask" in masks:
+                named["attention_mask"] = src != pad_id
             if second:
                 return model(src, **{second: tgt if tgt is not None else src}, **named)
             return model(*(ids for ids in (src, tgt) if ids is not None), **named)
 
-        def each_row(model: Any, src: Any, tgt: Any) -> Any:
+        def each_row(model: Model, src: Array, tgt: Array) -> Array:
             return sys.modules["jax"].vmap(lambda src, tgt: call(model, src, tgt))(src, tgt)
 
         unfilled = () if "attention_mask" in masks else tuple(masks)
+        arguments = f"src, {second}=..." if second else "src, tgt" if sides == BOTH else "ids"
+        shaped = _shaped(each_row if by_row else call)
         return Caller(
-            model, _shaped(each_row if by_row else call), sides, SIZES[0], unfilled_masks=unfilled
+            model, shaped, sides, SIZES[0], unfilled_masks=unfilled, spelled=f"model({arguments})"
         )
 
-    for by_row in (True, False) if is_a(module, "equinox", "Module") else (False,):
+    for by_row in (True, False) if model.kind == "equinox" else (False,):
         if "decoder_input_ids" in parameters:
             yield way("decoder_input_ids", BOTH, by_row)
         elif _takes_two_inputs(
-            [x for name, x in parameters.items() if name not in (*extras, *masks)]
+            [x for name, x in parameters.items() if name not in (*extras, *masks, *segments)]
         ):
             yield way(None, BOTH, by_row)
         yield way(None, BOTH[:1], by_row)
@@ -191,7 +216,7 @@ class _WrongShape(InputError):
 
 
 def _shaped(call: Call) -> Call:
-    def shaped(model: Any, src: Any, tgt: Any) -> Any:
+    def shaped(model: Model, src: Array, tgt: Array) -> Array:
         output = _first_array(call(model, src, tgt))
         shape, given = tuple(output.shape), [tuple(x.shape) for x in (tgt, src) if x is not None]
         for rows, length in given:
@@ -214,7 +239,7 @@ def _shaped(call: Call) -> Call:
     return shaped
 
 
-def _first_array(result: Any) -> Any:
+def _first_array(result: Array) -> Array:
     """The logits or states, out of a tuple such as (logits, loss) or a Hugging Face output."""
     if isinstance(result, Mapping):
         keys = [key for key in ("output", "logits", "last_hidden_state") if key in result]

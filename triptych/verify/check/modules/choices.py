@@ -10,6 +10,7 @@ from triptych.verify.check.diagnosis import Findings
 from triptych.verify.check.faults import FAULTS, defaults, masks, tensors
 from triptych.verify.check.faults.fault import Key, Settings, at
 from triptych.verify.check.modules.adapter import Adapter
+from triptych.verify.check.modules.hints import LARGEST_EPSILON
 from triptych.verify.check.modules.placement import describe
 from triptych.verify.check.result import NO_FIX, Cause, CauseId
 from triptych.verify.check.spelling import keywords
@@ -73,7 +74,10 @@ _USUAL = {name: field.default for name, field in TransformerConfig.model_fields.
 class Choices:
     """`config` is the one that was found, less guesses that turned out to have no effect."""
 
-    def __init__(self, adapter: Adapter, findings: Findings, meant: Settings) -> None:
+    def __init__(
+        self, adapter: Adapter, findings: Findings, meant: Settings, is_declared: bool
+    ) -> None:
+        self.is_declared = is_declared  # whether the model holds a config of ours
         self.adapter, self.findings, self.meant = adapter, findings, meant
         self.config, self.usual = adapter.config, _USUAL | meant
         self.causes = [*self._from_tensors(), *self._from_padding()]
@@ -87,6 +91,8 @@ class Choices:
             self.config = self.config.replace(norm_bias=True)
 
     def _cause(self, cause: Cause, fix: str) -> Cause:
+        if cause.settings.get("layer_norm_eps", 0) > LARGEST_EPSILON and not self.is_declared:
+            return replace(cause, fix=fix, settings={})  # which makes it a mistake
         if self.meant.keys().isdisjoint(cause.settings):
             return replace(cause, fix=NO_FIX)
         return replace(

@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from triptych.models.costs.needs import bytes_to_hold
 from triptych.system.config_files import make_config
@@ -71,9 +70,7 @@ class Discovery:
 
 def discover(caller: Caller, hints: Hints, intent: Intent) -> Discovery:
     model = caller.model
-    structure = Structure(
-        caller.trace(), {p: tuple(x.shape) for p, x in model.parameters().items()}
-    )
+    structure = Structure(caller.flow(), {p: tuple(x.shape) for p, x in model.parameters.items()})
     is_encoder = intent.single_stack == "encoder" or "types" in structure.stacks["encoder"].tables
     if len(structure.stacks) == 1 and structure.head and is_encoder:
         raise InputError(f"it ends in a layer over the vocabulary. {ENCODER_ADVICE}")
@@ -186,10 +183,10 @@ def _holds_the_same(one: TransformerConfig, other: TransformerConfig, pairing: P
 
 def _placement(adapter: Adapter, name: str, theirs: str) -> Placement:
     """For an override, which names a tensor or a part of one as the pairing shows it."""
-    shapes, tensors = weight_shapes(adapter.config), adapter.caller.model.parameters()
+    shapes, tensors = weight_shapes(adapter.config), adapter.caller.model.parameters
     if name not in shapes:
         raise InputError(f"pairing: we have no weight {name!r}{did_you_mean(name, shapes)}")
-    known: dict[str, Any] = {str(place[0]): place for place in adapter.placements.values()}
+    known: dict[str, Placement] = {str(place[0]): place for place in adapter.placements.values()}
     if theirs not in known and theirs not in tensors:
         hint = did_you_mean(theirs, [*known, *tensors])
         raise InputError(f"pairing: your model has no tensor {theirs!r}{hint}")

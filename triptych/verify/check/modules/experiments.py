@@ -62,13 +62,8 @@ class Experiments:
                     ids = make_tokens(config, self.probes.sizes, "none")
                     ids[stack][:, 1 % length] = column
                     outputs.append(self.output(adapter, replace(probe, ids=ids)))
-                same = np.isclose(
-                    outputs[0],
-                    outputs[1],
-                    rtol=0,
-                    atol=SAME * np.nanmax(np.abs(outputs[1]), initial=0),
-                    equal_nan=True,
-                )
+                largest = np.abs(outputs[1][np.isfinite(outputs[1])]).max(initial=0)
+                same = np.isclose(*outputs, rtol=0, atol=SAME * largest, equal_nan=True)
                 if len(special := set(group[~same.all(axis=(1, 2))].tolist())) == 1:
                     found["src_pad_id" if stack == "encoder" else "tgt_pad_id"] = special.pop()
                     break

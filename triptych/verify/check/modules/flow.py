@@ -1,13 +1,16 @@
 """How values flow from a model's token ids through its tensors, in terms that name no framework.
 
-A tracer reports each operation of one call. What is kept is every use of a tensor on values that
-depend on the ids, and which uses feed which. That shows a tensor's job whatever its name is.
+From the recording of one call, what is kept is every use of a tensor on values that depend on
+the ids, and which uses feed which. That shows a tensor's job whatever its name is.
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from triptych.verify.recording.runs import Run
+from triptych.verify.recording.values import Value
 from triptych_specs.config import Stack
 
 Operation = Literal["lookup", "product", "multiply", "divide", "root", "other"]
@@ -30,8 +33,8 @@ class Tensor:
         return Tensor(self.path, self.shape[1:], (*self.index, index))
 
     @property
-    def dims(self) -> tuple[int, ...]:
-        return tuple(size for size in self.shape if size > 1)
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 @dataclass(frozen=True)
@@ -60,14 +63,92 @@ class Use:
 
 _NO_TENSOR = Tensor("", ())
 _JOBS: dict[Operation, Job] = {"lookup": "table", "product": "matrix", "multiply": "gain"}
+_OPERATIONS: dict[str, Operation] = {
+    **dict.fromkeys(("embedding", "index", "index_select", "gather", "dynamic_slice"), "lookup"),
+    **dict.fromkeys(("rsqrt", "sqrt", "std", "linalg_vector_norm"), "root"),
+    "mul": "multiply",
+    "div": "divide",
+}
+
+
+def read_flow(
+    run: Run, sides: Sequence[Stack], tensors: Mapping[str, Tensor], moves: bool
+) -> "Flow":
+    """`sides` names the inputs. `moves` says that a transposition moves memory, as JAX's does."""
+    flow = Flow(run, sides, tensors, moves)
+    # A single number is a norm's gain if another is its bias. Any other is a constant of the model.
+    numbers = [use for use in flow.uses if use.tensor.path and use.tensor.size == 1]
+    in_norms = {
+        use.tensor.path
+        for gain in numbers
+        for bias in numbers
+        if (gain.job, bias.job) == ("gain", "added") and bias.operand.nearest == {gain}
+        for use in (gain, bias)
+    }
+    constants = {use.tensor.path for use in numbers} - in_norms
+    learned = {path: tensor for path, tensor in tensors.items() if path not in constants}
+    return Flow(run, sides, learned, moves) if constants else flow
 
 
 class Flow:
-    def __init__(self) -> None:
+    def __init__(
+        self, run: Run, sides: Sequence[Stack], tensors: Mapping[str, Tensor], moves: bool
+    ) -> None:
         self.uses: list[Use] = []
-        self.output = Origin()
+        self._values, self._moves = run.values, moves
+        self._rows = {(value.parents, value.detail.row) for value in run.values}
+        origins: list[Origin] = []
+        last: object = None
+        for value in run.values:
+            # Some operations have several results, and the steps inside a fused one do not count.
+            parents = [i for i in value.parents if run.values[i].operation != "step"]
+            if value.operation == "step":
+                origin = Origin()
+            elif value.operation == "weight" and value.weight in tensors:
+                origin = Origin((tensors[value.weight],))
+            elif value.kind == "source":
+                origin = Origin(sides=self._sides(value, len(origins), sides))
+            elif last == (value.operation, parents, value.detail):
+                origin = origins[-1]
+            else:
+                origin = self._result(value, [origins[i] for i in parents])
+            origins.append(origin)
+            last = value.operation, parents, value.detail
+        self.output = merged(origins[end] for end in run.ends.values())
 
-    def step(
+    def _sides(self, source: Value, index: int, sides: Sequence[Stack]) -> frozenset[Stack]:
+        """The inputs come first. Ids that went through NumPy come back as constants."""
+        if source.operation == "input":
+            return frozenset([sides[index]])
+        inputs = zip(sides, self._values, strict=False)
+        return frozenset(s for s, x in inputs if x.shape == source.shape and "int" in source.dtype)
+
+    def _result(self, value: Value, operands: list[Origin]) -> Origin:
+        name = value.operation
+        if value.kind == "product":
+            factors = slice(1, 3) if "add" in name else slice(0, 2)
+            left, right = (*operands[factors], Origin())[:2]
+            side = int(bool(right.tensors))
+            out_first = value.detail.sums_last_axis[side] != (left, right)[side].flipped
+            product = self._step("product", [left, right], out_first, value.detail.terms)
+            del operands[factors]  # which leaves the bias
+            return self._step("other", [product, *operands])
+        if name.endswith(("layer_norm", "rms_norm")):  # of values, a gain and a bias
+            scaled = self._step("multiply", [self._step("root", operands[:1]), *operands[1:2]])
+            return self._step("other", [scaled, *operands[2:]])
+        if name == "transpose" and self._moves and operands[0].tensors:
+            return replace(operands[0], flipped=not operands[0].flipped)
+        if (row := value.detail.row) is not None and self._is_stack(value, operands[0]):
+            return Origin((operands[0].tensors[0][row],))
+        return self._step(_OPERATIONS.get(name, "other"), operands)
+
+    def _is_stack(self, row: Value, whole: Origin) -> bool:
+        """A tensor whose every row is taken in turn, as by a scan, holds so many layers."""
+        shape = self._values[row.parents[0]].shape
+        is_tensor = [tensor.shape for tensor in whole.tensors] == [shape]
+        return is_tensor and all((row.parents, i) in self._rows for i in range(shape[0]))
+
+    def _step(
         self,
         operation: Operation,
         operands: Sequence[Origin],

@@ -11,9 +11,11 @@ from triptych.verify.user_models.contents import contents
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
 
+LARGEST_EPSILON = 1e-2  # ten times Keras's, which is the largest in common use
+EPSILON_NAMES = "eps|epsilon|variance_epsilon"
 # Config fields, and what models call them.
 _FIELDS = {
-    "layer_norm_eps": "eps|epsilon|variance_epsilon",
+    "layer_norm_eps": EPSILON_NAMES,
     "rotary_base": "rope_theta|rope_base|rotary_emb_base|theta",
     "rotary_fraction": "partial_rotary_factor|rotary_pct|rotary_percentage",
     "rotary_factor": "factor",
@@ -35,7 +37,7 @@ _POSITIONS = re.compile(r"(?i:rotary|rope|freq)|Pos(?!t)|(?<![a-z])(pos(?!t)|w?p
 
 
 class Hints:
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: object) -> None:
         fields = dataclasses.fields(module) if dataclasses.is_dataclass(module) else ()
         self._items = contents([module, *(getattr(module, x.name, None) for x in fields)])
         holders = [item.value for item in self._items]

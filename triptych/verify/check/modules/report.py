@@ -1,5 +1,6 @@
 """What the check of a model found, in the words that its owner needs."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -14,14 +15,13 @@ from triptych.verify.check.modules.discovery import ENCODER_ADVICE, Discovery, I
 from triptych.verify.check.modules.hints import Hints
 from triptych.verify.check.modules.placement import describe
 from triptych.verify.check.result import NO_FIX, Cause, Diagnosis
-from triptych.verify.user_models.arrays import is_a
 from triptych_specs.errors import InputError, first_few
 from triptych_specs.shapes import weight_shapes
 
 
 def report(found: Discovery, findings: Findings, hints: Hints, intent: Intent) -> Diagnosis:
     adapter, result = found.adapter, findings.result
-    choices = Choices(adapter, findings, intent.meant_at(adapter.config))
+    choices = Choices(adapter, findings, intent.meant_at(adapter.config), hints.config is not None)
     causes = [_unused_positions(cause, adapter, findings, hints) for cause in choices.causes]
     causes += [_reworded(cause, adapter, intent) for cause in result.causes]
     causes += _seen_in_calling(found)
@@ -57,7 +57,7 @@ def _unused_positions(choice: Cause, adapter: Adapter, findings: Findings, hints
         return choice
     if findings.result.unexplained:  # which may be positions of another kind
         return choice
-    shapes = {path: x.shape for path, x in adapter.caller.model.parameters().items()}
+    shapes = {path: x.shape for path, x in adapter.caller.model.parameters.items()}
     tables = [x for x in _idle(adapter) if shapes[x][1:][-1:] == (adapter.config.d_model,)]
     if parts := [*hints.position_parts(), *tables]:
         does = f"has {parts[0]}, but neither adds positions nor rotates by them"
@@ -74,7 +74,7 @@ def _unused_positions(choice: Cause, adapter: Adapter, findings: Findings, hints
 
 def _idle(adapter: Adapter) -> list[str]:
     paired = {piece.tensor.path for place in adapter.placements.values() for piece in place}
-    return [path for path in adapter.caller.model.parameters() if path not in paired]
+    return [path for path in adapter.caller.model.parameters if path not in paired]
 
 
 def _reworded(cause: Cause, adapter: Adapter, intent: Intent) -> Cause:
@@ -141,7 +141,9 @@ def _seen_in_calling(found: Discovery) -> Iterator[Cause]:
 
 def _notes(adapter: Adapter, findings: Findings, causes: list[Cause]) -> Iterator[str]:
     model, config = adapter.caller.model, adapter.config
-    if idle := _idle(adapter):
+    if numbers := [path for path in _idle(adapter) if math.prod(model.parameters[path].shape) == 1]:
+        yield f"Taken for constants, and left as they are: {first_few(numbers)}."
+    if idle := [path for path in _idle(adapter) if path not in numbers]:
         yield f"Not counted, because they do not reach the output: {first_few(idle)}."
     lacking = [name for name in weight_shapes(config) if name not in adapter.placements]
     if adapter.headless:
@@ -175,14 +177,12 @@ def _notes(adapter: Adapter, findings: Findings, causes: list[Cause]) -> Iterato
 
 
 def _is_nan_when_fused(adapter: Adapter, findings: Findings) -> bool:
-    model, probe = adapter.caller.model, findings.comparison.probes.leading
-    if not is_a(model.module, "torch.nn", "Module") or not adapter.config.has_decoder:
+    if adapter.caller.model.kind != "torch" or not adapter.config.has_decoder:
         return False
+    probe = findings.comparison.probes.leading
+    fused = replace(adapter, caller=replace(adapter.caller, fused=True))
     try:
-        before = np.isnan(adapter.port.output(probe)[probe.real]).any()
-        model.fused = True
-        return bool(np.isnan(adapter.port.output(probe)[probe.real]).any() and not before)
+        before, after = (np.isnan(x.port.output(probe)[probe.real]).any() for x in (adapter, fused))
     except InputError:
         return False
-    finally:
-        model.fused = False
+    return bool(after and not before)

@@ -122,6 +122,8 @@ class Structure:
                 and len(first[-1].weight.shape) > 2
             ):
                 return tensor and tensor[index]
+            if tensor.index and not re.search(r"experts.\d", tensor.path):  # a loop over a stack
+                return replace(tensor, index=(*tensor.index[:-1], index))
             path = re.sub(r"(?<=[._])\d+(?=\.)(?!.*[._]\d+\.)", str(index), tensor.path)
             listed = re.sub(r"(?<=experts.)\d+", str(index), tensor.path)
             found = listed if re.search(r"experts.\d", tensor.path) else path

@@ -1,18 +1,39 @@
-"""Switching off one fault of a PyTorch port from outside, so that the others can be seen."""
+"""Watching PyTorch code from outside, or switching off one fault so that others can be seen."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+Function = Callable[..., Any]
+Arguments = Sequence[object]
+Keywords = dict[str, object] | None
 
 HALVES = (torch.bfloat16, torch.float16)
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, torch.dropout)
 _DROPOUT_ARGUMENT = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
 
 
+class ParameterLog(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.used: dict[int, torch.nn.Parameter] = {}  # by id
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords = None
+    ) -> Any:
+        operands = tree_leaves((args, kwargs))
+        self.used |= {id(x): x for x in operands if isinstance(x, torch.nn.Parameter)}
+        return func(*args, **(kwargs or {}))
+
+
 class WithoutDropout(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords = None
+    ) -> Any:
         args, kwargs = list(args), dict(kwargs or {})
         if func in _DROPOUTS:
             return args[0]
@@ -27,7 +48,9 @@ class WithoutDropout(TorchFunctionMode):
 class WithoutNaN(WithoutDropout):
     """Gives zeros to a query that sees no key."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords = None
+    ) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
         if getattr(func, "__name__", "") == "softmax":
             return result.nan_to_num()
@@ -37,8 +60,10 @@ class WithoutNaN(WithoutDropout):
 class WithoutHalves(TorchFunctionMode):
     """Turns every cast to half precision into one to float32."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widened(value: Any) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords = None
+    ) -> Any:
+        def widened(value: object) -> object:
             return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
 
         func = torch.Tensor.float if func in (torch.Tensor.bfloat16, torch.Tensor.half) else func
