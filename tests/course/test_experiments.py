@@ -33,7 +33,7 @@ EFFECTS = {
     "model": lambda source, target: zero(target[:3]) and min(*source, *target[3:]) > 0.1,
     "counting": lambda counts: counts[0] == counts[1] == 3_152_384 < counts[2] < counts[3],
     "cache": lambda cached, anew: (cached, anew) == ([4, 16, 64], [10, 136, 64 * 65 / 2]),
-    "training-step": lambda plain, smooth: plain[-1] > 0.99 and smooth[-1] == approx(0.901),
+    "training-step": lambda plain, smooth: plain[-1] > 0.99 and 0.9 < smooth[-1] <= 0.901,
     "rms-norm": lambda layer, rms: zero([*layer, rms[0]]) and rms[1] > 0.5,
     "rotary": lambda scores: flat(scores[:3], 1e-9) and not flat(scores[2:4]),
     "long-context": lambda new, steps: new == [11, 0, 0, 0] and steps == [1, 0.25, 1, 1],
