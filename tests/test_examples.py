@@ -31,6 +31,7 @@ PRINTS = {
     "exercises.py": r"1 mistake.*future-mask",
     "explain_a_count.py": r"base has 63,082,496 parameters.*\n - \w",
     "generate_in_numpy.py": r"to learn it from the language itself.*4 beams: \w.*sampled: \w",
+    **{f"llama_{x}.py": r"\AThe capital of France is Paris\." for x in ("torch", "flax", "numpy")},
     "look_inside.py": r"later key\.\n\[\[1\. +0\. +0\. ",
     "move_between_frameworks.py": r"All \d+ tensors arrived unchanged",
     "same_weights.py": r"\A(\w+ against NumPy: \d\.\de-(0[6-9]|1\d)\n){2}\Z",

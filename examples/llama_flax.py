@@ -1,0 +1,134 @@
+"""Llama in Flax, with a cache. Read it beside llama_torch.py and llama_numpy.py.
+
+python examples/llama_flax.py "The capital of France is"
+"""
+
+import json
+import math
+import re
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from huggingface_hub import snapshot_download
+from safetensors.flax import load_file
+from tokenizers import Tokenizer
+
+# What this file implements. A checkpoint that asks for anything else is refused.
+ONLY = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+ONLY |= {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
+ONLY |= {"rope_interleaved": False, "is_causal": True, "quantization_config": None}
+
+
+def rotate(x, angles):
+    """Turn each number in a head's first half, with its partner in the second, by their angle."""
+    (a, b), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
+    return jnp.concat([a * cos - b * sin, a * sin + b * cos], axis=-1)
+
+
+class Layer(nnx.Module):
+    def __init__(self, config, rngs):
+        d_model, d_ff, self.d_head = config.hidden_size, config.intermediate_size, config.head_dim
+        d_q = config.num_attention_heads * config.head_dim
+        d_kv = config.num_key_value_heads * config.head_dim
+        linear = partial(nnx.Linear, use_bias=False, rngs=rngs)
+        norm = partial(nnx.RMSNorm, d_model, epsilon=config.rms_norm_eps, rngs=rngs)
+        self.input_layernorm, self.post_attention_layernorm = norm(), norm()
+        self.q_proj, self.o_proj = linear(d_model, d_q), linear(d_q, d_model)
+        self.k_proj, self.v_proj = linear(d_model, d_kv), linear(d_model, d_kv)
+        self.gate_proj, self.up_proj = linear(d_model, d_ff), linear(d_model, d_ff)
+        self.down_proj = linear(d_ff, d_model)
+
+    def attention(self, x, positions, angles, kept):
+        """`kept` has slots for the keys and values: (2, batch, slots, kv_heads, d_head)."""
+        heads = (*x.shape[:2], -1, self.d_head)
+        query, key, value = (f(x).reshape(heads) for f in (self.q_proj, self.k_proj, self.v_proj))
+        query, key = rotate(query, angles), rotate(key, angles)
+        kept = kept.at[:, :, positions].set(jnp.stack([key, value]))
+        key, value = kept.repeat(query.shape[2] // key.shape[2], axis=3)  # 0, 0, 1, 1
+        scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) / math.sqrt(self.d_head)
+        future = jnp.arange(key.shape[1]) > positions[:, None]  # the empty slots too
+        weights = nnx.softmax(jnp.where(future, -math.inf, scores), axis=-1)
+        mixed = jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+        return self.o_proj(mixed.reshape(*x.shape[:2], -1)), kept
+
+    @jax.jit
+    def __call__(self, x, positions, angles, kept):
+        attended, kept = self.attention(self.input_layernorm(x), positions, angles, kept)
+        x = x + attended
+        h = self.post_attention_layernorm(x)
+        return x + self.down_proj(nnx.silu(self.gate_proj(h)) * self.up_proj(h)), kept
+
+
+class Llama(nnx.Module):
+    def __init__(self, config, rngs):
+        self.base, self.kv_shape = config.rope_theta, (config.num_key_value_heads, config.head_dim)
+        self.embed_tokens = nnx.Embed(config.vocab_size, config.hidden_size, rngs=rngs)
+        self.layers = nnx.List(Layer(config, rngs) for _ in range(config.num_hidden_layers))
+        self.norm = nnx.RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, rngs=rngs)
+        self.lm_head = nnx.Linear(config.hidden_size, config.vocab_size, use_bias=False, rngs=rngs)
+
+    @jax.default_matmul_precision("highest")  # or GPUs and TPUs round each product's inputs
+    def __call__(self, ids, cache=None):
+        """Logits for the token after each of `ids`, and the cache to pass with the next ids."""
+        x, half = self.embed_tokens(ids), self.kv_shape[1] // 2
+        empty = jnp.zeros((2, len(x), 0, *self.kv_shape))
+        start, *kept = cache or [0] + [empty] * len(self.layers)
+        end = start + ids.shape[1]
+        if end > kept[0].shape[2]:  # each new shape compiles again, so grow seldom
+            kept = [jnp.pad(k, [(0, 0), (0, 0), (0, max(end, 64)), (0, 0), (0, 0)]) for k in kept]
+        positions = np.arange(start, end)
+        rates = self.base ** -(np.arange(half) / half)  # in NumPy, which has float64
+        angles = positions[:, None, None] * rates % math.tau  # so that float32 can hold them
+        for n, layer in enumerate(self.layers):
+            x, kept[n] = layer(x, positions, angles.astype(x.dtype), kept[n])
+        return self.lm_head(self.norm(x)), [end, *kept]
+
+
+def read_config(folder):
+    given = json.loads(Path(folder, "config.json").read_bytes())
+    given |= given.get("rope_scaling") or given.get("rope_parameters") or {}
+    config = ONLY | {"rms_norm_eps": 1e-6, "rope_theta": 10000, "tie_word_embeddings": False}
+    config |= {key: value for key, value in given.items() if value is not None}
+    if refused := {key: config[key] for key in ONLY if config[key] != ONLY[key]}:
+        raise ValueError(f"this file does not implement {refused}")
+    config.setdefault("num_key_value_heads", config["num_attention_heads"])
+    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    return SimpleNamespace(**config)
+
+
+def load(folder):
+    config, weights = read_config(folder), {}
+    for file in Path(folder).glob("model*.safetensors"):
+        for name, weight in load_file(file).items():
+            weights[re.sub(r"model\.|self_attn\.|mlp\.", "", name)] = weight.astype(jnp.float32)
+    if config.tie_word_embeddings:
+        weights.setdefault("lm_head.weight", weights["embed_tokens.weight"])
+    graph, state = nnx.split(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))))  # shapes alone
+    for (*path, kind), parameter in nnx.to_flat_state(state):
+        weight = weights.pop(".".join(map(str, [*path, "weight"])))
+        parameter.set_value(weight.T if kind == "kernel" else weight)  # Flax's are (in, out)
+    return nnx.merge(graph, state)
+
+
+def generate(model, ids, limit, stop=()):
+    """The likeliest next token, again and again. The model reads each token only once."""
+    tokens, cache = [], None
+    while len(tokens) < limit and not (tokens and tokens[-1] in stop):
+        logits, cache = model(jnp.array([tokens[-1:] or ids]), cache)
+        tokens.append(int(logits[0, -1].argmax()))
+    return tokens
+
+
+if __name__ == "__main__":
+    files = ["config.json", "tokenizer.json", "model.safetensors"]
+    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+    prompt = " ".join(sys.argv[1:]) or "The capital of France is"
+    stop = [read_config(folder).eos_token_id]
+    print(prompt + tokenizer.decode(generate(load(folder), tokenizer.encode(prompt).ids, 20, stop)))
