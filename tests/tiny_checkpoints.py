@@ -66,6 +66,8 @@ def edit_tensors(folder, edit):
 def language_model(config):
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
     is_encoder = "bert" in config.model_type
     return transformers.AutoModelForMaskedLM if is_encoder else transformers.AutoModelForCausalLM
 

@@ -24,7 +24,32 @@ _DECODER = {
 _GROUPED = _DECODER | {"num_key_value_heads": 2, "head_dim": 16}
 _GEMMA = _GROUPED | {"sliding_window": WINDOW, "query_pre_attn_scalar": 11}
 _ENCODER = _DECODER | {"layer_norm_eps": 1e-3}
+_SIGMOID = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+_SIGMOID |= {"moe_intermediate_size": 20, "first_k_dense_replace": 1, "n_shared_experts": 2}
+_LATENT = {"kv_lora_rank": 14, "q_lora_rank": 18, "qk_nope_head_dim": 10, "qk_rope_head_dim": 8}
+_DELTA = _GROUPED | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA |= {"linear_key_head_dim": 10, "linear_value_head_dim": 7, "linear_conv_kernel_dim": 3}
+_DELTA |= {"full_attention_interval": 2}
+_SHARED = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
+_SHARED |= {"shared_expert_intermediate_size": 20}
+_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "patch_size": 2}
+_VISION |= {"out_hidden_size": 24, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
 _SIZES = {
+    **dict.fromkeys(["olmo2", "olmo3", "granite"], _GROUPED),
+    "smollm3": _GROUPED | {"pad_token_id": 0},
+    "phi3": _DECODER | {"hidden_size": 96, "num_key_value_heads": 2, "pad_token_id": 0},
+    "granitemoehybrid": _GROUPED
+    | {"layer_types": ["attention"] * 3, "num_local_experts": 0, "mamba_n_heads": 4},
+    "deepseek_v3": _DECODER | _SIGMOID | _LATENT | {"num_key_value_heads": 6, "v_head_dim": 7},
+    "glm4_moe": _GROUPED | _SIGMOID,
+    **dict.fromkeys(
+        ["minimax_m2", "gpt_oss"], _GROUPED | {"num_local_experts": 5, "num_experts_per_tok": 3}
+    ),
+    "qwen3_5_text": _DELTA,
+    **dict.fromkeys(["qwen3_5_moe_text", "qwen3_next"], _DELTA | _SHARED),
+    "qwen3_vl": {"text_config": _GROUPED, "vision_config": _VISION},
+    "qwen3_5": {"text_config": _DELTA, "vision_config": _VISION},
+    "qwen3_5_moe": {"text_config": _DELTA | _SHARED, "vision_config": _VISION},
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], _GROUPED),
     **dict.fromkeys(["gemma2", "gemma3_text"], _GEMMA),
     **dict.fromkeys(["roberta", "xlm-roberta"], _ENCODER),
@@ -54,6 +79,9 @@ _LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 0.3, "high_f
 _YARN = {"rope_type": "yarn", "factor": 4.0, **_ORIGINAL}
 _WINDOWS = {"use_sliding_window": True, "sliding_window": WINDOW}
 _MIXED = {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+_FACTORS = {"short_factor": [1.0, 1.1, 1.3, 1.4, 1.6, 2.0], "long_factor": [1.5, 2, 3, 5, 8, 13]}
+_MULTIPLIERS = {"embedding_multiplier": 3, "attention_multiplier": 0.1, "logits_scaling": 4}
+_MULTIPLIERS |= {"residual_multiplier": 0.3}
 
 # The settings are spelled as published configs spell them.
 CASES = {
@@ -102,6 +130,42 @@ CASES = {
     "roberta": ("roberta", {"type_vocab_size": 1}),
     "xlm-roberta": ("xlm-roberta", {"pad_token_id": 2}),
     "distilbert": ("distilbert", {"activation": "relu"}),
+    "deepseek": (
+        "deepseek_v3",
+        {"rope_scaling": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}, "rms_norm_eps": 1e-2},
+    ),
+    "deepseek-plain-query": (
+        "deepseek_v3",
+        {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+        | {"attention_bias": True, "n_shared_experts": 0},
+    ),
+    "glm": (
+        "glm4_moe",
+        {"use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 1.7},
+    ),
+    "minimax": ("minimax_m2", {"rotary_dim": 6, "rope_theta": 500.0}),
+    "gpt-oss": ("gpt_oss", {"sliding_window": WINDOW, "swiglu_limit": 0.9, "swiglu_alpha": 1.2}),
+    "qwen3-next": ("qwen3_next", {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "qwen3.5": ("qwen3_5_text", {"attention_bias": True, "partial_rotary_factor": 0.5}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", {"rope_scaling": _YARN, "hidden_act": "gelu"}),
+    "qwen3.5-with-images": ("qwen3_5", {"tie_word_embeddings": True}),
+    "qwen3.5-moe-with-images": ("qwen3_5_moe", {}),
+    "qwen3-with-images": ("qwen3_vl", {}),
+    "olmo2": ("olmo2", {"attention_bias": True, "rope_theta": 500.0}),
+    "olmo3": (
+        "olmo3",
+        {"sliding_window": WINDOW, "rope_scaling": _YARN, "rope_theta": 90.0, **_MIXED},
+    ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "mlp_bias": True, **_WINDOWS}),
+    "phi3": ("phi3", {"sliding_window": WINDOW, "partial_rotary_factor": 0.5}),
+    "phi3-long": (
+        "phi3",
+        {"rope_scaling": {"type": "longrope", **_FACTORS}, "partial_rotary_factor": 0.75}
+        | _ORIGINAL,
+    ),
+    "granite": ("granite", _MULTIPLIERS | {"mlp_bias": True}),
+    "granite4": ("granitemoehybrid", _MULTIPLIERS | {"position_embedding_type": "rope"}),
+    "granite4-no-positions": ("granitemoehybrid", {"shared_intermediate_size": 28}),
 }
 
 
@@ -127,7 +191,11 @@ def save_case(case, folder, **options):
     if case == "t5-v1.1":  # transformers would tie its head
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     with torch.no_grad():
-        for parameter in model.parameters():
+        biases = [x for name, x in model.named_buffers() if name.endswith("correction_bias")]
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # so that the delta rule remembers
+                parameter.normal_(mean=-2)
+        for parameter in (*model.parameters(), *biases):
             if parameter.ndim == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
             elif parameter.requires_grad:  # a table of sinusoids does not

@@ -33,10 +33,25 @@ HARMLESS = {
 }
 ENCODERS = {"tie_word_embeddings"}  # of a head that we do not run
 DECODERS = {"pad_token_id"}  # it stops a gradient, and hides nothing
+FURTHER_TOKENS = {"num_mtp_layers", "num_nextn_predict_layers"}
+IMAGES = {
+    "vision_config",
+    *(f"{x}_token_id" for x in ("image", "video", "vision_start", "vision_end")),
+}
 HARMLESS_IN = {
     **dict.fromkeys(["bert", "distilbert", "roberta", "xlm-roberta"], ENCODERS),
     **dict.fromkeys(["gpt2", "llama", "ministral", "mistral", "mixtral", "gemma2"], DECODERS),
     **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], DECODERS),
+    **dict.fromkeys(["granite", "olmo2", "olmo3", "smollm3", "gpt_oss", "minimax_m2"], DECODERS),
+    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"], DECODERS),
+    **dict.fromkeys(["deepseek_v3", "glm4_moe"], DECODERS | FURTHER_TOKENS),
+    **dict.fromkeys(["qwen3_vl", "qwen3_5", "qwen3_5_moe"], IMAGES),
+    "phi3": DECODERS | {"original_max_position_embeddings"},  # of a scaling that is not set
+    "granitemoehybrid": {  # of the layers that are refused
+        *(*DECODERS, "intermediate_size", "num_experts_per_tok", "time_step_limit"),
+        *(f"mamba_{x}" for x in ("n_heads", "n_groups", "d_state", "d_head", "d_conv", "expand")),
+        *(f"mamba_{x}" for x in ("chunk_size", "conv_bias", "proj_bias")),
+    },
     "gpt_neox": DECODERS | {"is_decoder"},  # it is causal either way
     "gemma3_text": DECODERS | {"attn_logit_softcapping"},  # transformers never applies it
     "gemma3": {
@@ -50,6 +65,9 @@ HARMLESS_IN = {
 }
 # What must be switched on for other keys to matter.
 CONTEXT = {
+    "granitemoehybrid": {"num_local_experts": 0, "position_embedding_type": "rope"}
+    | {"layer_types": ["full_attention"] * 32},
+    "smollm3": {"use_sliding_window": True, "sliding_window": 8},
     "marian": {"share_encoder_decoder_embeddings": False},
     "qwen2": {"use_sliding_window": True},
     "qwen3": {"use_sliding_window": True},
@@ -100,13 +118,14 @@ def test_every_field_and_alias_is_used_refused_or_harmless(model_type, tmp_path)
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_defaults_and_aliases_are_those_of_transformers(model_type):
-    theirs = transformers.AutoConfig.for_model(model_type)
+    context = CONTEXT.get(model_type, {})
+    theirs = transformers.AutoConfig.for_model(model_type, **context)
     spelled_out = family_of(json.loads(theirs.to_json_string(use_diff=False))).config
-    ours = family_of({"model_type": model_type}).config
+    ours = family_of({"model_type": model_type, **context}).config
     assert (ours.d_head, ours.kv_heads) == (spelled_out.d_head, spelled_out.kv_heads)
     implied = {"head_size": spelled_out.head_size, "num_kv_heads": spelled_out.num_kv_heads}
     assert ours.replace(**implied) == spelled_out
-    if model_type != "gemma3":
+    if not FAMILIES[model_type].is_multimodal:
         pairs = {frozenset(pair) for pair in FAMILIES[model_type].aliases.items()}
         assert pairs == {frozenset(pair) for pair in theirs.attribute_map.items()}
 
@@ -126,6 +145,13 @@ def test_defaults_and_aliases_are_those_of_transformers(model_type):
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma2", {"query_pre_attn_scalar": None}, "query_pre_attn_scalar cannot be None"),
         ("roberta", {"pad_token_id": None}, "pad_token_id cannot be None"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"n_group": 256}, "n_group"),
+        ("minimax_m2", {"shared_intermediate_size": 8}, "shared_intermediate_size"),
+        ("qwen3_5", {"text_config": {"attn_output_gate": False}}, "attn_output_gate"),
+        ("granitemoehybrid", {"num_local_experts": 0, "layer_types": ["mamba"] * 32}, "mamba"),
+        ("phi3", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type to 'linear'"),
+        ("gemma4", {}, "model_type 'gemma4'"),
         ("t5", {"feed_forward_proj": "fancy-relu"}, "feed_forward_proj"),
     ],
 )
@@ -162,6 +188,7 @@ def test_every_spelling_of_rotary_positions_means_what_it_does_in_transformers(m
     compared = 0
     for spelling in ROTARY_SPELLINGS:
         table = {"text_config": spelling} if FAMILIES[model_type].is_multimodal else spelling
+        table = CONTEXT.get(model_type, {}) | table
         try:
             ours = rotary_fields({"model_type": model_type, **table})
             theirs = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(table))

@@ -30,6 +30,17 @@ GEMMA = MODERN.replace(sandwich_norm=True, scale_embeddings=True, activation="ge
 T5 = MODERN.replace(
     src_vocab_size=300, num_encoder_layers=2, num_kv_heads=4, positions="relative"
 ).replace(attention_scale=1.0)
+SIGMOID = MODERN.replace(num_experts=4, d_expert=12, router_scores="sigmoid")
+LATENT = {"num_kv_heads": None, "d_latent": 10, "d_shared_key": 4, "latent_norm_eps": 1e-6}
+DELTA = MODERN.replace(mixer_pattern="da", qk_norm=True, attention_gate=True, delta_key_heads=2)
+ACROSS = {"qk_norm": True, "qk_norm_across_heads": True}
+OLMO = MODERN.replace(norm_first=False, norm_after_sublayer=True, **ACROSS)
+LONG = {
+    "rotary_short_factors": (1, 2, 3),
+    "rotary_long_factors": (2, 4, 5),
+    "rotary_scaling": "long",
+}
+LABELS = {"labels": ("no", "yes", "maybe")}
 
 FROM_SCRATCH = {
     "paper": ("marian", BOTH.replace(tie_embeddings="all", output_bias=False)),
@@ -68,6 +79,27 @@ FROM_SCRATCH = {
     "encoder": ("bert", ENCODER),
     "no-segments": ("distilbert", ENCODER.replace(layer_norm_eps=1e-12)),
     "counted": ("roberta", ENCODER.replace(positions_skip_padding=True, type_vocab_size=1)),
+    "multipliers": ("granite", MODERN.replace(residual_scale=0.5, logit_scale=0.3)),
+    "no-positions": ("granitemoehybrid", MODERN.replace(positions="none")),
+    "some-positions": ("smollm3", MODERN.replace(rotary_pattern="rn")),
+    "norms-after": ("olmo2", OLMO.replace(positions="rotary")),
+    "norms-after-windows": ("olmo3", OLMO.replace(window=3, window_pattern="wf")),
+    "long": ("phi3", MODERN.replace(**LONG, rotary_original_len=6)),
+    "latent": ("deepseek_v3", SIGMOID.replace(**LATENT, expert_groups=2, expert_pattern="dee")),
+    "latent-sharpened": (
+        "deepseek_v3",
+        MODERN.replace(**LATENT, rotary_scaling="yarn", rotary_factor=4.0, attention_scale=0.5),
+    ),
+    "shared-expert": ("glm4_moe", SIGMOID.replace(d_shared_expert=24, expert_scale=2.0)),
+    "sigmoid": ("minimax_m2", SIGMOID.replace(**ACROSS)),
+    "sinks": ("gpt_oss", MODERN.replace(num_experts=3, attention_sinks=True, gate_limit=0.5)),
+    "delta": ("qwen3_5_text", DELTA.replace(positions="rotary")),
+    "delta-experts": ("qwen3_5_moe_text", DELTA.replace(num_experts=3)),
+    "delta-some-experts": ("qwen3_next", DELTA.replace(num_experts=3, expert_pattern="ed")),
+    "states": ("llama", MODERN.replace(task_head="states")),
+    "decoder-labels": ("llama", MODERN.replace(task_head="sequence", **LABELS)),
+    "text-labels": ("bert", ENCODER.replace(task_head="sequence", pooler="tanh", **LABELS)),
+    "token-labels": ("bert", ENCODER.replace(task_head="tokens", **LABELS)),
 }
 
 CHANGES = {
@@ -106,6 +138,23 @@ CHANGES = {
     "num_experts": [0, 2, 4],
     "experts_per_token": [1, 2],
     "expert_pattern": ["d", "ed"],
+    "rotary_pattern": ["r", "n", "nr"],
+    "mixer_pattern": ["a", "d", "ad"],
+    "delta_heads": [2, 6],
+    "delta_value_size": [3],
+    "delta_taps": [1, 2],
+    "d_query_latent": [7],
+    "value_head_size": [5],
+    "gate_sharpness": [1.0],
+    "embedding_scale": [2.0],
+    "residual_scale": [0.7],
+    "router_scores": ["softmax", "sigmoid"],
+    "expert_groups": [1, 2, 4],
+    "groups_per_token": [1, 2],
+    "expert_scale": [1.5],
+    "d_shared_expert": [None, 12, 40],
+    "task_head": ["none", "states", "sequence", "tokens", "spans"],
+    "pooler": ["none", "tanh", "relu"],
 }
 
 
@@ -124,8 +173,10 @@ def assert_same_outputs(ours, folder, tolerance=1e-5):
     arguments = dict.fromkeys(("src" if x == "encoder" else "tgt" for x in config.stacks), ids)
     inputs = dict.fromkeys(["input_ids", "decoder_input_ids"][: len(arguments)], torch.tensor(ids))
     with torch.no_grad():
-        expected = (theirs if config.has_decoder else theirs.base_model)(**inputs)[0].numpy()
-    assert step_error("output", ours(**arguments), expected, ids < 0, ids < 0) < tolerance
+        has_logits = config.has_decoder or config.num_labels
+        outputs = (theirs if has_logits else theirs.base_model)(**inputs)
+    expected = torch.stack(outputs[:2], -1) if config.task_head == "spans" else outputs[0]
+    assert step_error("output", ours(**arguments), expected.numpy(), None, None) < tolerance
 
 
 def assert_same_tensors(folder, original):
@@ -181,7 +232,7 @@ def test_a_model_from_scratch_becomes_the_family_that_can_express_it(tmp_path, c
     [
         (MODERN.replace(parallel_sublayers=True), "parallel_sublayers = True"),
         (MODERN.replace(output_bias=True), "output_bias = True .* llama, has output_bias = False"),
-        (MODERN.replace(logit_scale=0.5), "logit_scale = 0.5"),
+        (GEMMA.replace(logit_scale=0.5), "logit_scale = 0.5"),
         (MODERN.replace(rotary_magnitude=1.3), "rotary_magnitude = 1.3"),
         (BOTH.replace(positions="rotary"), "positions = 'rotary'"),
         (BOTH.replace(layer_norm_eps=1e-3), "layer_norm_eps = 0.001"),
@@ -341,7 +392,7 @@ def test_every_export_behaves_the_same_in_transformers_or_is_refused_unwritten(t
 
 
 def assert_same_greedy_tokens(ours, folder):
-    if ours.config.has_decoder:
+    if ours.config.predicts_tokens:
         prompt, settings = torch.arange(3, 12)[None], {"max_new_tokens": 4}
         tokens = opened(folder).generate(prompt, attention_mask=prompt > 0, **settings)[0].tolist()
         expected = tokens[1 if ours.config.has_encoder else 9 :]

@@ -1,15 +1,17 @@
 """Today's families against transformers, the only witness to a mistake that all three share."""
 
+import shutil
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
-from transformers import T5EncoderModel
+from transformers import AutoConfig, T5EncoderModel
 
+from tests.tiny_checkpoints import edit_json, edit_tensors, language_model
 from tests.tiny_families import CASES, CONTEXT, VOCABULARY, save_case, save_config
-from triptych import count, load, load_config
+from triptych import InputError, count, export, load, load_config
 from triptych.models.checkpoints.families import family_of
 from triptych.models.running.backends import get_backend
 from triptych.models.running.batches import pad_rows
@@ -24,6 +26,8 @@ QUICK = {
     "numpy": (
         *("llama-llama3", "llama-yarn", "mixtral", "qwen2-windows", "qwen3-moe", "gemma2"),
         *("gemma3", "gpt-neox", "t5", "t5-v1.1", "roberta", "distilbert"),
+        *("deepseek", "glm", "minimax", "gpt-oss", "qwen3-next", "qwen3.5", "olmo3", "smollm3"),
+        *("phi3-long", "granite4"),
     ),
     "torch": ("gemma3", "t5-v1.1"),
     "flax": (),
@@ -59,6 +63,11 @@ def arguments_and_output(config, reference, left):
         return ours, padding, reference(**{k: torch.tensor(x) for k, x in theirs.items()})[0]
 
 
+def in_float64(folder):
+    kind = language_model(AutoConfig.from_pretrained(folder))
+    return kind.from_pretrained(folder, dtype=torch.float64, experts_implementation="eager")
+
+
 @pytest.mark.parametrize(("case", "impl"), RUNS)
 def test_outputs_and_greedy_tokens_match(saved, case, impl):
     (folder, reference), backend = saved(case), get_backend(impl)
@@ -66,9 +75,13 @@ def test_outputs_and_greedy_tokens_match(saved, case, impl):
     assert tuned.config == load_config(folder / "config.json")
     for left in (False, True):
         arguments, padding, expected = arguments_and_output(tuned.config, reference, left)
+        limit = 1e-5
+        if "d" in tuned.config.mixer_pattern:  # where transformers' own rounding may be larger
+            exact = arguments_and_output(tuned.config, in_float64(folder), left)[2].numpy()
+            limit = max(limit, 4 * step_error("output", expected.numpy(), exact, padding, padding))
         for loaded in (readable, tuned):
             output = backend.numpy(loaded.model(**backend.arrays(arguments)))
-            assert step_error("output", output, expected.numpy(), padding, padding) < 1e-5
+            assert step_error("output", output, expected.numpy(), padding, padding) < limit
     if tuned.config.has_decoder:
         # Without the ban, a random model would repeat one token.
         settings = {"max_new_tokens": 10, "no_repeat_ngram_size": 1}
@@ -105,7 +118,7 @@ def test_t5s_encoder_may_be_saved_alone(saved, tmp_path):
     assert step_error("output", loaded.model(**arguments), expected.numpy(), padding, None) < 1e-5
 
 
-@pytest.mark.parametrize("case", ["mixtral", "qwen3-moe"])
+@pytest.mark.parametrize("case", ["mixtral", "qwen3-moe", "minimax", "qwen3.5-moe-with-images"])
 def test_stacked_experts_are_the_same_weights(saved, tmp_path, case):
     save_case(case, tmp_path / case, save_original_format=False)
     assert any("gate_up_proj" in name for name in load_file(tmp_path / case / "model.safetensors"))
@@ -118,6 +131,24 @@ def test_a_packed_weight_keeps_none_of_its_neighbours(saved):
     weight = weights["decoder.layers.0.self_attention.key.weight"]
     owner = weight if weight.base is None else weight.base
     assert owner.nbytes == weight.nbytes
+
+
+def test_the_vision_model_is_said_to_be_left_out(saved, caplog):
+    load(saved("qwen3.5-with-images")[0], "numpy")
+    assert "leaves out the vision model" in caplog.text
+
+
+def test_layers_that_predict_further_tokens_are_carried_and_not_run(saved, tmp_path):
+    folder, name = (
+        shutil.copytree(saved("deepseek")[0], tmp_path / "in"),
+        "model.layers.3.enorm.weight",
+    )
+    edit_tensors(folder, lambda tensors: tensors | {name: torch.ones(24)})
+    export(folder, tmp_path / "out")
+    assert name in load_file(tmp_path / "out/model.safetensors")
+    edit_json(folder / "config.json", num_nextn_predict_layers=0, num_mtp_layers=0)
+    with pytest.raises(InputError, match="no place for the stored"):
+        load(folder, "numpy")
 
 
 def test_settings_beside_gemmas_text_config_do_not_change_its_language_model():

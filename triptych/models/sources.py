@@ -1,10 +1,11 @@
 """What MODEL may be: a preset, a config file, a checkpoint folder or a Hugging Face model id."""
 
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from triptych.system.config_files import make_config, read_table
 from triptych_specs.config import TransformerConfig
@@ -13,12 +14,15 @@ from triptych_specs.presets import PRESETS
 
 if TYPE_CHECKING:
     from triptych.models.checkpoints.checkpoint import Checkpoint
+    from triptych.models.checkpoints.family import Family
     from triptych.models.checkpoints.origin import Origin
     from triptych.models.generation.settings import GenerationSettings
     from triptych.models.text.tokenization import Tokenizer
     from triptych_specs.weights import Weight
 
 ModelName = str | os.PathLike[str] | TransformerConfig
+
+_LOG = logging.getLogger("triptych")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Source:
     name: str
     config: TransformerConfig
     checkpoint: "Checkpoint | None" = None
+    left_out: Sequence[str] = ()  # the parts of a published model that the config lacks
 
     def weights(self, dtype: str = "float32", seed: int = 0) -> "Mapping[str, Weight]":
         """The checkpoint's weights, each read when it is looked up; without one, random weights."""
@@ -68,7 +73,7 @@ class Source:
         return start
 
 
-def load_config(model: ModelName, /, **overrides: Any) -> TransformerConfig:
+def load_config(model: ModelName, /, **overrides: object) -> TransformerConfig:
     """The config of a preset, a config file, a checkpoint folder or a Hugging Face model id."""
     return resolve(model, overrides, need_weights=False).config
 
@@ -93,7 +98,7 @@ def locate(model: ModelName, revision: str | None, subfolder: str | None) -> Mod
 
 
 def resolve(
-    model: ModelName, overrides: Mapping[str, Any] | None = None, need_weights: bool = True
+    model: ModelName, overrides: Mapping[str, object] | None = None, need_weights: bool = True
 ) -> Source:
     """Find a model. Without `need_weights`, nothing but config.json is downloaded."""
     overrides = overrides or {}
@@ -103,7 +108,7 @@ def resolve(
     # A preset's name wins over a folder's, unless it was given as a path.
     path = PRESETS[name] if model in PRESETS else Path(name).expanduser()
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an over-long name)
-        return Source(name, make_config({**_file_fields(path), **overrides}))
+        return _from_file(name, path, overrides)
 
     from triptych.models.checkpoints.checkpoint import Checkpoint
     from triptych.models.checkpoints.files import Folder
@@ -120,18 +125,30 @@ def resolve(
         checkpoint = Checkpoint(repository, need_weights)
     else:
         raise InputError(f"no such file or folder: {name!r}")
-    return Source(name, make_config({**dict(checkpoint.config), **overrides}), checkpoint)
+    config = _overridden(checkpoint.config, checkpoint.family, overrides)
+    if (left_out := checkpoint.family.left_out) and need_weights:
+        _LOG.warning("Triptych leaves out the %s of %r.", " and the ".join(left_out), name)
+    return Source(name, config, checkpoint, left_out)
 
 
-def _file_fields(path: Path) -> dict[str, Any]:
+def _overridden(
+    config: TransformerConfig, family: "Family", overrides: Mapping[str, object]
+) -> TransformerConfig:
+    if config.num_labels and overrides.get("task_head") in ("none", "states"):
+        config = family.headless.replace(tie_embeddings=config.tie_embeddings)
+    return make_config({**dict(config), **overrides})
+
+
+def _from_file(name: str, path: Path, overrides: Mapping[str, object]) -> Source:
     if path.suffix in (".safetensors", ".bin"):
         raise InputError(f"{path} holds weights: name the folder that has it and config.json")
     table = read_table(path)
     if not table.keys() & {"model_type", "format_version", "hidden_size"}:
-        return table
+        return Source(name, make_config({**table, **overrides}))
     from triptych.models.checkpoints.families import family_of
 
-    return dict(family_of(table).config)
+    family = family_of(table)
+    return Source(name, _overridden(family.config, family, overrides), None, family.left_out)
 
 
 def _could_be_hub_id(name: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from triptych.models.checkpoints.equivalence import differences, nearest
@@ -28,9 +28,12 @@ def choose_family(config: TransformerConfig, original: Table | None) -> Choice:
     """The `original` config.json if it can stay, or else the family that changes least."""
     if original is not None:
         with suppress(InputError):
-            choice = _try(config, partial(_amended, original), is_original=True)
+            # A head that is not run is carried along, so its class stays too.
+            carries_head = family_of(original).config.num_labels and not config.num_labels
+            aside = {"architectures": original["architectures"]} if carries_head else {}
+            choice = _try(config, partial(_amended, original | dict.fromkeys(aside)), True)
             if not choice.obstacles:
-                return choice
+                return replace(choice, table=choice.table | aside)
     choices = list(_choices(config))
     if not choices:
         raise InputError("no Hugging Face family can express these sizes of d_model and head_size")

@@ -17,7 +17,11 @@ Fields = dict[str, Any]  # of our config, not yet checked
 
 # transformers takes padding as a mask, and ties no tables whose stored copies differ.
 _NO_PART_OF_THE_FUNCTION = ("dropout", "src_pad_id", "tgt_pad_id", "tie_embeddings")
-_BIASES = ("attention_bias", "attention_output_bias", "feed_forward_bias", "output_bias")
+_BIASES = (
+    *("attention_bias", "attention_output_bias", "feed_forward_bias", "output_bias"),
+    *("norm_bias", "router_bias", "selection_bias"),
+)
+_DELTA_SIZES = ("delta_heads", "delta_key_heads", "delta_key_size", "delta_value_size")
 _OTHER_POSITIONS = {
     "sinusoidal": ("sinusoidal_halves", "learned"),
     "sinusoidal_halves": ("learned",),
@@ -44,8 +48,10 @@ def nearest(ours: TransformerConfig, theirs: TransformerConfig) -> TransformerCo
     """Our config, with each of their choices that other weights can make up for."""
     changes: Fields = {}
     own, other = spelled_out(ours), spelled_out(theirs)
-    if any(other[key] > own[key] for key in (*_BIASES, "norm_bias")):  # filled with zeros
-        changes |= {key: own[key] or other[key] for key in (*_BIASES, "norm_bias")}
+    if any(other[key] > own[key] for key in _BIASES):  # filled with zeros
+        changes |= {key: own[key] or other[key] for key in _BIASES}
+    if ours.num_experts and not ours.d_shared_expert:  # one that is all zeros
+        changes |= {key: other[key] for key in ("d_shared_expert", "shared_expert_gate")}
     if not ours.type_vocab_size:
         changes["type_vocab_size"] = theirs.type_vocab_size
     if theirs.positions in (ours.positions, *_OTHER_POSITIONS.get(ours.positions, ())):
@@ -99,22 +105,42 @@ def sinusoids(length: int, width: int, positions: str = "sinusoidal_halves") -> 
 def spelled_out(config: TransformerConfig) -> Fields:
     """The fields, with what None or a repeating pattern stands for."""
     depth = max(config.num_encoder_layers, config.num_decoder_layers)
-    windows = "".join(islice(cycle(config.window_pattern if config.window else "f"), depth))
-    experts = "".join(islice(cycle(config.expert_pattern if config.num_experts else "d"), depth))
-    return dict(config) | {
-        "num_kv_heads": config.kv_heads,
-        "head_size": config.d_head,
-        "attention_output_bias": config.biases_attention_output,
-        "attention_scale": config.attention_scale or config.d_head**-0.5,
-        "norm_bias": config.norm_bias and config.norm == "layer",
-        "rotary_original_len": config.rotary_original_len or config.max_len,
-        "rotary_fast_turns": config.rotary_fast_turns or FAST_TURNS.get(config.rotary_scaling),
-        "window": config.window if "w" in windows else None,
-        "window_pattern": windows,
-        "num_experts": config.num_experts if "e" in experts else 0,
-        "expert_pattern": experts,
-        "d_expert": config.d_expert or config.d_ff,
-    }
+    letters = {key: "".join(islice(cycle(x), depth)) for key, x in config.patterns.items()}
+    windows = letters["window_pattern"] if config.window else "f" * depth
+    experts = letters["expert_pattern"] if config.num_experts else "d" * depth
+    d_query = config.d_head + (config.d_shared_key if config.d_latent else 0)
+    yarn = max(config.rotary_factor, 1) if config.rotary_scaling == "yarn" else 1
+    is_grouped = config.groups_per_token < config.expert_groups
+    return (
+        dict(config)
+        | letters
+        | {
+            **dict(zip(_DELTA_SIZES, config.delta_sizes, strict=True)),
+            **({} if is_grouped else {"expert_groups": 1, "groups_per_token": 1}),
+            "value_head_size": config.value_head_size or config.d_head,
+            "latent_norm_eps": config.latent_norm_eps or config.layer_norm_eps,
+            "rotary_magnitude": config.rotary_magnitude or 1 + 0.1 * math.log(yarn),
+            "task_head": config.task_head if config.has_decoder or config.num_labels else "none",
+            "num_kv_heads": config.kv_heads,
+            "head_size": config.d_head,
+            "attention_output_bias": config.biases_attention_output,
+            "attention_scale": config.attention_scale or d_query**-0.5,
+            "norm_bias": config.norm_bias and config.norm == "layer",
+            "rotary_original_len": config.rotary_original_len or config.max_len,
+            "rotary_fast_turns": config.rotary_fast_turns or FAST_TURNS.get(config.rotary_scaling),
+            "window": config.window if "w" in windows else None,
+            "window_pattern": windows,
+            "num_experts": config.num_experts if "e" in experts else 0,
+            "expert_pattern": experts,
+            "d_expert": config.d_expert or config.d_ff,
+        }
+    )
+
+
+def mixer_of(name: str, config: TransformerConfig) -> str:
+    """The letter in `mixer_pattern` of the layer that a weight belongs to."""
+    layer, pattern = re.search(r"layers\.(\d+)", name), config.mixer_pattern
+    return pattern[int(layer[1]) % len(pattern)] if layer else ""
 
 
 def _in_effect(config: TransformerConfig) -> Fields:
@@ -125,17 +151,27 @@ def _in_effect(config: TransformerConfig) -> Fields:
         fields["window_rotary_base"] = None
     parts = {
         "src_vocab_size|type_vocab_size": config.has_encoder,
-        "tgt_vocab_size|output_bias|logit_.*": config.has_decoder,
+        "tgt_vocab_size": config.has_decoder,
+        "logit_.*": config.predicts_tokens,
+        "output_bias": config.predicts_tokens or config.num_labels,
+        "labels": config.task_head in ("sequence", "tokens"),
+        "pooler": config.task_head == "sequence",
         "max_len|position_offset": config.positions == "learned",
         "norm_bias": config.norm == "layer",
         "relative_.*": config.positions == "relative",
         ".*rotary_.*": config.d_rotary,
-        "rotary_factor": scaling != "none",
-        "rotary_(original_len|slow_turns|fast_turns)": scaling in FAST_TURNS,
+        "rotary_factor": scaling not in ("none", "long"),
+        "rotary_original_len": scaling not in ("none", "linear"),
+        "rotary_(slow|fast)_turns": scaling in FAST_TURNS,
+        "rotary_(short|long)_factors": scaling == "long",
         "rotary_truncate": scaling == "yarn",
         "window_.*": fields["window"],
         "d_ff": "d" in fields["expert_pattern"],
-        "experts?_.*|renormalize_experts|d_expert": fields["num_experts"],
+        "(?!num_).*expert.*|router_.*|selection_bias|groups_per_token": fields["num_experts"],
+        "d_query_latent|d_shared_key|value_head_size|latent_norm_eps": config.d_latent,
+        "delta_.*": "d" in fields["mixer_pattern"],
+        "gate_sharpness": config.gate_limit,
+        "activation": not config.gate_limit or "d" in fields["mixer_pattern"],
     }
     absent = [*_NO_PART_OF_THE_FUNCTION, *(keys for keys, has in parts.items() if not has)]
     return {key: value for key, value in fields.items() if not re.fullmatch("|".join(absent), key)}
@@ -155,7 +191,7 @@ def _reordered(
         return weight
     if ours.d_rotary:
         order = [*_evens_then_odds(ours.d_rotary), *range(ours.d_rotary, ours.d_head)]
-        if re.search(r"self_attention\.(query|key)", name):
+        if re.search(r"self_attention\.(query|key)", name) and mixer_of(name, ours) == "a":
             heads = weight.reshape(*weight.shape[:-1], -1, ours.d_head)
             return heads[..., order].reshape(weight.shape)
     elif re.search(_READS_THE_STATES, name):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from triptych.models.checkpoints.equivalence import Fields, spelled_out
 from triptych.models.checkpoints.files import Files
+from triptych.models.checkpoints.heads import Head, read_head, task_in, write_head
 from triptych.models.checkpoints.location import Location, Part
 from triptych.models.checkpoints.tying import HEAD, SOURCE, TARGET, tied_to, tying_that_holds
 from triptych.system.config_files import Table
@@ -44,17 +45,16 @@ class Rule:
 class Packing:
     """Some weights of one module, stored side by side in one tensor."""
 
-    module: str  # a pattern for the end of our name for it
+    stored: str  # the last part of its name, without "weight" or "bias"
     members: tuple[str, ...]
     groups: Callable[[TransformerConfig], int] = lambda _: 1
 
-    def part(
-        self, name: str, config: TransformerConfig, shapes: Mapping[str, Shape]
-    ) -> Part | None:
-        module, member, kind = ["", *name.rsplit(".", 2)][-3:]
-        if member not in self.members or not re.search(f"{self.module}$", module):
-            return None
-        # Export tries a family on configs that lack a member.
+    def holds(self, stored_name: str) -> bool:
+        return re.sub(r"[._](weight|bias)$", "", stored_name).endswith(f".{self.stored}")
+
+    def part(self, name: str, config: TransformerConfig, shapes: Mapping[str, Shape]) -> Part:
+        module, member, kind = name.rsplit(".", 2)
+        # An override may have taken a member away.
         widths = tuple(shapes.get(f"{module}.{x}.{kind}", (0,))[-1] for x in self.members)
         return Part(self.members.index(member), widths, self.groups(config))
 
@@ -63,6 +63,8 @@ class Family:
     """One kind of checkpoint, made from its config.json. See docs/checkpoints.md."""
 
     architecture = ""  # transformers' class, for a model trained from scratch
+    stem = ""  # what its other classes start with, if that differs
+    heads: dict[str, Head] = {}  # by task
     starts_with: tuple[str, ...] = ("bos", "pad")  # a target, unless the settings name a token
     heads_divide_width = False  # whether transformers insists on it, whatever a head's size
     is_multimodal = False  # whether we read only the language model of it
@@ -78,7 +80,7 @@ class Family:
     more_dropouts: tuple[str, ...] = ()  # keys for dropout in places where we have none
 
     # Where our weights are stored.
-    prefix = ""  # a pattern that stored names may or may not start with
+    prefix = ""  # what stored names may or may not start with
     names: dict[str, str] = {}  # patterns that turn our names into theirs, in order
     other_names: dict[str, str] = {}  # patterns that turn those into another spelling
     packings: tuple[Packing, ...] = ()
@@ -98,7 +100,8 @@ class Family:
         if self._names_other_code():
             raise unsupported("auto_map", table["auto_map"])
         try:
-            self.config = self.read_config(self.table)
+            self.headless = self.read_config(self.table)
+            self.config = self.headless.replace(**read_head(self.table, self.heads, self.headless))
         except InputError as error:
             raise InputError(f"config.json: {str(error).removeprefix('config.json ')}") from None
         except KeyError as error:
@@ -107,7 +110,7 @@ class Family:
             raise InputError(f"config.json: {self._first_bad_value()}") from None
 
     def read_config(self, table: Table) -> TransformerConfig:
-        """Our config, from config.json alone."""
+        """Our config, from config.json alone, and without a task head."""
         fields = self.always | {field: table[key] for field, key in self.fields.items()}
         for rule in self.rules:
             fields |= rule.read(table)
@@ -121,7 +124,9 @@ class Family:
         table |= {key: values[field] for field, key in cls.fields.items()}
         for rule in cls.rules:
             table |= rule.write(config)
-        return table | cls.write(config)
+        table |= cls.write(config)
+        stem = cls.stem or re.sub("For.*|(LMHead)?Model$", "", table["architectures"][0])
+        return table | write_head(config, cls.heads, stem)
 
     def read(self, table: Table) -> Fields:
         """With `write`, a rule that is this family's alone."""
@@ -132,6 +137,8 @@ class Family:
         return {}
 
     def stored_name(self, name: str) -> str:
+        if name.startswith("head.") and (head := self.heads.get(self.config.task_head)):
+            return rename(name, {r"head\.labels": head.labels, r"head\.pooler": head.pooler})
         return rename(name, self.names)
 
     def stored_names(self, name: str) -> tuple[str, ...]:
@@ -145,18 +152,12 @@ class Family:
 
     def locate(self, name: str, config: TransformerConfig, shapes: Mapping[str, Shape]) -> Location:
         """Where one of the weights of a config is stored. `shapes` are those of all of them."""
-        is_matrix = len(shapes[name]) == 2 and not re.search(r"\.embedding\.|relative_bias", name)
-        parts = (packing.part(name, config, shapes) for packing in self.packings)
-        return Location(
-            self.stored_names(name),
-            transposed=is_matrix and not re.search(self.input_first, name),
-            part=next(filter(None, parts), None),
-            offset=1 if re.search(self.less_one, name) else 0,
-        )
+        return self._location(name, self.stored_names(name), config, shapes)
 
     def unprefixed(self, stored_names: Iterable[str]) -> dict[str, str]:
         """The stored names, by the names that `locate` uses."""
-        return {re.sub(f"^({self.prefix})", "", name): name for name in stored_names}
+        prefix = rf"^({re.escape(self.prefix)})?(language_model\.(model\.)?)?"
+        return {re.sub(prefix, "", name): name for name in stored_names}
 
     def find(self, name: str, tensors: "TensorFile") -> str | None:
         """The stored name of one of our weights."""
@@ -175,9 +176,17 @@ class Family:
             first, second = (self.find(use, tensors) for use in uses)
             return first is not None and second is not None and not tensors.equal(first, second)
 
-        return self.config.replace(
-            tie_embeddings=tying_that_holds(self.config, self._tying, differ)
-        )
+        config = self.config
+        if config != self.headless and not self.find("head.labels.weight", tensors):
+            has_output = config.has_encoder or self.find(HEAD, tensors)
+            config = self.headless.replace(task_head="none" if has_output else "states")
+        return config.replace(tie_embeddings=tying_that_holds(config, self._tying, differ))
+
+    @property
+    def left_out(self) -> list[str]:
+        """The parts of the published model that ours does not run."""
+        has_other_head = task_in(self.table) not in (None, *self.heads)
+        return ["vision model"] * self.is_multimodal + ["task head"] * has_other_head
 
     def with_tensors_for(self, wanted: TransformerConfig) -> TransformerConfig:
         """The config that `refine` would give, if the tensors were those of `wanted`."""
@@ -208,6 +217,26 @@ class Family:
     def _tying(self) -> str:
         return self.tying or self.config.tie_embeddings
 
+    def _location(
+        self,
+        name: str,
+        stored: tuple[str, ...],
+        config: TransformerConfig,
+        shapes: Mapping[str, Shape],
+    ) -> Location:
+        is_matrix = len(shapes[name]) == 2 and not re.search(r"\.embedding\.|relative_bias", name)
+        packing = next((x for x in self.packings if x.holds(stored[0])), None)
+        expert = re.search(r"\.experts\.(\d+)\.", name)
+        return Location(
+            stored,
+            transposed=is_matrix and not re.search(self.input_first, name),
+            part=packing and packing.part(name, config, shapes),
+            stacked=(int(expert[1]), config.num_experts)
+            if expert and expert[0] not in stored[0]
+            else None,
+            offset=1 if re.search(self.less_one, name) else 0,
+        )
+
     def _names_other_code(self) -> bool:
         """Code that we never run might be another model than the one that `model_type` names."""
         classes = self.table.get("auto_map") or {}
@@ -222,7 +251,8 @@ class Family:
         for key, value in self.table.items():
             with suppress(*_BAD_VALUE):
                 without = {name: each for name, each in self.table.items() if name != key}
-                self.read_config(self.defaults | without)
+                table = self.defaults | without
+                read_head(table, self.heads, self.read_config(table))
                 return f"{key} cannot be {value!r:.80}"
         return "several of its values are of the wrong kind"
 

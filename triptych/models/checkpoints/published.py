@@ -105,7 +105,7 @@ def _stored_tensors(
         location = places[name]
         first, *copies = names.of(name, location)
         before = origin.carried.get(first)
-        if before is not None and _is_unchanged(weight, before, location):
+        if before is not None and location.offset and _is_unchanged(weight, before, location):
             tensor = before
         else:
             if first not in tensors:
@@ -119,7 +119,9 @@ def _stored_tensors(
         name: x for name, x in stand_ins if not choice.is_original or kind_of(name) == "buffer"
     }
     extra = {names.new(name): x.astype(weight.dtype) for name, x in extra.items()}
-    extra |= {name: x for name, x in origin.carried.items() if kind_of(name) != "layer"}
+    extra |= {
+        name: x for name, x in origin.carried.items() if kind_of(name) != "layer" or not x.size
+    }
     extra |= {name: tensors[table] for name, table in origin.copies.items() if table in tensors}
     tensors = extra | tensors
     return {name: _narrowed(tensors.pop(name), origin.dtypes.get(name)) for name in list(tensors)}
@@ -132,7 +134,8 @@ class _Names:
         self._family, self._config = choice.family, choice.config
         self.original = self._family.unprefixed(origin.dtypes)
         prefixes = [whole.removesuffix(name) for name, whole in self.original.items()]
-        usual = self._family.prefix.replace("\\", "") if self._config.has_decoder else ""
+        is_bare = not self._config.has_decoder and not self._config.num_labels
+        usual = "" if is_bare else self._family.prefix
         self._prefix = max(prefixes, key=len, default=usual)
 
     def new(self, name: str) -> str:
@@ -140,7 +143,8 @@ class _Names:
 
     def of(self, name: str, location: Location) -> list[str]:
         usual = location.names[0]
-        new = usual if name.startswith("output.") else self.new(usual)
+        is_outside = name.startswith(("output.", "head.")) and not usual.startswith("pooler.")
+        new = usual if is_outside else self.new(usual)
         if name not in TABLES:
             return self._found(location.names) or [new]
         # A table may have a copy under each of its uses, and the encoder's under a shared name.

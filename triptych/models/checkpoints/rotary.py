@@ -1,7 +1,7 @@
 """Rotary positions in a config.json, in both of transformers' spellings."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from triptych.models.checkpoints.equivalence import Fields, spelled_out
 from triptych.models.checkpoints.family import Rule, unsupported
@@ -12,7 +12,11 @@ _SCALINGS = {"default": "none", "linear": "linear", "llama3": "llama3", "yarn": 
 _ORIGINAL, _FRACTION = "original_max_position_embeddings", "partial_rotary_factor"
 
 
-def rotary(base_key: str = "rope_theta", fraction_key: str | None = None) -> Rule:
+def rotary(
+    base_key: str = "rope_theta",
+    fraction_key: str | None = None,
+    scalings: Mapping[str, str] = _SCALINGS,
+) -> Rule:
     """The same in every layer. Only a family with a `fraction_key` can turn part of a head."""
 
     def read(table: Table) -> Fields:
@@ -23,7 +27,9 @@ def rotary(base_key: str = "rope_theta", fraction_key: str | None = None) -> Rul
         parameters = {"rope_theta": table[base_key], _FRACTION: fraction} | own
         if table.get(_ORIGINAL):
             parameters[_ORIGINAL] = table[_ORIGINAL]
-        return _fields(parameters, table["max_position_embeddings"], fraction_key is not None)
+        return _fields(
+            parameters, table["max_position_embeddings"], fraction_key is not None, scalings
+        )
 
     def write(config: TransformerConfig) -> Table:
         return ({fraction_key: config.rotary_fraction} if fraction_key else {}) | {
@@ -33,6 +39,14 @@ def rotary(base_key: str = "rope_theta", fraction_key: str | None = None) -> Rul
         }
 
     return Rule(read, write)
+
+
+PARTIAL_ROTARY = rotary(fraction_key=_FRACTION)
+
+
+def sharpening(factor: float, weight: float) -> float:
+    """YaRN's factor on Q and on K."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def rotary_by_layer_type(window_base: Callable[[Table], float]) -> Rule:
@@ -69,26 +83,37 @@ def rotary_by_layer_type(window_base: Callable[[Table], float]) -> Rule:
     return Rule(read, write)
 
 
-def _fields(parameters: Table, max_len: int, is_partial: bool) -> Fields:
+def _fields(
+    parameters: Table, max_len: int, is_partial: bool, scalings: Mapping[str, str] = _SCALINGS
+) -> Fields:
     """Our config's fields, with `max_len` raised to the context that the scaling is meant for."""
     fraction = 1.0 if parameters[_FRACTION] is None else parameters[_FRACTION]
     if fraction != 1 and not is_partial:  # transformers would turn the whole head, or fail
         raise unsupported(_FRACTION, fraction)
     kind = parameters.get("rope_type", parameters.get("type", "default"))
-    if kind not in _SCALINGS:
+    if kind not in scalings:
         raise unsupported("rope_type", kind)
     fields: Fields = {
         "positions": "rotary_halves",
         "rotary_base": parameters["rope_theta"],
         "rotary_fraction": fraction,
-        "rotary_scaling": _SCALINGS[kind],
+        "rotary_scaling": scalings[kind],
         "max_len": max_len,
     }
     if kind == "default":
         return fields
     original = parameters.get(_ORIGINAL) or max_len
-    factor = parameters["factor"]
+    is_long = scalings[kind] == "long"
+    factor = parameters.get("factor") if is_long else parameters["factor"]
     factor = max_len / original if factor is None else factor
+    if is_long:
+        usual = math.sqrt(1 + math.log(factor, original)) if factor > 1 else 1.0
+        return fields | {
+            "rotary_original_len": original,
+            "rotary_short_factors": parameters["short_factor"],
+            "rotary_long_factors": parameters["long_factor"],
+            "rotary_magnitude": parameters.get("attention_factor") or usual,
+        }
     fields["rotary_factor"] = factor
     if kind == "llama3":
         return fields | {
@@ -113,6 +138,13 @@ def _scaling(config: TransformerConfig) -> Table | None:
     kind, fields = config.rotary_scaling, spelled_out(config)
     if kind == "none":
         return None
+    if kind == "long":
+        return {
+            "rope_type": "longrope",
+            "short_factor": list(config.rotary_short_factors or ()),
+            "long_factor": list(config.rotary_long_factors or ()),
+            "attention_factor": fields["rotary_magnitude"],
+        }
     scaling: Table = {"rope_type": kind, "factor": config.rotary_factor}
     if kind == "linear":
         return scaling
@@ -131,6 +163,4 @@ def _yarn_magnitude(parameters: Table, factor: float) -> float | None:
     if factor <= 1:
         return 1.0
     above, below = parameters.get("mscale"), parameters.get("mscale_all_dim")
-    if above and below:
-        return (1 + 0.1 * above * math.log(factor)) / (1 + 0.1 * below * math.log(factor))
-    return None
+    return sharpening(factor, above) / sharpening(factor, below) if above and below else None

@@ -21,7 +21,7 @@ from triptych_specs.weights import Weight
 class UnusedTensor:
     name: str
     size: int
-    kind: str  # "tied copy", or what `Family.kind_of` says
+    kind: str  # "tied copy", "empty", or what `Family.kind_of` says
 
 
 class StoredWeights(Mapping[str, Weight]):
@@ -69,13 +69,12 @@ class StoredWeights(Mapping[str, Weight]):
         """Every stored tensor that none of our weights is read from."""
         used = {found[0] for found in self._found.values() if found}
         copies = {copy for found in self._found.values() for copy in found[1:]}
+        sizes = {name: math.prod(shape) for name, shape in sorted(self._tensors.shapes.items())}
+        kinds = {name: "empty" for name in sizes if not sizes[name]}
+        kinds |= dict.fromkeys(copies, "tied copy")
         return [
-            UnusedTensor(
-                name,
-                math.prod(shape),
-                "tied copy" if name in copies else self._family.kind_of(name),
-            )
-            for name, shape in sorted(self._tensors.shapes.items())
+            UnusedTensor(name, size, kinds.get(name) or self._family.kind_of(name))
+            for name, size in sizes.items()
             if name not in used
         ]
 

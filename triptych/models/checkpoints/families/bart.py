@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 
 from triptych.models.checkpoints.equivalence import Fields
 from triptych.models.checkpoints.family import Family
+from triptych.models.checkpoints.heads import Head
 from triptych.models.checkpoints.location import Location
-from triptych.models.checkpoints.rules import (
-    activation_in,
-)
+from triptych.models.checkpoints.rules import activation_in
 from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
@@ -21,6 +20,10 @@ if TYPE_CHECKING:
 
 class Bart(Family):
     architecture = "BartForConditionalGeneration"
+    heads = {
+        "sequence": Head("classification_head.out_proj", True, "classification_head.dense", "tanh"),
+        "spans": Head("qa_outputs"),
+    }
     starts_with: tuple[str, ...] = ("eos",)
     fields = {
         "src_vocab_size": "vocab_size",
@@ -68,7 +71,7 @@ class Bart(Family):
         "output_bias": False,
     }
     rules = (activation_in("activation_function"),)
-    prefix = r"model\."
+    prefix = "model."
     shared_table = "shared.weight"
     names = {
         r"embedding\.tokens": "embed_tokens",

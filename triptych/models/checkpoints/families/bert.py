@@ -3,9 +3,8 @@
 from typing import TYPE_CHECKING
 
 from triptych.models.checkpoints.family import Family, Rule
-from triptych.models.checkpoints.rules import (
-    activation_in,
-)
+from triptych.models.checkpoints.heads import USUAL_HEADS, Head
+from triptych.models.checkpoints.rules import activation_in
 from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
 
 class Bert(Family):
     architecture = "BertModel"
+    heads = USUAL_HEADS | {"sequence": Head("classifier", True, "pooler.dense", "tanh")}
     fields = {
         "src_vocab_size": "vocab_size",
         "src_pad_id": "pad_token_id",
@@ -55,7 +55,7 @@ class Bert(Family):
     }
     rules: tuple[Rule, ...] = (activation_in("hidden_act"),)
     more_dropouts: tuple[str, ...] = ("attention_probs_dropout_prob",)
-    prefix = r"bert\."
+    prefix = "bert."
     names = {
         r"encoder\.embedding\.": "embeddings.",
         r"\.tokens": ".word_embeddings",
@@ -80,4 +80,5 @@ class Bert(Family):
         import numpy as np
 
         width = self.config.d_model
-        return {"pooler.dense.weight": np.eye(width), "pooler.dense.bias": np.zeros(width)}
+        pooler = {"pooler.dense.weight": np.eye(width), "pooler.dense.bias": np.zeros(width)}
+        return {} if self.config.num_labels else pooler

@@ -8,12 +8,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from triptych.models.checkpoints.equivalence import Fields
-from triptych.models.checkpoints.family import Family, Packing, unsupported
+from triptych.models.checkpoints.family import Family, Packing, Rule, rename, unsupported
+from triptych.models.checkpoints.heads import SCORE, Head
 from triptych.models.checkpoints.location import Location
-from triptych.models.checkpoints.rules import (
-    TIED,
-    activation_in,
-)
+from triptych.models.checkpoints.rotary import rotary
+from triptych.models.checkpoints.rules import TIED, activation_in
 from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 from triptych_specs.shapes import Shape
@@ -27,9 +26,14 @@ DECODER: Fields = {
     "output_bias": False,
 }
 USUAL_RULES = (activation_in("hidden_act"), TIED)
+OUTPUT_NORMS = {
+    r"self_attention_output_norm": "post_attention_layernorm",
+    r"feed_forward_output_norm": "post_feedforward_layernorm",
+}
 
 
 class Decoder(Family):
+    heads = SCORE | {"tokens": Head("score")}
     always = DECODER | {
         "dropout": 0.0,
         "norm": "rms",
@@ -64,7 +68,8 @@ class Decoder(Family):
         "mlp_bias": False,
     }
     fixed = {"is_causal": True, "is_encoder_decoder": False}
-    prefix = r"model\."
+    rules: tuple[Rule, ...] = (*USUAL_RULES, rotary())
+    prefix = "model."
     names = {
         r"^decoder\.": "",
         r"embedding\.tokens": "embed_tokens",
@@ -73,28 +78,36 @@ class Decoder(Family):
         r"feed_forward_norm": "post_attention_layernorm",
         r"self_attention\.(q|k)(uery|ey)_norm": r"self_attn.\1_norm",
         r"self_attention\.(q|k|v|o)(uery|ey|alue|utput)": r"self_attn.\1_proj",
+        r"self_attention\.": "self_attn.",
         r"feed_forward\.": "mlp.",
         r"\.gate\.": ".gate_proj.",
         r"\.hidden\.": ".up_proj.",
         r"\.output\.": ".down_proj.",
         r"\.router\.": ".gate.",
     }
+    # Most are published with tensors for each expert. transformers can also save them stacked.
+    stacked_names = {
+        r"experts\.\d+\.(gate|hidden)": "experts.gate_up_proj",
+        r"experts\.\d+\.output": "experts.down_proj",
+        r"_proj\.weight": "_proj",
+        r"_proj\.bias": "_proj_bias",
+    }
+    packings: tuple[Packing, ...] = (Packing("gate_up_proj", ("gate", "hidden")),)
 
     def locate(self, name: str, config: TransformerConfig, shapes: Mapping[str, Shape]) -> Location:
         location = super().locate(name, config, shapes)
-        expert = re.fullmatch(r"decoder\.(.*)\.feed_forward\.experts\.(\d+)\.(\w+)\.weight", name)
-        if expert is None:
+        if ".experts." not in name or location.stacked:
             return location
-        # Most are published with tensors for each expert. transformers can also save them stacked.
-        stacked = replace(
-            location,
-            names=(
-                f"{expert[1]}.mlp.experts.{'down' if expert[3] == 'output' else 'gate_up'}_proj",
-            ),
-            part=Packing("", ("gate", "hidden")).part(name, config, shapes),
-            stacked=(int(expert[2]), config.num_experts),
-        )
-        return replace(location, otherwise=stacked)
+        stacked = rename(rename(name, self.stacked_names), Decoder.names)
+        return replace(location, otherwise=self._location(name, (stacked,), config, shapes))
+
+    def kind_of(self, stored_name: str) -> str:
+        """Layers that predict further tokens may be numbered on from the model's own."""
+        layer, depth = re.search(r"layers\.(\d+)\.", stored_name), self.config.num_decoder_layers
+        extra = self.table.get("num_nextn_predict_layers")
+        if layer and isinstance(extra, int) and 0 <= int(layer[1]) - depth < extra:
+            return super().kind_of(f"mtp.{stored_name}")
+        return super().kind_of(stored_name)
 
 
 class LanguageModelOf(Family):
@@ -102,7 +115,6 @@ class LanguageModelOf(Family):
 
     architecture = ""
     is_multimodal = True
-    prefix = r"(model\.)?language_model\.(model\.)?"
 
     def __init__(self, table: Table) -> None:
         text = table.get("text_config") or {}
@@ -111,5 +123,5 @@ class LanguageModelOf(Family):
         # transformers builds the language model from `text_config` alone, whatever is beside it.
         inner = {*self.defaults, "rope_parameters", "rope_scaling", "layer_types"}
         inner |= {"partial_rotary_factor", "original_max_position_embeddings"}
-        inner.remove("tie_word_embeddings")
+        inner -= {"tie_word_embeddings", "pad_token_id"}
         super().__init__(text | {key: x for key, x in table.items() if key not in inner})

@@ -2,13 +2,13 @@
 
 from triptych.models.checkpoints.families.bert import Bert
 from triptych.models.checkpoints.family import Family
-from triptych.models.checkpoints.rules import (
-    activation_in,
-)
+from triptych.models.checkpoints.heads import USUAL_HEADS, Head
+from triptych.models.checkpoints.rules import activation_in
 
 
 class DistilBert(Family):
     architecture = "DistilBertModel"
+    heads = USUAL_HEADS | {"sequence": Head("classifier", True, "pre_classifier", "relu")}
     fields = {
         "src_vocab_size": "vocab_size",
         "src_pad_id": "pad_token_id",
@@ -39,7 +39,7 @@ class DistilBert(Family):
     always = Bert.always | {"layer_norm_eps": 1e-12}
     rules = (activation_in("activation"),)
     more_dropouts = ("attention_dropout", "qa_dropout", "seq_classif_dropout")
-    prefix = r"distilbert\."
+    prefix = "distilbert."
     names = {
         r"encoder\.embedding\.": "embeddings.",
         r"\.tokens": ".word_embeddings",

@@ -4,15 +4,11 @@ Gemma 2 has soft caps. Gemma 3 has QK-norm, and other rotary positions where the
 """
 
 from triptych.models.checkpoints.equivalence import spelled_out
-from triptych.models.checkpoints.families.decoder import Decoder, LanguageModelOf
+from triptych.models.checkpoints.families.decoder import OUTPUT_NORMS, Decoder, LanguageModelOf
 from triptych.models.checkpoints.family import Rule
+from triptych.models.checkpoints.heads import SCORE
 from triptych.models.checkpoints.rotary import rotary, rotary_by_layer_type
-from triptych.models.checkpoints.rules import (
-    ATTENTION_BIAS,
-    TIED,
-    activation_in,
-    windows,
-)
+from triptych.models.checkpoints.rules import ATTENTION_BIAS, TIED, activation_in, windows
 from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 
@@ -54,8 +50,7 @@ class Gemma2(Decoder):
     }
     rules = (*_RULES, rotary(), windows(lambda table, index: index % 2 == 0))
     names = {
-        r"self_attention_output_norm": "post_attention_layernorm",
-        r"feed_forward_output_norm": "post_feedforward_layernorm",
+        **OUTPUT_NORMS,
         **Decoder.names,
         r"feed_forward_norm": "pre_feedforward_layernorm",
     }
@@ -68,7 +63,8 @@ class Gemma2(Decoder):
 
 
 class Gemma3(Gemma2):
-    architecture = "Gemma3ForCausalLM"
+    architecture, stem = "Gemma3ForCausalLM", "Gemma3Text"
+    heads = SCORE
     defaults = Gemma2.defaults | {
         "vocab_size": 262208,
         "max_position_embeddings": 131072,

@@ -3,16 +3,15 @@
 from triptych.models.checkpoints.equivalence import Fields
 from triptych.models.checkpoints.families.decoder import DECODER
 from triptych.models.checkpoints.family import Family, Packing
-from triptych.models.checkpoints.rules import (
-    TIED,
-    activation_in,
-)
+from triptych.models.checkpoints.heads import SCORE, USUAL_HEADS
+from triptych.models.checkpoints.rules import TIED, activation_in
 from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 
 
 class Gpt2(Family):
     architecture = "GPT2LMHeadModel"
+    heads = USUAL_HEADS | SCORE
     fields = {
         "tgt_vocab_size": "vocab_size",
         "d_model": "n_embd",
@@ -49,7 +48,7 @@ class Gpt2(Family):
     always = DECODER | {"positions": "learned"}
     rules = (activation_in("activation_function"), TIED)
     more_dropouts = ("attn_pdrop", "summary_first_dropout", "classifier_dropout")
-    prefix = r"transformer\."
+    prefix = "transformer."
     names = {
         r"decoder\.embedding\.tokens": "wte",
         r"decoder\.embedding\.positions": "wpe",
@@ -63,7 +62,7 @@ class Gpt2(Family):
         r"feed_forward_norm": "ln_2",
         r"^output": "lm_head",
     }
-    packings = (Packing("self_attention", ("query", "key", "value")),)
+    packings = (Packing("c_attn", ("query", "key", "value")),)
     input_first = r"\.layers\."
 
     def read(self, table: Table) -> Fields:

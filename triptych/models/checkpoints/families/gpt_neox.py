@@ -2,16 +2,14 @@
 
 from triptych.models.checkpoints.families.decoder import DECODER
 from triptych.models.checkpoints.family import Family, Packing
+from triptych.models.checkpoints.heads import SCORE, USUAL_HEADS
 from triptych.models.checkpoints.rotary import rotary
-from triptych.models.checkpoints.rules import (
-    ATTENTION_BIAS,
-    TIED,
-    activation_in,
-)
+from triptych.models.checkpoints.rules import ATTENTION_BIAS, TIED, activation_in
 
 
 class GptNeoX(Family):
     architecture = "GPTNeoXForCausalLM"
+    heads = USUAL_HEADS | SCORE
     heads_divide_width = True
     fields = {
         "tgt_vocab_size": "vocab_size",
@@ -48,7 +46,7 @@ class GptNeoX(Family):
         TIED,
     )
     more_dropouts = ("classifier_dropout",)
-    prefix = r"gpt_neox\."
+    prefix = "gpt_neox."
     names = {
         r"^decoder\.norm": "final_layer_norm",
         r"^decoder\.": "",
@@ -62,4 +60,4 @@ class GptNeoX(Family):
         r"feed_forward_norm": "post_attention_layernorm",
     }
     other_names = {"^embed_out": "lm_head"}  # as transformers 5 calls it
-    packings = (Packing("self_attention", ("query", "key", "value"), lambda x: x.num_heads),)
+    packings = (Packing("query_key_value", ("query", "key", "value"), lambda x: x.num_heads),)

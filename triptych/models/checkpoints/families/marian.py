@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 class Marian(Bart):
     architecture = "MarianMTModel"
+    heads = {}
     starts_with = Family.starts_with
     defaults = Bart.defaults | {
         "vocab_size": 58101,

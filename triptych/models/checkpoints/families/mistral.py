@@ -1,16 +1,13 @@
 """Mistral is the usual decoder with a sliding window, and Mixtral is Mistral with experts."""
 
 from triptych.models.checkpoints.equivalence import Fields
-from triptych.models.checkpoints.families.decoder import USUAL_RULES, Decoder
-from triptych.models.checkpoints.family import Rule
-from triptych.models.checkpoints.rotary import rotary
-from triptych.models.checkpoints.rules import (
-    windows,
-)
+from triptych.models.checkpoints.families.decoder import Decoder
+from triptych.models.checkpoints.rules import windows
 from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 
 _WINDOWS = windows(lambda table, index: True)
+EXPERT_COUNTS = {"num_experts": "num_local_experts", "experts_per_token": "num_experts_per_tok"}
 
 
 class Mistral(Decoder):
@@ -21,7 +18,6 @@ class Mistral(Decoder):
         "max_position_embeddings": 131072,
         "sliding_window": 4096,
     }
-    rules = (*USUAL_RULES, rotary())
 
     def read(self, table: Table) -> Fields:
         return _WINDOWS.read(table)
@@ -44,12 +40,7 @@ class Mixtral(Decoder):
         "num_experts_per_tok": 2,
     }
     aliases = {"num_experts": "num_local_experts"}
-    fields = Decoder.fields | {
-        "window": "sliding_window",
-        "num_experts": "num_local_experts",
-        "experts_per_token": "num_experts_per_tok",
-    }
-    rules: tuple[Rule, ...] = Mistral.rules
+    fields = Decoder.fields | EXPERT_COUNTS | {"window": "sliding_window"}
     names = Decoder.names | {
         r"\.mlp\.": ".block_sparse_moe.",
         r"\.gate_proj\.": ".w1.",

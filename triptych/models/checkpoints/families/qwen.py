@@ -1,14 +1,10 @@
 """Qwen2 is the usual decoder with biases on Q, K and V. Qwen3 has QK-norm, and maybe experts."""
 
 from triptych.models.checkpoints.equivalence import Fields, spelled_out
-from triptych.models.checkpoints.families.decoder import USUAL_RULES, Decoder
+from triptych.models.checkpoints.families.decoder import USUAL_RULES, Decoder, LanguageModelOf
 from triptych.models.checkpoints.family import Rule
 from triptych.models.checkpoints.rotary import rotary
-from triptych.models.checkpoints.rules import (
-    ATTENTION_BIAS,
-    pattern_of,
-    windows,
-)
+from triptych.models.checkpoints.rules import ATTENTION_BIAS, pattern_of, windows
 from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 
@@ -58,6 +54,10 @@ class Qwen3(Decoder):
     defaults = Qwen2.defaults | {"head_dim": 128}
     always = Decoder.always | {"qk_norm": True}
     rules = (*Qwen2.rules, ATTENTION_BIAS)
+
+
+class Qwen3WithImages(LanguageModelOf, Qwen3):
+    defaults = Qwen3.defaults | {"max_position_embeddings": 128000, "rope_theta": 5e5}
 
 
 class Qwen3Moe(Decoder):

@@ -2,14 +2,16 @@
 
 from triptych.models.checkpoints.equivalence import Fields
 from triptych.models.checkpoints.families.bert import Bert
+from triptych.models.checkpoints.heads import Head
 from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 
 
 class Roberta(Bert):
     architecture = "RobertaModel"
+    heads = Bert.heads | {"sequence": Head("classifier.out_proj", True, "classifier.dense", "tanh")}
     defaults = Bert.defaults | {"vocab_size": 50265, "pad_token_id": 1}
-    prefix = r"roberta\."
+    prefix = "roberta."
 
     def read(self, table: Table) -> Fields:
         offset = table["pad_token_id"] + 1

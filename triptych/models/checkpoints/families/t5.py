@@ -5,10 +5,7 @@ Version 1.1 (and Flan-T5) gates its feed-forward layers, and has a head of its o
 
 from triptych.models.checkpoints.equivalence import Fields
 from triptych.models.checkpoints.family import Family, unsupported
-from triptych.models.checkpoints.rules import (
-    activation,
-    activation_name,
-)
+from triptych.models.checkpoints.rules import activation, activation_name
 from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
 
