@@ -33,7 +33,6 @@ HARMLESS = {
 }
 ENCODERS = {"tie_word_embeddings"}  # of a head that we do not run
 DECODERS = {"pad_token_id"}  # it stops a gradient, and hides nothing
-FURTHER_TOKENS = {"num_mtp_layers", "num_nextn_predict_layers"}
 IMAGES = {
     "vision_config",
     *(f"{x}_token_id" for x in ("image", "video", "vision_start", "vision_end")),
@@ -44,7 +43,7 @@ HARMLESS_IN = {
     **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], DECODERS),
     **dict.fromkeys(["granite", "olmo2", "olmo3", "smollm3", "gpt_oss", "minimax_m2"], DECODERS),
     **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"], DECODERS),
-    **dict.fromkeys(["deepseek_v3", "glm4_moe"], DECODERS | FURTHER_TOKENS),
+    **dict.fromkeys(["deepseek_v3", "glm4_moe"], DECODERS | {"num_mtp_layers"}),
     **dict.fromkeys(["qwen3_vl", "qwen3_5", "qwen3_5_moe"], IMAGES),
     "phi3": DECODERS | {"original_max_position_embeddings"},  # of a scaling that is not set
     "granitemoehybrid": {  # of the layers that are refused
@@ -65,6 +64,7 @@ HARMLESS_IN = {
 }
 # What must be switched on for other keys to matter.
 CONTEXT = {
+    "glm4_moe": {"head_dim": 128},  # by default it would turn 21 dimensions
     "granitemoehybrid": {"num_local_experts": 0, "position_embedding_type": "rope"}
     | {"layer_types": ["full_attention"] * 32},
     "smollm3": {"use_sliding_window": True, "sliding_window": 8},

@@ -172,11 +172,13 @@ def assert_same_outputs(ours, folder, tolerance=1e-5):
     ids = np.random.default_rng(0).integers(3, 18, (2, 9))  # no model's padding
     arguments = dict.fromkeys(("src" if x == "encoder" else "tgt" for x in config.stacks), ids)
     inputs = dict.fromkeys(["input_ids", "decoder_input_ids"][: len(arguments)], torch.tensor(ids))
+    if config.task_head == "sequence" and theirs.config.pad_token_id is None:
+        theirs.config.pad_token_id = 0  # or it takes no batches
     with torch.no_grad():
         has_logits = config.has_decoder or config.num_labels
         outputs = (theirs if has_logits else theirs.base_model)(**inputs)
     expected = torch.stack(outputs[:2], -1) if config.task_head == "spans" else outputs[0]
-    assert step_error("output", ours(**arguments), expected.numpy(), None, None) < tolerance
+    assert step_error("output", ours(**arguments), expected.numpy(), ids < 0, ids < 0) < tolerance
 
 
 def assert_same_tensors(folder, original):
