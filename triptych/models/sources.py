@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from triptych.system.config_files import make_config, read_table
+from triptych.system.config_files import Table, make_config, read_table
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
 from triptych_specs.presets import PRESETS
@@ -15,6 +15,7 @@ from triptych_specs.presets import PRESETS
 if TYPE_CHECKING:
     from triptych.models.checkpoints.checkpoint import Checkpoint
     from triptych.models.checkpoints.family import Family
+    from triptych.models.checkpoints.files import Files
     from triptych.models.checkpoints.origin import Origin
     from triptych.models.generation.settings import GenerationSettings
     from triptych.models.text.tokenization import Tokenizer
@@ -104,27 +105,45 @@ def resolve(
     overrides = overrides or {}
     if isinstance(model, TransformerConfig):
         return Source("model", make_config({**dict(model), **overrides}))
+    return source_in(os.fspath(model), find(model), overrides, need_weights)
+
+
+def find(model: str | os.PathLike[str]) -> "Path | Files":
+    """A config file, or the files of a checkpoint."""
     name = os.fspath(model)
     # A preset's name wins over a folder's, unless it was given as a path.
     path = PRESETS[name] if model in PRESETS else Path(name).expanduser()
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an over-long name)
-        return _from_file(name, path, overrides)
-
-    from triptych.models.checkpoints.checkpoint import Checkpoint
-    from triptych.models.checkpoints.files import Folder
-
+        if path.suffix in (".safetensors", ".bin"):
+            raise InputError(f"{path} holds weights: name the folder that has it and config.json")
+        return path
     if name and os.path.isdir(path):  # noqa: PTH112
-        checkpoint = Checkpoint(Folder(path), need_weights)
-    elif isinstance(model, str) and _could_be_hub_id(name):
-        from triptych.models.checkpoints.hub import HubRepository
+        from triptych.models.checkpoints.files import Folder
 
-        try:
-            repository = HubRepository(name)
-        except InputError as error:
-            raise InputError(f"{error}{did_you_mean(name, PRESETS)}") from None
-        checkpoint = Checkpoint(repository, need_weights)
-    else:
+        return Folder(path)
+    if not isinstance(model, str) or not _could_be_hub_id(name):
         raise InputError(f"no such file or folder: {name!r}")
+    from triptych.models.checkpoints.hub import HubRepository
+
+    try:
+        return HubRepository(name)
+    except InputError as error:
+        raise InputError(f"{error}{did_you_mean(name, PRESETS)}") from None
+
+
+def source_in(
+    name: str, found: "Path | Files", overrides: Mapping[str, object], need_weights: bool
+) -> Source:
+    if isinstance(found, Path):
+        if not is_checkpoints(table := read_table(found)):
+            return Source(name, make_config({**table, **overrides}))
+        from triptych.models.checkpoints.families import family_of
+
+        family = family_of(table)
+        return Source(name, _overridden(family.config, family, overrides), None, family.left_out)
+    from triptych.models.checkpoints.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint(found, need_weights)
     config = _overridden(checkpoint.config, checkpoint.family, overrides)
     if (left_out := checkpoint.family.left_out) and need_weights:
         _LOG.warning("Triptych leaves out the %s of %r.", " and the ".join(left_out), name)
@@ -139,16 +158,9 @@ def _overridden(
     return make_config({**dict(config), **overrides})
 
 
-def _from_file(name: str, path: Path, overrides: Mapping[str, object]) -> Source:
-    if path.suffix in (".safetensors", ".bin"):
-        raise InputError(f"{path} holds weights: name the folder that has it and config.json")
-    table = read_table(path)
-    if not table.keys() & {"model_type", "format_version", "hidden_size"}:
-        return Source(name, make_config({**table, **overrides}))
-    from triptych.models.checkpoints.families import family_of
-
-    family = family_of(table)
-    return Source(name, _overridden(family.config, family, overrides), None, family.left_out)
+def is_checkpoints(table: Table) -> bool:
+    """Whether these are the keys of a checkpoint's config.json, and not our config's fields."""
+    return bool(table.keys() & {"model_type", "format_version", "hidden_size"})
 
 
 def _could_be_hub_id(name: str) -> bool:
