@@ -1,7 +1,10 @@
 """`check_cache` passes a right cache, and finds where and why a wrong one goes wrong."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from triptych import InputError, check_cache
 
@@ -112,3 +115,47 @@ def test_what_could_not_show_a_fault_is_no_pass(model, ids, message):
 
     with pytest.raises(InputError, match=message):
         check_cache(model, step, ids, framework="numpy")
+
+
+def test_a_position_that_jit_froze_is_found_and_next_to_nothing_is_compiled():
+    table, places, start, compilations = jnp.asarray(TABLE), jnp.asarray(PLACES), [0], []
+
+    def forward(ids, total):
+        x = table[ids] * places[start[0] : start[0] + ids.shape[1]]
+        sums = total + jnp.tri(ids.shape[1]) @ x
+        return jnp.tanh(sums) @ table.T, sums[:, -1:]
+
+    def check(forward):
+        def step(ids, cache):
+            start[0], total = cache or (0, jnp.zeros((2, 1, 8)))
+            logits, total = forward(ids, total)
+            return logits, (start[0] + ids.shape[1], total)
+
+        return check_cache(lambda ids: step(ids, None)[0], step, IDS, framework="jax")
+
+    def note(event, *_, **__):
+        compilations.append("backend_compile" in event)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        assert check(forward).ok
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert 0 < sum(compilations) <= 12  # the lookup, once for each number of ids
+    assert check(jax.jit(forward)).first_position == 1
+
+
+@pytest.mark.slow
+def test_the_cache_that_nnx_keeps_in_its_variables_passes():
+    attention = nnx.MultiHeadAttention(2, 8, rngs=nnx.Rngs(0))
+
+    def step(ids, cache):
+        if cache is None:
+            attention.init_cache((2, 10, 8))
+        tokens = (jnp.asarray(TABLE)[column][:, None] for column in ids.T)
+        return jnp.hstack([attention(x, decode=True) for x in tokens]), attention
+
+    def whole(ids):
+        return attention(jnp.asarray(TABLE)[ids], mask=nnx.make_causal_mask(ids), decode=False)
+
+    assert check_cache(whole, step, IDS).ok

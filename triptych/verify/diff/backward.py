@@ -28,6 +28,8 @@ Gradients = dict[str, Any]
 def capture_backward(subject: Subject, inputs: Inputs, forward: Capture, name: str) -> Capture:
     if subject.framework == "numpy":
         raise InputError(f"{name} runs in NumPy, which has no gradients")
+    if subject.framework == "mlx":
+        raise InputError(f"{name} runs in MLX, and gradients are compared in PyTorch and JAX only")
     activations = sum(
         4 * value.size for value in forward.values if value.varies and value.kind != "layout"
     )

@@ -1,4 +1,4 @@
-"""The steps inside PyTorch's fused operations, which a port often spells out over several lines.
+"""The steps inside fused operations, which the other side often spells out over several lines.
 
 Without them, the first line of a hand-written norm would be blamed for a slip in its last.
 """
@@ -7,10 +7,29 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
 from triptych.models.running.backends import HostArray
+from triptych.verify.recording.values import widened
+from triptych.verify.user_models.arrays import Array, map_arrays, to_numpy
 
 Steps = Iterator[HostArray]
+
+
+def steps_of(
+    steps: Callable[..., Steps] | None, result: Array, *args: object, **kwargs: object
+) -> list[HostArray]:
+    """They are computed beside the operation, and so cannot change its result."""
+    if steps is None or 0 in result.shape:
+        return []
+    arrays, named = map_arrays(_on_host, ((result, *args), kwargs))
+    with np.errstate(all="ignore"):
+        return list(steps(*arrays, **named))
+
+
+def _on_host(array: Array) -> HostArray:
+    host = to_numpy(array)
+    return host if host.dtype == bool else widened(host)
 
 
 def _normalised(x: HostArray, axes: tuple[int, ...], eps: float) -> Steps:
@@ -59,7 +78,20 @@ def _batch_norm(_: HostArray, x: HostArray, *options: Any) -> Steps:
         yield from _with_gain(_standardised(x - mean, variance, eps), gain)  # type: ignore[arg-type]
 
 
-def _softmax(_: HostArray, x: HostArray, axis: int, *options: object) -> Steps:
+def _mlx_layer_norm(
+    _: HostArray, x: HostArray, weight: HostArray | None, bias: object, eps: float, **rest: object
+) -> Steps:
+    return _with_gain(_normalised(x, (-1,), eps), weight)
+
+
+def _rms_norm(_: HostArray, x: HostArray, weight: object, eps: float, **rest: object) -> Steps:
+    yield (squares := x**2)
+    yield from _standardised(x, squares.mean(-1, keepdims=True), eps)
+
+
+def _softmax(
+    _: HostArray, x: HostArray, axis: int | None = None, *options: object, **rest: object
+) -> Steps:
     yield (largest := x.max(axis, keepdims=True))
     yield (shifted := x - largest)
     yield (powers := np.exp(shifted))
@@ -67,7 +99,32 @@ def _softmax(_: HostArray, x: HostArray, axis: int, *options: object) -> Steps:
     yield np.log(total)
 
 
-def _before_bias(result: HostArray, bias: HostArray, *operands: object) -> Steps:
+def _attention(
+    result: HostArray,
+    q: HostArray,
+    k: HostArray,
+    v: object,
+    scale: float,
+    mask: HostArray | str | None = None,
+    window_size: int = -1,
+    **rest: object,
+) -> Steps:
+    yield (scores := q @ k.repeat(q.shape[1] // k.shape[1], axis=1).mT)
+    yield (scores := scores * scale)
+    queries, keys = scores.shape[-2:]
+    distances = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+    if isinstance(mask, str):  # "causal"
+        mask = distances >= 0
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if window_size > 0:
+        scores = np.where(abs(distances) < window_size, scores, -np.inf)
+    yield scores
+    yield from _softmax(result, scores, -1)
+    yield softmax(scores, -1)
+
+
+def _before_bias(result: HostArray, bias: HostArray, *operands: object, **rest: object) -> Steps:
     yield result - bias
 
 
@@ -79,7 +136,7 @@ def _convolution(
 
 
 # Each takes the operation's result and then its arguments.
-STEPS: dict[str, Callable[..., Steps]] = {
+TORCH_STEPS: dict[str, Callable[..., Steps]] = {
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
@@ -88,4 +145,11 @@ STEPS: dict[str, Callable[..., Steps]] = {
     "_log_softmax": _softmax,
     "addmm": _before_bias,
     "convolution": _convolution,
+}
+MLX_STEPS: dict[str, Callable[..., Steps]] = {
+    "layer_norm": _mlx_layer_norm,
+    "rms_norm": _rms_norm,
+    "softmax": _softmax,
+    "scaled_dot_product_attention": _attention,
+    "addmm": _before_bias,
 }

@@ -7,21 +7,18 @@ primitives. Unlike tracing, this also runs code that branches on its values or u
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 from unittest import mock
 
 import jax
 import numpy as np
 from jax._src import core, source_info_util
-from jax._src.interpreters import pxla
 
+from triptych.verify.recording.jax_on_host import Params, as_jax, on_host
 from triptych.verify.recording.places import Line, Sighting
 from triptych.verify.recording.tape import Tape
 from triptych.verify.recording.values import Detail
 from triptych.verify.user_models.arrays import Array
-
-Params = Mapping[str, Any]
 
 plainly = contextlib.nullcontext
 
@@ -38,7 +35,7 @@ def traced(function: Callable[[], object]) -> Callable[[], object]:
 
 @contextlib.contextmanager
 def recording(tape: Tape) -> Iterator[None]:
-    evaluate, thread = core.EvalTrace.process_primitive, threading.get_ident()
+    thread = threading.get_ident()
 
     def process(
         trace: core.EvalTrace, primitive: core.Primitive, args: Sequence[Array], params: Params, /
@@ -56,12 +53,14 @@ def recording(tape: Tape) -> Iterator[None]:
         for number, array in enumerate(results):
             if _is_array(array):
                 if (moved := tape.rerounded(primitive.name, parents, array)) is not None:
-                    results[number] = array = _like(array, moved)
+                    results[number] = array = as_jax(moved, array.aval, array.device)
                 tape.record(primitive.name, parents, array, seen, detail=detail)
         return results if primitive.multiple_results else results[0]
 
-    with jax.disable_jit(), mock.patch.object(core.EvalTrace, "process_primitive", process):
-        yield
+    with jax.disable_jit(), on_host():
+        evaluate = core.EvalTrace.process_primitive
+        with mock.patch.object(core.EvalTrace, "process_primitive", process):
+            yield
 
 
 def _detail(name: str, args: Sequence[Array], params: Params) -> Detail | None:
@@ -93,11 +92,6 @@ def _linen_path(lines: list[Line], names: source_info_util.NameStack) -> str:
         return ""
     scopes = [scope.name for scope in names.stack if isinstance(scope, source_info_util.Scope)]
     return ".".join(name.partition(".")[0] for name in scopes[1:] if name != "checkpoint")
-
-
-def _like(array: Array, values: np.ndarray) -> jax.Array:
-    """An array that is as weakly typed as the old, so that promotion stays the same."""
-    return pxla.batched_device_put(array.aval, array.sharding, [values], [array.device], False)
 
 
 def _is_array(value: Array) -> bool:

@@ -5,18 +5,17 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from triptych.verify.recording.fused import STEPS
+from triptych.verify.recording.fused import TORCH_STEPS, steps_of
 from triptych.verify.recording.operations import kind_of
 from triptych.verify.recording.places import Sighting
 from triptych.verify.recording.tape import Tape
-from triptych.verify.recording.values import Detail, widened
-from triptych.verify.user_models.arrays import from_numpy, map_arrays, to_numpy
+from triptych.verify.recording.values import Detail
+from triptych.verify.user_models.arrays import from_numpy
 
 # These take an array for its shape or dtype alone.
 _TAKE_NO_VALUES = ("new_", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like")
@@ -79,12 +78,8 @@ class _Recorder(TorchDispatchMode):
         for number, tensor in enumerate(_tensors(result)):
             if (moved := tape.rerounded(name, parents, tensor)) is not None:
                 tensor.copy_(from_numpy(moved, "torch"))
-            steps: tuple[int, ...] = ()
-            if name in STEPS and number == 0 and not in_place and tensor.numel():
-                arrays = map_arrays(lambda x: widened(to_numpy(x)), (tensor, *args))
-                with np.errstate(all="ignore"):
-                    steps = tuple(tape.record_step(x, parents, seen) for x in STEPS[name](*arrays))
-            tape.record(name, parents + steps, tensor, seen, in_place, _detail(name, args))
+            steps = [] if number or in_place else steps_of(TORCH_STEPS.get(name), tensor, *args)
+            tape.record(name, parents, tensor, seen, in_place, _detail(name, args), steps)
         return result
 
     def _here(self) -> Sighting:

@@ -11,7 +11,7 @@ from triptych.verify.user_models.arrays import Array, framework_of
 
 
 class View(NamedTuple):
-    """How an array looks into its memory, in bytes. A JAX array is always the whole of it."""
+    """How an array looks into its memory, in bytes. In JAX and MLX it is the whole of it."""
 
     address: int = 1
     shape: tuple[int, ...] = ()

@@ -57,6 +57,14 @@ def plainly(subject: Subject) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def quickly(subject: Subject) -> Iterator[None]:
+    """Plainly, for many calls that each have shapes of their own."""
+    is_jax = subject.framework == "jax"
+    with plainly(subject), _recorder(subject).on_host() if is_jax else contextlib.nullcontext():
+        yield
+
+
 def run_plainly(subject: Subject, inputs: Inputs) -> dict[str, HostArray]:
     with plainly(subject):
         return copied(subject(*inputs.args, **inputs.kwargs))
@@ -113,7 +121,7 @@ def new_tape(
 @contextlib.contextmanager
 def recording(subject: Subject, tape: Tape) -> Iterator[None]:
     with PROCESS_LOCK:
-        held = (subject.contents(),) if subject.framework == "numpy" else ()
+        held = (subject.contents(),) if subject.framework in ("numpy", "mlx") else ()
         with _recorder(subject).recording(tape, *held):
             yield
 

@@ -112,14 +112,13 @@ class Tape:
         seen: Sighting,
         in_place: bool = False,
         detail: Detail | None = None,
+        steps: Sequence[HostArray] = (),
     ) -> None:
+        """`steps` are values that a fused operation computes on its way, and does not return."""
+        parents += tuple(self._add("step", "arithmetic", x, parents, seen) for x in steps)
         index = self._add(operation, kind_of(operation), to_numpy(result), parents, seen)
         self.values[index].detail = detail or Detail()
         self._memories.bind(result, index, in_place)
-
-    def record_step(self, step: HostArray, parents: tuple[int, ...], seen: Sighting) -> int:
-        """Add a value that a fused operation computes on its way, and does not return."""
-        return self._add("step", "arithmetic", step, parents, seen)
 
     def finish(self) -> list[Value]:
         uses = {

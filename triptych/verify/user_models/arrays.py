@@ -1,5 +1,6 @@
 """Any framework's arrays and modules, told apart without importing a framework."""
 
+import copy
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -12,8 +13,8 @@ from triptych.models.running.backends import HostArray
 
 # An array of whichever framework their model is in. No static type can say which that is.
 Array: TypeAlias = Any
-Framework = Literal["torch", "jax", "numpy"]
-FRAMEWORKS: tuple[Framework, ...] = ("torch", "jax", "numpy")
+Framework = Literal["torch", "jax", "mlx", "numpy"]
+FRAMEWORKS: tuple[Framework, ...] = ("torch", "jax", "mlx", "numpy")
 
 
 def is_a(value: object, module: str, name: str) -> bool:
@@ -28,6 +29,8 @@ def framework_of(value: object) -> Framework | None:
         return "numpy"
     if is_a(value, "torch", "Tensor"):
         return "torch"
+    if is_a(value, "mlx.core", "array"):
+        return "mlx"
     return "jax" if is_a(value, "jax", "Array") else None
 
 
@@ -37,7 +40,13 @@ def is_float(array: Array) -> bool:
 
 def to_numpy(array: Array) -> HostArray:
     """The array in its own dtype, bfloat16 included. It shares memory where it can."""
-    if framework_of(array) != "torch":
+    if (framework := framework_of(array)) == "mlx":
+        import mlx.core as mx
+
+        if array.dtype == mx.bfloat16:
+            return np.asarray(array.view(mx.int16)).view(ml_dtypes.bfloat16)
+        return np.asarray(copy.copy(array))  # which keeps the memory if `array` is written to
+    if framework != "torch":
         return np.asarray(array)
     import torch
 
@@ -53,6 +62,10 @@ def from_numpy(array: HostArray, framework: Framework) -> Array:
         import jax.numpy as jnp
 
         return jnp.asarray(array)
+    if framework == "mlx":
+        import mlx.core as mx
+
+        return mx.array(array)
     if framework == "torch":
         import torch
 

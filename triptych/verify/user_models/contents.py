@@ -17,6 +17,7 @@ from triptych.verify.user_models.arrays import framework_of, is_a, joined
 
 _LIBRARIES = (
     *("torch", "jax", "jaxlib", "flax", "equinox", "haiku", "optax", "numpy", "scipy"),
+    *("mlx", "mlx.core"),  # the first has no file of its own
     *("einops", "opt_einsum", "ml_dtypes", "jaxtyping", "beartype", "typeguard", "_pytest"),
 )
 _OURS = str(Path(__file__).parents[2]) + os.sep
@@ -34,9 +35,8 @@ class Item:
 
 
 def is_module(value: Any) -> bool:
-    return any(
-        is_a(value, home, "Module") for home in ("torch.nn", "flax.nnx", "flax.linen", "equinox")
-    )
+    homes = ("torch.nn", "flax.nnx", "flax.linen", "equinox", "mlx.nn")
+    return any(is_a(value, home, "Module") for home in homes)
 
 
 @functools.cache
@@ -86,6 +86,7 @@ def _parts(value: Any, put: Put | None) -> Iterator[Part]:
         yield from (part for part in _entries(vars(value)) if part[0] not in _torch_internals())
     elif isinstance(value, dict):
         yield from _entries(value)
+        yield from _attributes(value) if is_module(value) else ()  # as MLX's is a dict
     elif isinstance(value, types.MappingProxyType) or is_a(value, "flax.core", "FrozenDict"):
         yield from ((key, item, None) for key, item in value.items())
     elif isinstance(value, list):

@@ -1,6 +1,7 @@
 """Undoing what a call leaves behind: random numbers drawn, running statistics, cached tables."""
 
 import contextlib
+import copy
 import random
 import sys
 import threading
@@ -23,12 +24,15 @@ PROCESS_LOCK = threading.RLock()
 @contextlib.contextmanager
 def same_randomness() -> Iterator[None]:
     """Put the global random generators back on exit, so that the next call draws the same."""
-    torch = sys.modules.get("torch")
+    torch, mlx = sys.modules.get("torch"), sys.modules.get("mlx.core")
     with PROCESS_LOCK, contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         if torch:
             undo.enter_context(torch.random.fork_rng(devices=[]))
+        if mlx:  # whose state is the two halves of a seed
+            high, low = mlx.random.state[0].tolist()
+            undo.callback(mlx.random.seed, high << 32 | low)
         yield
 
 
@@ -42,6 +46,11 @@ def unchanged(objects: Iterable[Any]) -> Iterator[None]:
                 _keep_torch_module(value, undo)
             elif is_a(value, "flax.nnx", "Module"):
                 undo.callback(_refill, vars(value), dict(vars(value)))
+            elif is_a(value, "mlx.nn", "Module"):
+                for held in (value, vars(value)):
+                    undo.callback(_refill, held, dict(held))
+            elif is_a(value, "mlx.core", "array"):
+                undo.callback(value.__setitem__, ..., copy.copy(value))
             elif is_a(value, "flax.nnx", "Variable"):
                 undo.callback(_put_back, value, value.get_raw_value())
             elif is_a(value, "torch", "Generator") or isinstance(value, np.random.RandomState):
@@ -66,9 +75,9 @@ def _keep_torch_module(module: "nn.Module", undo: contextlib.ExitStack) -> None:
             undo.callback(_rewrite, buffer, buffer.detach().clone())
 
 
-def _refill(held: dict[str, Any], entries: dict[str, Any]) -> None:
+def _refill(held: dict[str, object], entries: dict[str, object]) -> None:
     held.clear()
-    held.update(entries)
+    held |= entries  # MLX gives `update` another meaning
 
 
 def _rewrite(buffer: Array, saved: Array) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 Model: TypeAlias = Any  # their function, or their module of any framework
 Call = Callable[..., Any]  # takes a model and its inputs, and returns whatever that does
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Weight:
 
 
 class Subject:
-    """Something to call. As it stands, this class holds a plain function.
+    """Something to call. As it stands, this class holds a function or an MLX module.
 
     `subject(ids)` calls it on NumPy inputs. `subject.run(call, ids)` does `call(model, ids)`.
     """
@@ -90,13 +91,13 @@ class Subject:
         """Undoes, on exit, whatever calls inside did to the model and to random generators."""
         return unchanged(item.value for item in self.contents())
 
-    def run(self, call: Call, *inputs: object, **kwargs: object) -> Any:
+    def run(self, call: Callable[..., Result], *inputs: object, **kwargs: object) -> Result:
         """`call(model, *inputs, **kwargs)`, with each array made the framework's own."""
         with self.running():
             inputs, kwargs = map_arrays(self.array, (inputs, kwargs))
             return call(self.model, *inputs, **kwargs)
 
-    def __call__(self, *inputs: object, **kwargs: object) -> Any:
+    def __call__(self, *inputs: object, **kwargs: object) -> Array:
         return self.run(lambda model, *args, **named: model(*args, **named), *inputs, **kwargs)
 
     def copy(self) -> Self:
@@ -112,11 +113,13 @@ def hold(model: Model, framework: str | None = None) -> Subject:
     framework = "jax" if framework == "flax" else framework
     if framework is not None and framework not in FRAMEWORKS:
         hint = did_you_mean(str(framework), FRAMEWORKS)
-        raise InputError(f"a framework is torch, jax or numpy, not {framework!r}{hint}")
+        raise InputError(f"a framework is torch, jax, mlx or numpy, not {framework!r}{hint}")
     if isinstance(model, type):
         raise InputError(f"{model.__name__} is a class: pass a model that is built from it")
     if is_a(model, "flax.linen", "Module") and model.scope is None:
         raise InputError("a Linen module needs its variables: pass model.bind(variables)")
+    if is_a(model, "mlx.nn", "Module"):
+        return Subject(model, "mlx")
     if is_module(model):
         return hold_module(model)
     if not callable(model):
@@ -145,11 +148,12 @@ def _likely_framework(function: Model) -> Framework:
         value.__name__ if isinstance(value, types.ModuleType) else type(value).__module__
         for value in values
     ]
-    homes = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "flax": "jax", "equinox": "jax"}
-    mentioned = [homes.get(name.partition(".")[0]) for name in packages]
+    homes = (name.partition(".")[0] for name in packages)
+    mentioned = ["jax" if home in ("jaxlib", "flax", "equinox") else home for home in homes]
+    candidates: tuple[Framework, ...] = ("jax", "mlx", "torch")
     for evidence in (held, mentioned):
-        if "torch" in evidence or "jax" in evidence:
-            return "torch" if evidence.count("torch") > evidence.count("jax") else "jax"
+        if (likeliest := max(candidates, key=evidence.count)) in evidence:
+            return likeliest
     return "numpy"
 
 
@@ -157,6 +161,8 @@ def _untrained(value: Model) -> list[object]:
     """The arrays that a module or a variable holds, but not as parameters."""
     if is_a(value, "torch.nn", "Module"):
         return [*value._buffers.values(), *vars(value).values()]
+    if is_a(value, "mlx.nn", "Module"):
+        return [item for key, item in value.items() if key.startswith("_")]
     if is_a(value, "flax.nnx", "Module"):
         return [*vars(value).values()]
     if is_a(value, "flax.nnx", "Variable") and not is_a(value, "flax.nnx", "Param"):

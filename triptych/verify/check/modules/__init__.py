@@ -29,6 +29,7 @@ from triptych.verify.check.modules.experiments import repaired
 from triptych.verify.check.modules.hints import Hints
 from triptych.verify.check.modules.report import report
 from triptych.verify.check.result import Diagnosis
+from triptych.verify.user_models.arrays import is_a
 from triptych.verify.user_models.contents import is_module
 from triptych.verify.user_models.crashes import Crash
 from triptych.verify.user_models.modules import Module
@@ -111,6 +112,10 @@ def _spelled_out(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _copy_of(model: Model) -> Module:
+    if is_a(model, "mlx.nn", "Module"):
+        raise InputError(
+            "check_module cannot take an MLX module: use triptych.diff or triptych.check"
+        )
     if not is_module(model):
         what = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise InputError(

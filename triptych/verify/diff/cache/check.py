@@ -19,10 +19,10 @@ from triptych.verify.diff.judging import is_random, judge
 from triptych.verify.diff.lines.divergence import find_divergence
 from triptych.verify.diff.result import Locations, both_sides, figure, indented, located
 from triptych.verify.recording.rounding import HALVES
-from triptych.verify.recording.runs import Inputs
+from triptych.verify.recording.runs import Inputs, quickly
 from triptych.verify.user_models.arrays import to_numpy
 from triptych.verify.user_models.crashes import Crash
-from triptych.verify.user_models.subjects import hold
+from triptych.verify.user_models.subjects import Subject, hold
 from triptych_specs.errors import InputError
 
 
@@ -93,7 +93,7 @@ def check_cache(
     """Find out whether decoding with a KV cache gives the logits that one full pass does.
 
     `full(ids)` gives logits. `step(new_ids, cache)` gives `(logits, cache)`, starting from
-    `cache=None`. `framework` says which arrays they take: "torch", "jax" or "numpy".
+    `cache=None`. `framework` says which arrays they take: "torch", "jax", "mlx" or "numpy".
     """
     given = np.array(to_numpy(ids))
     if (
@@ -104,8 +104,14 @@ def check_cache(
     ):
         found = f"{given.dtype} {given.shape}"
         raise InputError(f"ids must be whole numbers, (batch, len) with len over 1, not {found}")
-    ids, whole = np.atleast_2d(given), hold(full, framework)
+    whole = hold(full, framework)
     stepper = Stepper(hold(step, framework or whole.framework), given.ndim == 2)
+    with quickly(whole):
+        return _check(whole, stepper, given, progress)
+
+
+def _check(whole: Subject, stepper: Stepper, given: Ids, progress: Progress) -> CacheCheck:
+    ids = np.atleast_2d(given)
     reference = make_capture(whole, Inputs((given,), {}), "full", False, progress)
     output = reference.outputs.get("logits", next(iter(reference.outputs.values())))
     if output.array.shape[:-1] != given.shape:

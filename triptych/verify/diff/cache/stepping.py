@@ -1,9 +1,9 @@
 """Feeding ids to somebody's cached step, a few at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -12,13 +12,14 @@ from triptych.models.running.batches import Ids
 from triptych.verify.recording.in_numpy import watched
 from triptych.verify.recording.runs import plainly
 from triptych.verify.recording.values import widened
-from triptych.verify.user_models.arrays import named_arrays, to_numpy
+from triptych.verify.user_models.arrays import Array, named_arrays, to_numpy
 from triptych.verify.user_models.contents import contents
 from triptych.verify.user_models.crashes import their_code
-from triptych.verify.user_models.subjects import Subject
+from triptych.verify.user_models.subjects import Model, Subject
 from triptych_specs.errors import InputError
 
 Logits = Float[np.ndarray, "batch len vocab"]
+Result = TypeVar("Result")
 
 
 class Stepper:
@@ -43,11 +44,7 @@ class Stepper:
 
     def logits(self, result: object, batch: int) -> Logits:
         """A step may give its last position's logits alone, with or without an axis for it."""
-        arrays = dict(named_arrays(result))
-        array = arrays.get("logits", next(iter(arrays.values()), None))
-        if array is None or not np.ndim(array):
-            raise InputError(f"expected logits, not {type(result).__name__}")
-        array = np.array(widened(to_numpy(array)))
+        array = np.array(widened(to_numpy(_logits_in(result))))
         return array.reshape(batch, -1, array.shape[-1])
 
     def _feed(
@@ -58,12 +55,9 @@ class Stepper:
             for number, (start, end) in enumerate(pairwise([0, *accumulate(sizes)])):
                 with their_code(f"step, given {end - start} new id(s) after {start},"):
                     result = self.step.model(self.step.array(self.theirs(ids[:, start:end])), cache)
-                if not isinstance(result, tuple | list) or len(result) != 2:
-                    raise InputError(
-                        f"step must return (logits, cache), not {type(result).__name__}"
-                    )
-                logits.append(self.logits(result[0], len(ids)))
-                cache = edit(number, result[1])
+                own, cache = _logits_and_cache(result)
+                logits.append(self.logits(own, len(ids)))
+                cache = edit(number, cache)
         return logits, cache
 
 
@@ -74,7 +68,7 @@ class _Resumed(Subject):
         super().__init__(step.model, step.framework)
         self._make_cache = make_cache
 
-    def run(self, call: Callable[..., Any], *inputs: Any, **kwargs: Any) -> Any:
+    def run(self, call: Callable[..., Result], *inputs: object, **kwargs: object) -> Result:
         holder = [self._make_cache()]
         for item in contents(holder) if self.framework == "numpy" else ():
             if item.put and isinstance(item.value, np.ndarray):
@@ -83,5 +77,22 @@ class _Resumed(Subject):
         return super().run(lambda _, ids: call(resumed, ids), *inputs)
 
 
-def _logits_of(step: Any, cache: Any, ids: Any) -> Any:
-    return step(ids, cache)[0]
+def _logits_of(step: Model, cache: object, ids: Array) -> object:
+    return _logits_in(_logits_and_cache(step(ids, cache))[0])
+
+
+def _logits_in(result: object) -> Array:
+    arrays = dict(named_arrays(result))
+    array = arrays.get("logits", next(iter(arrays.values()), None))
+    if array is None or not np.ndim(array):
+        raise InputError(f"expected logits, not {type(result).__name__}")
+    return array
+
+
+def _logits_and_cache(result: object) -> tuple[object, object]:
+    if isinstance(result, tuple | list) and len(result) == 2:
+        return result[0], result[1]
+    for name in ("cache", "past_key_values", "cache_params"):  # as transformers calls a cache
+        if isinstance(result, Mapping) and name in result:
+            return result, result[name]
+    raise InputError(f"step must return (logits, cache), not {type(result).__name__}")

@@ -145,11 +145,17 @@ def _masking(side: Graph, index: int) -> int | None:
     operands = masked_operands(index)
     if not operands or side.twins.has_twin(index := max(operands)):
         return None
-    share = _hidden_share(side.values[index])
+    share, visible = _hidden_share(side.values[index]), _visible(side.values[index])
     while operands := masked_operands(index):
         index = max(operands)
-    is_usual = any(_hidden_share(value) == share for value in side.twins.theirs if value.varies)
+    # A cache with spare slots hides a larger share, and leaves as many.
+    masks = (value for value in side.twins.theirs if value.varies and _hidden_share(value))
+    is_usual = any(_hidden_share(x) == share or _visible(x) == visible for x in masks)
     return None if is_usual else index
+
+
+def _visible(value: Value) -> int:
+    return value.size - (value.sketch.hidden if value.sketch else 0)
 
 
 def _hidden_share(value: Value) -> float:
