@@ -90,18 +90,16 @@ class Window(State):
 
     def prepare(self, start: int, positions: Positions) -> None:
         super().prepare(start, positions)
-        if self.arrays and (
-            missing := min(self.size, positions.shape[1]) - self.arrays[0].shape[2]
-        ):
+        size = min(self.size, positions.shape[1])
+        if self.arrays and (missing := size - self.arrays[0].shape[2]):
             self.arrays = _grow(self.arrays, missing, 0)
 
     def extend(self, *new: PerToken) -> list[PerToken]:
         assert self.positions is not None
         size = min(self.size, self.positions.shape[1])
         held = self.arrays or [jnp.zeros_like(by_head(x[:, :1], size)) for x in new]
-        # The oldest leaves.
         seen = [
-            jnp.concatenate([old[:, :, 1:], x.swapaxes(1, 2)], axis=2)
+            jnp.concatenate([old[:, :, 1:], x.swapaxes(1, 2)], axis=2)  # the oldest leaves
             for old, x in zip(held, new, strict=True)
         ]
         self.arrays = [x[:, :, -size:] for x in seen]
@@ -148,11 +146,9 @@ class Cache:
         self, model: "Transformer", room: int, beams: int = 1, **source: np.ndarray
     ) -> None:
         self.model, self.room = model, room
-        layers = describe_layers(model.config, "decoder")
-        self.layers = [
-            LayerCache(make_state(x, beams), Source() if source else None) for x in layers
-        ]
-        self.positions: Integer[np.ndarray, "batch tokens"] | None = None
+        states = [make_state(layer, beams) for layer in describe_layers(model.config, "decoder")]
+        self.layers = [LayerCache(state, Source() if source else None) for state in states]
+        self.positions = np.zeros((1, 0), int)  # of every token so far
         self.memory = self.src_mask = None
         if source:
             self.memory = model.encode(**jax.device_put(source))
@@ -171,9 +167,7 @@ class Cache:
         """
         start, end = mask.shape[-1] - tokens.shape[1], mask.shape[-1]
         self.room = self.room if end <= self.room else max(end, 2 * self.room)
-        self.positions = (
-            positions if self.positions is None else np.hstack([self.positions, positions])
-        )
+        self.positions = np.hstack([self.positions, positions]) if start else positions
         spare = (0, self.room - end)
         mask = np.pad(mask, ((0, 0), (0, 0), (0, 0), spare), constant_values=True)
         every = np.pad(self.positions, ((0, 0), spare))
@@ -182,16 +176,15 @@ class Cache:
             cast(State, own).prepare(start, every)
         states = self.model.decoder(ids, hidden, new, self.memory, self.src_mask, self.layers)
         self.memory = None  # the layers have its keys and values now
-        return np.asarray(
-            self.model.predict(states if last == states.shape[1] else states[:, -last:])
-        )
+        states = states if last == states.shape[1] else states[:, -last:]
+        return np.asarray(self.model.predict(states))
 
     def keep(self, rows: Integer[np.ndarray, " kept"]) -> None:
         """Go on with these rows of the batch. One that is named twice becomes two."""
         kept = jax.device_put(rows)
         for state in (state for layer in self.layers for state in layer if state is not None):
             state.keep(kept)
-        self.positions = None if self.positions is None else self.positions[rows]
+        self.positions = self.positions[rows]
         self.src_mask = _take(self.src_mask, kept)
 
 

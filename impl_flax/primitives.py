@@ -97,9 +97,8 @@ def into_blocks(
     loads = jnp.bincount(chosen.ravel(), length=owners)
     blocks = -(-loads // size)
     gaps = blocks * size - loads  # the rows that fill up each owner's last block
-    places = (
-        chosen.ravel().argsort().argsort().reshape(chosen.shape) + (gaps.cumsum() - gaps)[chosen]
-    )
+    ranks = chosen.ravel().argsort().argsort().reshape(chosen.shape)
+    places = ranks + (gaps.cumsum() - gaps)[chosen]
     rows = jnp.zeros((count * size, x.shape[-1]), x.dtype).at[places].set(x[:, :, None])
     owner = (jnp.arange(count)[:, None] >= blocks.cumsum()).sum(axis=1)
     return rows.reshape(count, size, -1), owner, places

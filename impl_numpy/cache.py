@@ -115,11 +115,9 @@ class Cache:
         self, model: "Transformer", room: int, beams: int = 1, **source: np.ndarray
     ) -> None:
         self.model, self.room = model, room
-        layers = describe_layers(model.config, "decoder")
-        self.layers = [
-            LayerCache(make_state(x, beams), Source() if source else None) for x in layers
-        ]
-        self.positions: Integer[np.ndarray, "batch tokens"] | None = None
+        states = [make_state(layer, beams) for layer in describe_layers(model.config, "decoder")]
+        self.layers = [LayerCache(state, Source() if source else None) for state in states]
+        self.positions = np.zeros((1, 0), int)  # of every token so far
         self.memory = self.src_mask = None
         if source:
             self.memory = model.encode(**source)
@@ -138,9 +136,7 @@ class Cache:
         """
         start, end = mask.shape[-1] - tokens.shape[1], mask.shape[-1]
         self.room = self.room if end <= self.room else max(end, 2 * self.room)
-        self.positions = (
-            positions if self.positions is None else np.hstack([self.positions, positions])
-        )
+        self.positions = np.hstack([self.positions, positions]) if start else positions
         for own, _ in self.layers:
             cast(State, own).prepare(start, self.room, self.positions)
         states = self.model.decoder(
@@ -153,7 +149,7 @@ class Cache:
         """Go on with these rows of the batch. One that is named twice becomes two."""
         for state in (state for layer in self.layers for state in layer if state is not None):
             state.keep(rows)
-        self.positions = None if self.positions is None else self.positions[rows]
+        self.positions = self.positions[rows]
         self.src_mask = None if self.src_mask is None else self.src_mask[rows]
 
 

@@ -119,11 +119,9 @@ class Cache:
     ) -> None:
         self.model, self.room = model, room
         self.tensor = partial(torch.tensor, device=model.decoder.embedding.tokens.weight.device)
-        layers = describe_layers(model.config, "decoder")
-        self.layers = [
-            LayerCache(make_state(x, beams), Source() if source else None) for x in layers
-        ]
-        self.positions: Integer[np.ndarray, "batch tokens"] | None = None
+        states = [make_state(layer, beams) for layer in describe_layers(model.config, "decoder")]
+        self.layers = [LayerCache(state, Source() if source else None) for state in states]
+        self.positions = np.zeros((1, 0), int)  # of every token so far
         self.memory = self.src_mask = None
         if source:
             self.memory = model.encode(**{name: self.tensor(x) for name, x in source.items()})
@@ -143,9 +141,7 @@ class Cache:
         """
         start, end = mask.shape[-1] - tokens.shape[1], mask.shape[-1]
         self.room = self.room if end <= self.room else max(end, 2 * self.room)
-        self.positions = (
-            positions if self.positions is None else np.hstack([self.positions, positions])
-        )
+        self.positions = np.hstack([self.positions, positions]) if start else positions
         ids, hidden, new, every = map(self.tensor, (tokens, mask, positions, self.positions))
         for own, _ in self.layers:
             cast(State, own).prepare(start, self.room, every)
@@ -159,7 +155,7 @@ class Cache:
         kept = self.tensor(rows)
         for state in (state for layer in self.layers for state in layer if state is not None):
             state.keep(kept)
-        self.positions = None if self.positions is None else self.positions[rows]
+        self.positions = self.positions[rows]
         self.src_mask = None if self.src_mask is None else self.src_mask[kept]
 
 

@@ -32,9 +32,8 @@ def chunked_delta_rule(
     ]
     with jax.default_matmul_precision("highest"):
         matrix, heads = jax.lax.scan(_read_chunk, matrix, chunks)
-    return heads.transpose(1, 0, 3, 2, 4).reshape(len(value), -1, *value.shape[2:])[
-        :, :length
-    ], matrix
+    heads = heads.transpose(1, 0, 3, 2, 4).reshape(len(value), -1, *value.shape[2:])
+    return heads[:, :length], matrix
 
 
 def _read_chunk(

@@ -26,9 +26,8 @@ class FastKernel(nnx.Module):
 
     def __init__(self, readable: Kernel | None = None) -> None:
         """Without `readable`, it stands for the paper's `scaled_dot_product_attention`."""
-        self.readable = (
-            readable if readable and any(path for path, _ in named_modules(readable)) else None
-        )
+        adds_something = readable and any(path for path, _ in named_modules(readable))
+        self.readable = readable if adds_something else None
         self.scale = readable.scale if readable else None
 
     def __call__(
@@ -41,9 +40,8 @@ class FastKernel(nnx.Module):
         key_positions: Positions = None,
     ) -> tuple[Results, None]:
         if not isinstance(mask, PackedMask):
-            return self._in_blocks(
-                query, key, value, mask, False, query_positions, key_positions
-            ), None
+            heads = self._in_blocks(query, key, value, mask, False, query_positions, key_positions)
+            return heads, None
         queries, keys = mask.queries, mask.keys
         positions = queries.to_aligned(query_positions), keys.to_aligned(key_positions)
         query, key, value = queries.to_aligned(query), keys.to_aligned(key), keys.to_aligned(value)
@@ -65,17 +63,14 @@ class FastKernel(nnx.Module):
         rows, size = batch, queries
         if batch * num_heads * queries * keys > _SCORES_PER_BLOCK and queries > _LEAST_QUERIES:
             rows = 1  # a rounded-up length is a small number times a power of two, so it halves
-            while size % 2 == 0 and size > max(
-                _SCORES_PER_BLOCK // (num_heads * keys), _LEAST_QUERIES
-            ):
+            most = max(_SCORES_PER_BLOCK // (num_heads * keys), _LEAST_QUERIES)
+            while size % 2 == 0 and size > most:
                 size //= 2
 
         def attend_block(index: Array | int) -> Results:
             row, start = index // (queries // size) * rows, index % (queries // size) * size
-            of_rows, of_block = (
-                partial(_cut, axis=0, start=row, size=rows),
-                partial(_cut, start=start, size=size),
-            )
+            of_rows = partial(_cut, axis=0, start=row, size=rows)
+            of_block = partial(_cut, start=start, size=size)
             hidden = of_block(of_rows(mask), axis=2)
             if causal:
                 hidden |= jnp.arange(keys) > start + jnp.arange(size)[:, None]

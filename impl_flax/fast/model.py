@@ -68,9 +68,8 @@ class FastTransformer(Transformer):
         self._refuse_tracers(src, padding, types)
         rows = Packing(padding)
         mask = PackedMask(rows.alignment, rows.alignment, causal=False)
-        return rows.unpack(
-            self.encoder(rows.pack(src), mask, rows.pack(positions), rows.pack(types))
-        )
+        states = self.encoder(rows.pack(src), mask, rows.pack(positions), rows.pack(types))
+        return rows.unpack(states)
 
     def run_decoder(
         self, tgt: Ids, padding: Mask, positions: Ids, memory: States | None, src_mask: Mask | None
@@ -81,10 +80,8 @@ class FastTransformer(Transformer):
         rows, across = Packing(padding), None
         if src_mask is not None:
             source = Packing(src_mask)
-            memory, across = (
-                source.pack(memory),
-                PackedMask(rows.alignment, source.alignment, False),
-            )
+            across = PackedMask(rows.alignment, source.alignment, causal=False)
+            memory = source.pack(memory)
         mask = PackedMask(rows.alignment, rows.alignment, causal=True)
         states = self.decoder(rows.pack(tgt), mask, rows.pack(positions), memory, across)
         return rows.unpack(self.predict(states))
@@ -104,9 +101,7 @@ class FastTransformer(Transformer):
             if x is not None
         }
         for side, pad_id in (("src", self.config.src_pad_id), ("tgt", self.config.tgt_pad_id)):
-            if (
-                getattr(given.get(side), "ndim", None) == 2
-            ):  # else the checks will say what is wrong
+            if getattr(given.get(side), "ndim", None) == 2:  # else the checks say what is wrong
                 given.setdefault(f"{side}_padding", given[side] == pad_id)
         return given
 

@@ -18,9 +18,8 @@ class ShortConvolution(nnx.Module):
 
     def __init__(self, taps: int, channels: int, *, rngs: nnx.Rngs) -> None:
         self.taps = taps
-        self.weight = nnx.Param(
-            nnx.initializers.normal(taps**-0.5)(rngs.params(), (taps, channels), jnp.float32)
-        )
+        initialize = nnx.initializers.normal(taps**-0.5)
+        self.weight = nnx.Param(initialize(rngs.params(), (taps, channels), jnp.float32))
 
     def __call__(
         self, x: Channels, padding: Bool[Array, "batch len"], recent: Recent | None
@@ -30,9 +29,8 @@ class ShortConvolution(nnx.Module):
         if recent is None:
             recent = jnp.zeros((batch, earlier, channels), x.dtype)
         # Sorted so that the padding comes first, where no real token reaches it.
-        order = jnp.pad(~padding, ((0, 0), (earlier, 0)), constant_values=True).argsort(
-            axis=1, stable=True
-        )
+        real = jnp.pad(~padding, ((0, 0), (earlier, 0)), constant_values=True)
+        order = real.argsort(axis=1, stable=True)
         rows = jnp.arange(batch)[:, None]
         x = jnp.concatenate([recent, x], axis=1)[rows, order]
         y = self.weight[0] * x[:, :length]

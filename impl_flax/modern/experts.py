@@ -4,7 +4,7 @@ Shazeer et al. (2017), "Outrageously Large Neural Networks". A shared expert, wh
 through: Dai et al. (2024), "DeepSeekMoE".
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +18,13 @@ from triptych_specs.config import TransformerConfig
 
 
 def mix_experts(
-    experts: Sequence[nnx.Module], x: States, shares: PerExpert, per_token: int
+    experts: Iterable[nnx.Module], x: States, shares: PerExpert, per_token: int
 ) -> States:
     """Σ share_e FFN_e(x). An expert reads only the tokens of which it has a share."""
     # A compiled shape cannot depend on the router. So the tokens are sorted into blocks of one
     # size, each for one expert, and it is the blocks' owners that vary.
-    shares, chosen = jax.lax.top_k(shares, per_token)
-    blocks, owners, places = into_blocks(x, chosen, len(experts))
+    count, (shares, chosen) = shares.shape[-1], jax.lax.top_k(shares, per_token)
+    blocks, owners, places = into_blocks(x, chosen, count)
     owned = jax.tree.map(lambda *weights: jnp.stack(weights)[owners], *experts)
     results = jax.vmap(lambda expert, block: expert(block[None])[0])(owned, blocks)
     return (shares[..., None] * results.reshape(-1, x.shape[-1])[places]).sum(axis=-2)
@@ -51,6 +51,6 @@ class MixtureOfExperts(nnx.Module):
         if self.shared is None:
             return y
         shared = self.shared(x)
-        return y + (
-            shared if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x)) * shared
-        )
+        if self.shared_gate is not None:
+            shared = jax.nn.sigmoid(self.shared_gate(x)) * shared
+        return y + shared

@@ -33,5 +33,6 @@ class TaskHead(nnx.Module):
         token = (seen if self.config.has_decoder else seen.clip(max=1)).argmax(axis=1)
         x = states[jnp.arange(len(states)), token]
         if self.pooler is not None:
-            x = (jnp.tanh if self.config.pooler == "tanh" else ACTIVATIONS["relu"])(self.pooler(x))
+            activation = jnp.tanh if self.config.pooler == "tanh" else ACTIVATIONS["relu"]
+            x = activation(self.pooler(x))
         return self.labels(x)

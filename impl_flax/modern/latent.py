@@ -30,23 +30,20 @@ class Expansion(nnx.Module):
 
     def __init__(self, d_latent: int, num_heads: int, d_head: int, *, rngs: nnx.Rngs) -> None:
         self.shape, shape = (d_latent, num_heads, d_head), (d_latent, num_heads * d_head)
-        self.weight = nnx.Param(
-            nnx.initializers.xavier_uniform()(rngs.params(), shape, jnp.float32)
-        )
+        initialize = nnx.initializers.xavier_uniform()
+        self.weight = nnx.Param(initialize(rngs.params(), shape, jnp.float32))
 
     def __call__(
         self, latent: Float[Array, "batch len #heads d_latent"]
     ) -> Float[Array, "batch len heads d_head"]:
-        return jnp.einsum(
-            "blhr,rhd->blhd", latent, self.weight[...].reshape(self.shape), precision=HIGHEST
-        )
+        matrices = self.weight[...].reshape(self.shape)
+        return jnp.einsum("blhr,rhd->blhd", latent, matrices, precision=HIGHEST)
 
     def transposed(
         self, x: Float[Array, "batch len heads d_head"]
     ) -> Float[Array, "batch len heads d_latent"]:
-        return jnp.einsum(
-            "blhd,rhd->blhr", x, self.weight[...].reshape(self.shape), precision=HIGHEST
-        )
+        matrices = self.weight[...].reshape(self.shape)
+        return jnp.einsum("blhd,rhd->blhr", x, matrices, precision=HIGHEST)
 
 
 class LatentAttention(nnx.Module):
@@ -55,10 +52,8 @@ class LatentAttention(nnx.Module):
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         d_model, heads, bias = config.d_model, config.num_heads, config.attention_bias
         d_latent, narrow = config.d_latent or 0, config.d_query_latent
-        d_value, eps = (
-            config.value_head_size or config.d_head,
-            config.latent_norm_eps or config.layer_norm_eps,
-        )
+        d_value = config.value_head_size or config.d_head
+        eps = config.latent_norm_eps or config.layer_norm_eps
         self.d_head, self.d_query = config.d_head, config.d_head + config.d_shared_key
         self.query_latent = (
             Linear(d_model, narrow, use_bias=bias, rngs=rngs) if narrow else unchanged

@@ -77,11 +77,7 @@ def make_mixer(config: TransformerConfig, *, rngs: nnx.Rngs) -> nnx.Module:
 
 
 def make_feed_forward(config: TransformerConfig, *, rngs: nnx.Rngs) -> nnx.Module:
-    return (
-        MixtureOfExperts(config, rngs=rngs)
-        if config.num_experts
-        else make_network(config, rngs=rngs)
-    )
+    return (MixtureOfExperts if config.num_experts else make_network)(config, rngs=rngs)
 
 
 def make_norms(config: TransformerConfig, *, rngs: nnx.Rngs) -> tuple[Norm, Norm]:

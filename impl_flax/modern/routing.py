@@ -29,11 +29,8 @@ class Routing(nnx.Module):
     def __init__(self, config: TransformerConfig) -> None:
         self.config = config
         # It gets no gradient: training is meant to nudge it towards experts that are idle.
-        self.selection_bias = (
-            nnx.Variable(jnp.zeros(config.num_experts, jnp.float32))
-            if config.selection_bias
-            else None
-        )
+        zeros = jnp.zeros(config.num_experts, jnp.float32)
+        self.selection_bias = nnx.Variable(zeros) if config.selection_bias else None
 
     def __call__(self, logits: PerExpert) -> PerExpert:
         config, scores = self.config, self.scores(logits)
@@ -43,11 +40,9 @@ class Routing(nnx.Module):
         return shares * config.expert_scale
 
     def scores(self, logits: PerExpert) -> PerExpert:
-        return (
-            jax.nn.sigmoid(logits)
-            if self.config.router_scores == "sigmoid"
-            else jax.nn.softmax(logits, axis=-1)
-        )
+        if self.config.router_scores == "sigmoid":
+            return jax.nn.sigmoid(logits)
+        return jax.nn.softmax(logits, axis=-1)
 
     def preferences(self, scores: PerExpert) -> PerExpert:
         """What the choice goes by. A group counts for the sum of its best two experts."""

@@ -24,9 +24,8 @@ class FastKernel(Module):
 
     def __init__(self, readable: Kernel | None = None) -> None:
         """Without `readable`, it stands for the paper's `scaled_dot_product_attention`."""
-        self.readable = (
-            readable if readable and any(path for path, _ in readable.named_modules()) else None
-        )
+        adds_something = readable and any(path for path, _ in readable.named_modules())
+        self.readable = readable if adds_something else None
         self.scale = readable.scale if readable else None
 
     def __call__(
@@ -39,16 +38,14 @@ class FastKernel(Module):
         key_positions: Positions = None,
     ) -> tuple[Results, None]:
         if not isinstance(mask, PackedMask):
-            return self._in_blocks(
-                query, key, value, mask, False, query_positions, key_positions
-            ), None
+            heads = self._in_blocks(query, key, value, mask, False, query_positions, key_positions)
+            return heads, None
         queries, keys, causal = mask
         positions = queries.to_aligned(query_positions), keys.to_aligned(key_positions)
         query, key, value = queries.to_aligned(query), keys.to_aligned(key), keys.to_aligned(value)
         hidden = None if causal or keys.is_full else keys.aligned_mask
-        return queries.from_aligned(
-            self._in_blocks(query, key, value, hidden, causal, *positions)
-        ), None
+        heads = self._in_blocks(query, key, value, hidden, causal, *positions)
+        return queries.from_aligned(heads), None
 
     def _in_blocks(
         self,

@@ -20,9 +20,8 @@ class FastRotary(Rotary):
 
     def __call__(self, x: Heads, positions: Integer[ndarray, "#batch len"]) -> Heads:
         if self.width < x.shape[-1]:
-            return np.concatenate(
-                [self(x[..., : self.width], positions), x[..., self.width :]], axis=-1
-            )
+            turned = self(x[..., : self.width], positions)
+            return np.concatenate([turned, x[..., self.width :]], axis=-1)
         own, other = self.factors(positions, x.dtype)
         pairs = x.reshape(*x.shape[:3], *((2, -1) if self.halves else (-1, 2)))
         swapped = pairs[..., ::-1, :] if self.halves else pairs[..., ::-1]

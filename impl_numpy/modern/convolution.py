@@ -29,9 +29,8 @@ class ShortConvolution(Module):
         if recent is None:
             recent = np.zeros((batch, earlier, channels), x.dtype)
         # Sorted so that the padding comes first, where no real token reaches it.
-        order = np.pad(~padding, ((0, 0), (earlier, 0)), constant_values=True).argsort(
-            axis=1, stable=True
-        )
+        real = np.pad(~padding, ((0, 0), (earlier, 0)), constant_values=True)
+        order = real.argsort(axis=1, stable=True)
         rows = np.arange(batch)[:, None]
         x = np.concatenate([recent, x], axis=1)[rows, order]
         y = self.weight[0] * x[:, :length]

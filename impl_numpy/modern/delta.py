@@ -52,10 +52,8 @@ class GatedDeltaRule(Module):
     """(norm(DeltaRule(Q, K, V)) * silu(x W_gate)) W_O, after a short convolution of Q, K and V."""
 
     def __init__(self, config: TransformerConfig) -> None:
-        d_model, (self.heads, key_heads, self.d_key, self.d_value) = (
-            config.d_model,
-            config.delta_sizes,
-        )
+        d_model = config.d_model
+        self.heads, key_heads, self.d_key, self.d_value = config.delta_sizes
         keys, values = key_heads * self.d_key, self.heads * self.d_value
         self.splits = keys, 2 * keys
         self.query = Linear(d_model, keys, bias=False)
@@ -92,14 +90,13 @@ class GatedDeltaRule(Module):
         channels, recent = self.convolution(channels, padding, recent)
         query, key, value = np.split(self.activation(channels), self.splits, axis=-1)
         query, key = self.unit_heads(query) / math.sqrt(self.d_key), self.unit_heads(key)
+        value = split_heads(value, self.d_value)
 
         # Padding neither fades the matrix nor writes to it.
         real = ~padding[..., None]
         decay = -np.exp(self.log_rate) * softplus(self.decay(x)) * real
         strength = sigmoid(self.strength(x)) * real
-        heads, matrix = self.kernel(
-            query, key, split_heads(value, self.d_value), decay, strength, matrix
-        )
+        heads, matrix = self.kernel(query, key, value, decay, strength, matrix)
         if cache is not None:
             cache.extend(recent, matrix)
         return self.output(self.heads_norm(heads).reshape(batch, length, -1) * silu(self.gate(x)))

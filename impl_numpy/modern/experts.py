@@ -4,7 +4,7 @@ Shazeer et al. (2017), "Outrageously Large Neural Networks". A shared expert, wh
 through: Dai et al. (2024), "DeepSeekMoE".
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from impl_numpy.primitives import Linear, Module, sigmoid
 from triptych_specs.config import TransformerConfig
 
 
-def mix_experts(experts: Sequence[Module], x: States, shares: PerExpert, per_token: int) -> States:
+def mix_experts(experts: Iterable[Module], x: States, shares: PerExpert, per_token: int) -> States:
     """Σ share_e FFN_e(x). An expert reads only the tokens of which it has a share."""
     y = np.zeros_like(x)
     for expert, share in zip(experts, np.unstack(shares, axis=-1), strict=True):
@@ -34,7 +34,7 @@ class MixtureOfExperts(Module):
         self.routing = Routing(config)
         narrow = config.replace(d_ff=config.d_expert or config.d_ff)
         self.experts = [make_network(narrow) for _ in range(count)]
-        self.kernel = mix_experts
+        self.kernel: Callable[..., States] = mix_experts
         self.shared = make_network(config.replace(d_ff=d_shared)) if d_shared else None
         self.shared_gate = Linear(d_model, 1, bias=False) if config.shared_expert_gate else None
 
@@ -43,4 +43,6 @@ class MixtureOfExperts(Module):
         if self.shared is None:
             return y
         shared = self.shared(x)
-        return y + (shared if self.shared_gate is None else sigmoid(self.shared_gate(x)) * shared)
+        if self.shared_gate is not None:
+            shared = sigmoid(self.shared_gate(x)) * shared
+        return y + shared

@@ -32,5 +32,6 @@ class TaskHead(Module):
         token = (seen if self.config.has_decoder else seen.clip(max=1)).argmax(axis=1)
         x = states[np.arange(len(states)), token]
         if self.pooler is not None:
-            x = (np.tanh if self.config.pooler == "tanh" else ACTIVATIONS["relu"])(self.pooler(x))
+            activation = np.tanh if self.config.pooler == "tanh" else ACTIVATIONS["relu"]
+            x = activation(self.pooler(x))
         return self.labels(x)

@@ -48,10 +48,8 @@ class LatentAttention(Module):
     def __init__(self, config: TransformerConfig) -> None:
         d_model, heads, bias = config.d_model, config.num_heads, config.attention_bias
         d_latent, narrow = config.d_latent or 0, config.d_query_latent
-        d_value, eps = (
-            config.value_head_size or config.d_head,
-            config.latent_norm_eps or config.layer_norm_eps,
-        )
+        d_value = config.value_head_size or config.d_head
+        eps = config.latent_norm_eps or config.layer_norm_eps
         self.d_head, self.d_query = config.d_head, config.d_head + config.d_shared_key
         self.query_latent = Linear(d_model, narrow, bias) if narrow else unchanged
         self.query_latent_norm = RMSNorm(narrow, eps) if narrow else unchanged

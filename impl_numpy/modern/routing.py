@@ -41,9 +41,9 @@ class Routing(Module):
         return shares * config.expert_scale
 
     def scores(self, logits: PerExpert) -> PerExpert:
-        return (
-            sigmoid(logits) if self.config.router_scores == "sigmoid" else softmax(logits, axis=-1)
-        )
+        if self.config.router_scores == "sigmoid":
+            return sigmoid(logits)
+        return softmax(logits, axis=-1)
 
     def preferences(self, scores: PerExpert) -> PerExpert:
         """What the choice goes by. A group counts for the sum of its best two experts."""

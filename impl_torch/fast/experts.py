@@ -1,7 +1,5 @@
 """Experts that no token has chosen are not called."""
 
-from collections.abc import Sequence
-
 from torch import nn
 
 from impl_torch.layers import States
@@ -10,9 +8,8 @@ from impl_torch.modern.routing import PerExpert
 
 
 def mix_busy_experts(
-    experts: Sequence[nn.Module], x: States, shares: PerExpert, per_token: int
+    experts: nn.ModuleList, x: States, shares: PerExpert, per_token: int
 ) -> States:
     busy = shares.flatten(0, 1).any(dim=0).nonzero()[:, 0]
-    return mix_experts(
-        [experts[number] for number in busy.tolist()], x, shares[..., busy], per_token
-    )
+    chosen = [experts[number] for number in busy.tolist()]
+    return mix_experts(chosen, x, shares[..., busy], per_token)

@@ -29,7 +29,8 @@ class ShortConvolution(nn.Module):
         if recent is None:
             recent = x.new_zeros(batch, earlier, channels)
         # Sorted so that the padding comes first, where no real token reaches it.
-        order = F.pad(~padding, (earlier, 0), value=True).argsort(dim=1, stable=True)
+        real = F.pad(~padding, (earlier, 0), value=True)
+        order = real.argsort(dim=1, stable=True)
         rows = torch.arange(batch, device=x.device)[:, None]
         x = torch.cat([recent, x], dim=1)[rows, order]
         y = self.weight[0] * x[:, :length]

@@ -46,10 +46,8 @@ class GatedDeltaRule(nn.Module):
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        d_model, (self.heads, key_heads, self.d_key, self.d_value) = (
-            config.d_model,
-            config.delta_sizes,
-        )
+        d_model = config.d_model
+        self.heads, key_heads, self.d_key, self.d_value = config.delta_sizes
         keys, values = key_heads * self.d_key, self.heads * self.d_value
         self.splits = keys, 2 * keys
         self.query = nn.Linear(d_model, keys, bias=False)
@@ -86,14 +84,13 @@ class GatedDeltaRule(nn.Module):
         channels, recent = self.convolution(channels, padding, recent)
         query, key, value = torch.tensor_split(self.activation(channels), self.splits, dim=-1)
         query, key = self.unit_heads(query) / math.sqrt(self.d_key), self.unit_heads(key)
+        value = split_heads(value, self.d_value)
 
         # Padding neither fades the matrix nor writes to it.
         real = ~padding[..., None]
         decay = -torch.exp(self.log_rate) * F.softplus(self.decay(x), threshold=40) * real
         strength = torch.sigmoid(self.strength(x)) * real
-        heads, matrix = self.kernel(
-            query, key, split_heads(value, self.d_value), decay, strength, matrix
-        )
+        heads, matrix = self.kernel(query, key, value, decay, strength, matrix)
         if cache is not None:
             cache.extend(recent, matrix)
         return self.output(self.heads_norm(heads).reshape(batch, length, -1) * F.silu(self.gate(x)))

@@ -4,7 +4,7 @@ Shazeer et al. (2017), "Outrageously Large Neural Networks". A shared expert, wh
 through: Dai et al. (2024), "DeepSeekMoE".
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from triptych_specs.config import TransformerConfig
 
 
 def mix_experts(
-    experts: Sequence[nn.Module], x: States, shares: PerExpert, per_token: int
+    experts: Iterable[nn.Module], x: States, shares: PerExpert, per_token: int
 ) -> States:
     """Σ share_e FFN_e(x). An expert reads only the tokens of which it has a share."""
     y = torch.zeros_like(x)
@@ -46,6 +46,6 @@ class MixtureOfExperts(nn.Module):
         if self.shared is None:
             return y
         shared = self.shared(x)
-        return y + (
-            shared if self.shared_gate is None else torch.sigmoid(self.shared_gate(x)) * shared
-        )
+        if self.shared_gate is not None:
+            shared = torch.sigmoid(self.shared_gate(x)) * shared
+        return y + shared

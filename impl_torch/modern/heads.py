@@ -32,7 +32,6 @@ class TaskHead(nn.Module):
         token = (seen if self.config.has_decoder else seen.clamp(max=1)).argmax(dim=1)
         x = states[torch.arange(len(states)), token]
         if self.pooler is not None:
-            x = (torch.tanh if self.config.pooler == "tanh" else ACTIVATIONS["relu"])(
-                self.pooler(x)
-            )
+            activation = torch.tanh if self.config.pooler == "tanh" else ACTIVATIONS["relu"]
+            x = activation(self.pooler(x))
         return self.labels(x)

@@ -56,9 +56,8 @@ class Kernel(nn.Module):
         distances = None
         if query_positions is not None and key_positions is not None:
             distances = query_positions[:, :, None] - key_positions[:, None, :]
-        return scaled_dot_product_attention(
-            query, key, value, mask, partial(self.softmax, distances)
-        )
+        softmax = partial(self.softmax, distances)
+        return scaled_dot_product_attention(query, key, value, mask, softmax)
 
     def softmax(self, distances: Distances | None, scores: Scores, mask: Mask) -> Scores:
         if self.cap is not None:

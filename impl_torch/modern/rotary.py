@@ -37,10 +37,8 @@ class Rotary(nn.Module):
 
     def angles(self, positions: Integer[Tensor, "#batch len"]) -> Float[Tensor, "#batch len pairs"]:
         """In float64, because a float32 angle is off by up to 0.004 at position 100,000."""
-        config, pair = (
-            self.config,
-            torch.arange(self.width // 2, dtype=torch.float64, device=positions.device),
-        )
+        config = self.config
+        pair = torch.arange(self.width // 2, dtype=torch.float64, device=positions.device)
         frequencies = config.rotary_base ** (-2 * pair / self.width)
         angles = positions[..., None] * stretch(frequencies, config)
         if not config.rotates_by_length:

@@ -28,9 +28,8 @@ class Routing(nn.Module):
         super().__init__()
         self.config = config
         # It gets no gradient: training is meant to nudge it towards experts that are idle.
-        self.selection_bias = (
-            nn.Buffer(torch.zeros(config.num_experts)) if config.selection_bias else None
-        )
+        zeros = torch.zeros(config.num_experts)
+        self.selection_bias = nn.Buffer(zeros) if config.selection_bias else None
 
     def forward(self, logits: PerExpert) -> PerExpert:
         config, scores = self.config, self.scores(logits)
@@ -40,9 +39,9 @@ class Routing(nn.Module):
         return shares * config.expert_scale
 
     def scores(self, logits: PerExpert) -> PerExpert:
-        return (
-            logits.sigmoid() if self.config.router_scores == "sigmoid" else logits.softmax(dim=-1)
-        )
+        if self.config.router_scores == "sigmoid":
+            return torch.sigmoid(logits)
+        return logits.softmax(dim=-1)
 
     def preferences(self, scores: PerExpert) -> PerExpert:
         """What the choice goes by. A group counts for the sum of its best two experts."""

@@ -39,6 +39,13 @@ def replaced(module: Module, /, **parts: object) -> Module:
     return copy
 
 
+def module_at(module: Any, path: str) -> Any:
+    """The part that a dotted path leads to, such as `decoder.layers.0`."""
+    for step in path.split("."):
+        module = module[int(step)] if step.isdigit() else getattr(module, step)
+    return module
+
+
 def _watched_stack(stack: Any, config: TransformerConfig, name: Stack, note: Note) -> Any:
     layers = []
     for index, (module, layer) in enumerate(

@@ -66,6 +66,7 @@ class StepSettings:
     beta2: float = 0.98
     epsilon: float = 1e-9
     weight_decay: float = 0.0  # decoupled, and on matrices only
+    balancing_weight: float = 0.0  # of the loss that evens out the experts' loads
     seed: int = 0
     clip_norm: float | None = None  # the most that the gradient of all weights together may have
     micro_batches: int = 1  # how many parts of a batch are differentiated one after another

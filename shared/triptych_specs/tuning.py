@@ -8,6 +8,7 @@ from typing import Any
 from triptych_specs.config import TransformerConfig
 from triptych_specs.layers import Layer
 from triptych_specs.parts.description import Shape
+from triptych_specs.tracing import module_at
 
 PACKS_FROM = 1 << 21  # for less work, taking the padding out costs more than computing on it
 
@@ -34,10 +35,7 @@ def linear_maps(module: object, layer: Layer) -> Iterator[tuple[Any, list[str]]]
                 path, _, name = f"{part.name}.{linear.name.format(number)}".rpartition(".")
                 groups.setdefault((path, linear.reads or name, linear.bias), []).append(name)
     for (path, _, _), names in groups.items():
-        owner: Any = module
-        for step in path.split("."):
-            owner = owner[int(step)] if step.isdigit() else getattr(owner, step)
-        yield owner, names
+        yield module_at(module, path), names
 
 
 class JoinedMaps:

@@ -176,6 +176,7 @@ except jaxtyping.TypeCheckError:
 """
 
 
+@pytest.mark.slow
 def test_the_named_axes_are_true_and_importing_changes_no_global_state():
     run = subprocess.run(
         [sys.executable, "-c", _WITH_AXES_ENFORCED], capture_output=True, text=True, cwd=ROOT

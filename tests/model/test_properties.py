@@ -97,7 +97,8 @@ def test_rows_with_a_mean_of_1000_normalise(backend):
     exact = (exact - exact.mean(-1, keepdims=True)) / np.sqrt(exact.var(-1, keepdims=True) + 1e-5)
     exact = exact * WEIGHTS[f"{name}.weight"] + WEIGHTS[f"{name}.bias"]
     norm = backend.build(TINY, WEIGHTS).encoder.layers[0].feed_forward_norm
-    assert relative_error(backend.numpy(norm(backend.array(x))), exact) < 1e-4
+    # Against the largest value of all, since float32 holds a row's mean to about 1e-4 at best.
+    assert abs(backend.numpy(norm(backend.array(x))) - exact).max() < 1e-4 * abs(exact).max()
 
 
 def test_the_embedding_is_the_papers_formula_even_at_position_1000(backend):

@@ -193,7 +193,7 @@ def test_a_model_that_expects_a_start_token_gets_it_in_every_window():
             ["20, but batch_tokens only 19"],
         ),
         (["--corpus=src", "--corpus=corpus"], ["one file, not 2"]),
-        (["--corpus", "src", "corpus"], ["corpus is not TOML", "--corpus, as one file"]),
+        (["--corpus", "src", "corpus"], ["corpus as TOML", "--corpus, as one file"]),
     ],
     ids=str,
 )

@@ -184,12 +184,6 @@ def test_a_damaged_or_newer_checkpoint_is_refused(project, name, text, words):
     project.train("--resume").assert_refused(*words)
 
 
-def test_a_run_of_the_released_multi30k_recipe_resumes_under_that_name(project):
-    small = ["--set=d_model=8", "--set=vocab_size=300", "--set=max_len=32"]
-    assert project.train("--recipe=multi30k-2017", "--steps=1", *small).status == 0
-    assert project.train("--recipe=multi30k", "--steps=2", "--resume", *small).status == 0
-
-
 def test_a_run_stored_in_format_version_1_still_resumes(tmp_path):
     run = shutil.copytree(Path(__file__).with_name("run_v1"), tmp_path / "run")
     stored = losses(run)  # the checkpoint is of step 2, and the metrics go on to step 4

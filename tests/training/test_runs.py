@@ -9,8 +9,9 @@ import sacrebleu
 import triptych
 from tests.support import run_cli
 from tests.training.support import assert_same_run, latest, losses, metrics
+from triptych.models.checkpoints.choosing import choose_family
 from triptych.training.folder import RunFolder
-from triptych.training.recipe import RECIPES, make_recipe
+from triptych.training.recipe import make_recipe
 from triptych.training.toy import toy_corpora
 
 
@@ -154,3 +155,8 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
 
     assert project.train("--resume").status == 0
     assert_same_run(run, unbroken)
+
+
+@pytest.mark.parametrize("name", ["toy", "language", "multi30k", "multi30k-2017"])
+def test_what_a_default_recipe_trains_can_be_exported(name):
+    assert not choose_family(make_recipe(name, None, {}).config(), None).obstacles

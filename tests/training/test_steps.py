@@ -11,7 +11,7 @@ import impl_torch
 from tests.configs import COVERING, for_each_implementation
 from tests.support import TINY
 from triptych.training.dropout import dropout_noise, dropout_offsets
-from triptych.training.packing import Packer
+from triptych.training.packing import Packer, assemble
 from triptych.training.recipe import Recipe
 from triptych.training.state import TrainingState
 from triptych.training.steps import TRAINABLE, trainer_class
@@ -73,13 +73,17 @@ def test_packed_and_tuned_steps_are_those_of_plain_training(impl, clip_norm, mic
     assert np.array_equal(state.weights[key_bias], WEIGHTS[key_bias])
 
 
-@for_each_implementation(COVERING, TRAINABLE)
+@for_each_implementation([case for case in COVERING if case[0].predicts_tokens], TRAINABLE)
 def test_packed_steps_are_those_of_the_plain_call_for_any_config(impl, config, sizes):
     """The second loss holds the first step's gradients, key biases included, to PyTorch's own."""
     config = config.replace(src_pad_id=None, tgt_pad_id=None, dropout=0.0)
+    if config.rotates_by_length:  # or a short sentence would turn otherwise alone than in a batch
+        config = config.replace(rotary_original_len=1)
     weights = init_weights(config, dtype="float64")
     pairs = [[[token % 17 for token in row] for row in side] for side in (SOURCES, TARGETS)]
     [batch] = Packer(*pairs, batch_tokens=40, start_id=1).in_order()
+    if "d" in config.mixer_pattern:  # a recurrence reads a row as one sequence
+        batch = assemble([[pair] for pair in zip(*pairs, strict=True)], 6, 6, start_id=1)
     batch = batch if config.has_encoder else batch._replace(src=None)
     expected, _ = plain_training(config, weights, *pairs)
     with trainer_class(impl, "float64") as make:

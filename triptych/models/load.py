@@ -9,7 +9,7 @@ from triptych.models.checkpoints.origin import Origin
 from triptych.models.costs.needs import bytes_to_hold
 from triptych.models.generation.decoding import decode
 from triptych.models.generation.lines import Generated, Lines, Prompt, as_prompts
-from triptych.models.generation.memory_check import require_room
+from triptych.models.generation.memory_check import require_memory_for_batch
 from triptych.models.generation.request import Request
 from triptych.models.generation.settings import GenerationSettings
 from triptych.models.running.backends import Backend, get_backend
@@ -128,7 +128,7 @@ class LoadedModel:
         settings: GenerationSettings,
         watch: Callable[[list[int]], None] | None = None,
     ) -> list[list[int]]:
-        require_room(self.config, settings, requests, self._dtype)
+        require_memory_for_batch(self.config, settings, requests, self._dtype)
         with self._backend.running(self._dtype):
             return decode(self._backend, self.model, requests, settings, watch)
 

@@ -1,6 +1,5 @@
 """The weights that a run starts from, the same in either framework."""
 
-
 from triptych_specs.config import TransformerConfig
 from triptych_specs.weights import Weights, init_weights
 

@@ -13,9 +13,10 @@ from triptych.training.folder import RunFolder
 from triptych.training.processes import Processes
 from triptych.training.result import Scores
 from triptych.training.snapshots import Snapshot
-from triptych.training.steps import Trainer, mean_loss
+from triptych.training.steps import Trainer, expert_loads, mean_loss
 from triptych.training.stopping import Received, deferred_signals, stop
 from triptych.training.task import Task
+from triptych.training.trainers.routers import has_routers
 from triptych_specs.errors import InputError
 from triptych_specs.training import PackedBatch
 
@@ -32,6 +33,7 @@ class Loop:
     group: Processes
     folder: RunFolder | None
     progress: Progress
+    loads: dict[str, list[float]] | None = None  # of the experts, at the last validation
     _received: Received = field(init=False)
 
     def run(self) -> Scores | None:
@@ -107,6 +109,8 @@ class Loop:
         step = self.snapshot.state.step
         self.progress(f"step {step:,}: validating")
         loss = mean_loss(self._loss, self.task.held_out)  # every process takes its share
+        if has_routers(self.snapshot.config):
+            self.loads = expert_loads(self.trainer, self.task.held_out)
         if self.folder is None:
             return None
         texts = []
@@ -117,7 +121,8 @@ class Loop:
         scores = self.task.score(loss, texts)
         self.progress(f"step {step:,}: {scores}")
         if log:
-            self._log(step, **scores.metrics())
+            loads = {"expert_loads": self.loads} if self.loads else {}
+            self._log(step, **scores.metrics(), **loads)
         return scores
 
     def _loss(self, batch: PackedBatch) -> float:

@@ -28,6 +28,7 @@ _MAY_CHANGE_ON_RESUMING = (
     "steps",
     "learning_rate",
     "clip_norm",
+    "balancing_weight",
     "micro_batches",
     "validate_every",
     "checkpoint_every",
@@ -58,6 +59,7 @@ class Recipe(Validated):
     epsilon: PositiveFloat = StepSettings.epsilon
     weight_decay: NonNegativeFloat = StepSettings.weight_decay
     clip_norm: PositiveFloat | None = StepSettings.clip_norm
+    balancing_weight: NonNegativeFloat = 0.01  # Switch Transformers'
     init_scale: PositiveFloat = 1.0
     seed: NonNegativeInt = 0
     dtype: Literal["float32", "float64"] = "float32"

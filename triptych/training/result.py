@@ -63,6 +63,7 @@ class TrainingResult(Displayable):
     seconds: float  # in training steps and their compilation, over all of the run's sittings
     compilations: int  # by this call
     validation: Scores
+    expert_loads: dict[str, list[float]] | None = None  # each layer's, on the validation text
     training_pairs: PairCounts | None = None
     validation_pairs: PairCounts | None = None
     training_text: TextCounts | None = None
@@ -86,6 +87,10 @@ class TrainingResult(Displayable):
             f"{self.tokens_per_second:,.0f} tokens a second{compilations}",
             "loss": f"{self.validation.loss:.3f}",
             **self.validation.rows(),
+            **{
+                f"experts in {layer}": " ".join(f"{load:.1%}" for load in loads)
+                for layer, loads in (self.expert_loads or {}).items()
+            },
             "saved in": str(self.folder),
         }
         grid = Table.grid(padding=(0, 2))

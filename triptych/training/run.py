@@ -14,7 +14,13 @@ from triptych.training.loop import Loop
 from triptych.training.processes import find_processes
 from triptych.training.result import TrainingResult
 from triptych.training.snapshots import Snapshot
-from triptych.training.starting_point import File, Request, require_room, resumed, started
+from triptych.training.starting_point import (
+    File,
+    Request,
+    require_training_memory,
+    resumed,
+    started,
+)
 from triptych.training.steps import check_trainable, trainer_class
 from triptych_specs.counts import count_parameters
 from triptych_specs.errors import InputError
@@ -72,7 +78,7 @@ def train(
         raise InputError(f"micro_batches is {chosen.micro_batches}, but a batch has {rows} rows")
     if device == "cpu":  # otherwise a batch is on the GPU
         at_once = math.ceil(rows / group.count / chosen.micro_batches)
-        require_room(config, chosen.dtype, at_once, *widths)
+        require_training_memory(config, chosen.dtype, at_once, *widths)
 
     with ExitStack() as stack:
         stack.enter_context(group.joined())
@@ -95,6 +101,7 @@ def train(
         seconds=loop.snapshot.seconds,
         compilations=trainer.compilations,
         validation=scores,
+        expert_loads=loop.loads,
         **task.counts,
     )
 

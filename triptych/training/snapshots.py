@@ -150,7 +150,9 @@ def read_snapshot(path: Path) -> Snapshot:
         )
     with _using(file):
         stored = _TrainingJson(**table)
-        recipe, position = Recipe(**stored.recipe), Position(**stored.position)
+        # A run that names no balancing weight was trained without one.
+        recipe = Recipe(**{"balancing_weight": 0.0} | stored.recipe)
+        position = Position(**stored.position)
         require_at_least(0, **asdict(position))
         config = recipe.config()
         if stored.files is not None and len(stored.files) != (4 if config.has_encoder else 1):

@@ -2,9 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +63,11 @@ class Request:
                 "this model is an encoder alone: translation needs both an encoder and a decoder, "
                 "and a language model a decoder"
             )
+        if not config.predicts_tokens:
+            raise InputError(
+                f"this model has task_head = {config.task_head!r}, and only one that predicts "
+                "tokens can be trained"
+            )
         if self.corpus is not None and config.has_encoder:
             advice = "choose another" if self.start_from else "set num_encoder_layers to 0"
             raise InputError(
@@ -93,7 +96,7 @@ def started(request: Request, progress: Progress) -> tuple[Snapshot, Text]:
     recipe = make_recipe(base, model, request.overrides, pretrained=name is not None)
     config = recipe.config(SMALLEST_VOCABULARY)
     files = request.files(config)
-    require_room(config, recipe.dtype)
+    require_training_memory(config, recipe.dtype)
     text = _read(files, recipe)
 
     tokenizer: Tokenizer
@@ -101,7 +104,7 @@ def started(request: Request, progress: Progress) -> tuple[Snapshot, Text]:
         progress("learning subwords")
         subwords, pretrained = text.learn_subwords(recipe), None
         tokenizer, config = JsonTokenizer(subwords), recipe.config(subwords.get_vocab_size())
-        require_room(config, recipe.dtype)
+        require_training_memory(config, recipe.dtype)
         weights = initial_weights(config, recipe.seed, recipe.dtype, recipe.init_scale)
     else:
         progress(f"loading {name}")
@@ -125,12 +128,7 @@ def resumed(request: Request, last: Snapshot) -> tuple[Snapshot, Text]:
             "leave out --from to resume it"
         )
     model = last.config if began and request.model is None else request.model
-    make = partial(make_recipe, model=model, overrides=request.overrides, pretrained=bool(began))
-    recipe = make(request.recipe or last.recipe)
-    if request.recipe == "multi30k":  # runs of version 0.1 knew the other one by this name
-        with suppress(InputError):
-            check_resumable(last.recipe, former := make("multi30k-2017"))
-            recipe = former
+    recipe = make_recipe(request.recipe or last.recipe, model, request.overrides, bool(began))
     check_resumable(last.recipe, recipe)
     if recipe.steps < last.state.step:
         raise InputError(f"steps is {recipe.steps}, but the run is at step {last.state.step}")
@@ -141,7 +139,7 @@ def resumed(request: Request, last: Snapshot) -> tuple[Snapshot, Text]:
     return replace(last, recipe=recipe, files=files), text
 
 
-def require_room(
+def require_training_memory(
     config: TransformerConfig, dtype: str, rows: int = 0, src_len: int = 0, tgt_len: int = 0
 ) -> None:
     advice = "use a smaller model" + (", lower batch_tokens or raise micro_batches" if rows else "")

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Protocol
 
+import numpy as np
+
 from triptych.models.running.backends import get_backend
 from triptych.training.state import TrainingState
 from triptych_specs.errors import InputError, did_you_mean
@@ -22,6 +24,7 @@ class Trainer(Protocol):
     def step(self, batch: PackedBatch, learning_rate: float) -> float: ...
     def loss(self, batch: PackedBatch, smoothed: bool = True) -> float: ...
     def gradients(self, batch: PackedBatch) -> tuple[float, Weights]: ...
+    def tokens_by_expert(self, batch: PackedBatch) -> dict[str, list[int]]: ...
     def state(self) -> TrainingState: ...
 
 
@@ -29,6 +32,13 @@ def mean_loss(loss: Callable[[PackedBatch], float], batches: Sequence[PackedBatc
     """Per label, over batches that hold unequal numbers of them."""
     total = sum(loss(batch) * batch.num_labels for batch in batches)
     return total / sum(batch.num_labels for batch in batches)
+
+
+def expert_loads(trainer: Trainer, batches: Sequence[PackedBatch]) -> dict[str, list[float]]:
+    """For each layer that has experts, the share of its choices that fell on each of them."""
+    counts = [trainer.tokens_by_expert(batch) for batch in batches]
+    totals = {layer: np.sum([count[layer] for count in counts], axis=0) for layer in counts[0]}
+    return {layer: (total / total.sum()).tolist() for layer, total in totals.items()}
 
 
 def check_trainable(impl: str) -> None:

@@ -71,10 +71,15 @@ class GatedDeltaRule(Part):
         """The recurrence keeps each token's matrices twice: faded, and then written to."""
         config, (heads, key_heads, d_key, d_value) = self.config, self.config.delta_sizes
         channels, earlier = self.channels.size, config.delta_taps - 1
-        convolved = channels * (2 + (config.activation != "relu")) + 4 * key_heads
+        convolved = channels * (2 + (config.activation != "relu")) + 2 * key_heads
         keys = heads * d_key * (2 if call.rows == 1 else 3)  # several rows' are copied to multiply
         inner = self.d.size + convolved + 5 * heads + keys + 6 * heads * d_value
-        saved = call.bytes(call.queries, attention=inner, attention_weights=2 * self.matrices, layer_norm=heads * self.norms()[0].saved())
+        saved = call.bytes(
+            call.queries,
+            attention=inner,
+            attention_weights=2 * self.matrices,
+            layer_norm=heads * self.norms()[0].saved(),
+        )
         saved += call.bytes(1, attention=earlier * channels, attention_weights=self.matrices)
         order = INT64 * (2 * call.queries + earlier + 1) + call.queries  # of the real tokens
         return saved + Bytes(attention=2 * heads * call.number, ids_and_masks=call.rows * order)

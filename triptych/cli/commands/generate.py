@@ -49,13 +49,16 @@ def generate(
     batch_size: Annotated[int, typer.Option(help="The most inputs to run together.")] = 32,
     truncate: Annotated[bool, typer.Option("--truncate", help="Cut over-long inputs.")] = False,
     dtype: Annotated[str | None, typer.Option(help="float32, float64 or bfloat16.")] = None,
+    optimize: Annotated[
+        bool, typer.Option(help="--no-optimize runs the model as it is written, which is slower.")
+    ] = True,
     device: Device = "cpu",
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Generate text, with the checkpoint's own settings unless you override them."""
     keep_compilations()
-    from triptych.models.generation.all_implementations import stream_together
+    from triptych.models.generation.all_implementations import stream_side_by_side
     from triptych.models.generation.lines import Lines
     from triptych.models.load import load_source
     from triptych.models.running.backends import IMPLEMENTATIONS, device_for, get_backend
@@ -103,12 +106,12 @@ def generate(
     if not source.has_weights:  # now that the input is known to be good, download them
         source = resolve(model, changes)
     options = {"batch_size": batch_size, "truncate": truncate, "chat": chat, **settings}
-    models = {backend.name: load_source(source, backend, dtype) for backend in backends}
+    models = {backend.name: load_source(source, backend, dtype, optimize) for backend in backends}
     if (total == 1 or is_typed) and len(models) == 1 and not as_json:
         _print_as_generated(models[backends[0].name], texts, options)
         return
     streams = {name: partial(loaded.stream, **options) for name, loaded in models.items()}
-    results = stream_together(streams, texts)
+    results = stream_side_by_side(streams, texts)
     if not _print_all(results, total, as_json):
         raise typer.Exit(1)
 

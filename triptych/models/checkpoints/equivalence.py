@@ -52,6 +52,8 @@ def nearest(ours: TransformerConfig, theirs: TransformerConfig) -> TransformerCo
         changes |= {key: own[key] or other[key] for key in _BIASES}
     if ours.num_experts and not ours.d_shared_expert:  # one that is all zeros
         changes |= {key: other[key] for key in ("d_shared_expert", "shared_expert_gate")}
+    if not (ours.qk_norm or ours.d_latent or "d" in ours.mixer_pattern):  # the queries take it
+        changes["attention_scale"] = theirs.attention_scale
     if not ours.type_vocab_size:
         changes["type_vocab_size"] = theirs.type_vocab_size
     if theirs.positions in (ours.positions, *_OTHER_POSITIONS.get(ours.positions, ())):
@@ -73,8 +75,11 @@ def converted(
 
     to_come, offset = weight_shapes(theirs), theirs.position_offset
     scale = math.sqrt(ours.d_model) ** (ours.scale_embeddings - theirs.scale_embeddings)
+    own, other = (spelled_out(config)["attention_scale"] for config in (ours, theirs))
     for name, weight in weights:
         weight = _reordered(name, weight, ours, theirs)
+        if "attention.query." in name and not _is_same(own, other):
+            weight = weight * (own / other)
         if name.endswith("positions.weight") and ours.position_offset != offset:
             weight = np.pad(weight[ours.position_offset :], ((offset, 0), (0, 0)))
         for use in (name, *tied_to(name, ours, ours.tie_embeddings)):

@@ -9,7 +9,7 @@ from triptych_specs.errors import InputError
 Stream = Callable[[Iterable[str]], Iterator[Generated]]
 
 
-def stream_together(
+def stream_side_by_side(
     streams: Mapping[str, Stream], texts: Iterable[str]
 ) -> Iterator[dict[str, Generated]]:
     """Each text's results by name. The texts are read once."""

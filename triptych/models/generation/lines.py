@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from triptych.models.generation.decoding import batches_by_length
-from triptych.models.generation.memory_check import require_room_for_one
+from triptych.models.generation.memory_check import require_memory_for_one
 from triptych.models.generation.request import Request, check_settings, longest_input, make_request
 from triptych.models.generation.settings import GenerationSettings
 from triptych.models.text.tokenization import Encoding, Messages, Tokenizer
@@ -39,7 +39,7 @@ class Lines:
         self, config: TransformerConfig, settings: GenerationSettings, tokenizer: Tokenizer | None
     ) -> None:
         check_settings(config, settings)
-        require_room_for_one(config, settings)
+        require_memory_for_one(config, settings)
         self._config, self._settings, self._tokenizer = config, settings, tokenizer
 
     def read(

@@ -11,7 +11,7 @@ from triptych_specs.config import TransformerConfig
 _FEWER = "use a smaller batch_size, or fewer beams or tokens"
 
 
-def require_room_for_one(config: TransformerConfig, settings: GenerationSettings) -> None:
+def require_memory_for_one(config: TransformerConfig, settings: GenerationSettings) -> None:
     """Refuse a number of new tokens that not even one input on its own could reach."""
     name = "max_new_tokens" if settings.needs_room_for_all else "min_new_tokens"
     if tokens := getattr(settings, name):
@@ -19,7 +19,7 @@ def require_room_for_one(config: TransformerConfig, settings: GenerationSettings
         require_memory(needed, f"use a smaller model, or lower {name}, which is {tokens:,}")
 
 
-def require_room(
+def require_memory_for_batch(
     config: TransformerConfig, settings: GenerationSettings, batch: Sequence[Request], dtype: str
 ) -> None:
     """Refuse a batch for what it is sure to take: all up to the first chance to end."""

@@ -27,6 +27,11 @@ def check_settings(config: TransformerConfig, settings: GenerationSettings) -> N
     """Refuse settings that no input could satisfy with this model."""
     if not config.has_decoder:
         raise InputError("this model has no decoder, so it cannot generate")
+    if not config.predicts_tokens:
+        raise InputError(
+            f"this model has task_head = {config.task_head!r} and no output layer, so it cannot "
+            "generate"
+        )
     if config.has_encoder and settings.decoder_start_token_id is None:
         raise InputError("decoder_start_token_id is required: the model's settings have none")
     if config.has_encoder and settings.decoder_start_token_id == config.tgt_pad_id:
@@ -49,7 +54,7 @@ def check_settings(config: TransformerConfig, settings: GenerationSettings) -> N
     most = settings.max_new_tokens
     if most is not None and (settings.min_new_tokens or 0) > most:
         raise InputError(f"min_new_tokens {settings.min_new_tokens} exceeds max_new_tokens {most}")
-    if _room_for_prompt(config, settings) < 1:
+    if _longest_prompt(config, settings) < 1:
         raise InputError(
             f"{_least_new_tokens(settings)} new tokens and a prompt do not fit in "
             f"{_length_limit(config, settings)[0]}"
@@ -58,7 +63,7 @@ def check_settings(config: TransformerConfig, settings: GenerationSettings) -> N
 
 def longest_input(config: TransformerConfig, settings: GenerationSettings) -> int:
     """The most tokens that an input may have."""
-    return config.max_len if config.has_encoder else _room_for_prompt(config, settings)
+    return config.max_len if config.has_encoder else _longest_prompt(config, settings)
 
 
 def make_request(
@@ -107,5 +112,5 @@ def _length_limit(config: TransformerConfig, settings: GenerationSettings) -> tu
     return f"max_len {config.max_len}", config.max_len
 
 
-def _room_for_prompt(config: TransformerConfig, settings: GenerationSettings) -> int:
+def _longest_prompt(config: TransformerConfig, settings: GenerationSettings) -> int:
     return _length_limit(config, settings)[1] - _least_new_tokens(settings)

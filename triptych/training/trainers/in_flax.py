@@ -1,5 +1,6 @@
 """Flax's trainer. Each device, of any process, takes a shard of every batch."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
@@ -14,14 +15,18 @@ from jaxtyping import Float, Integer
 
 from impl_flax import Transformer, training
 from impl_flax.layers import States
+from impl_flax.modern import balancing
 from impl_flax.params import locate
-from impl_flax.primitives import check_x64, named_modules, shapes_only
+from impl_flax.primitives import check_x64, named_modules, shapes_only, unchanged
 from impl_flax.training import Parameters
 from triptych.training.dropout import dropout_noise, dropout_offsets, mask_size
 from triptych.training.state import TrainingState
+from triptych.training.trainers.routers import Routers, has_routers
 from triptych_specs.config import TransformerConfig
 from triptych_specs.training import PackedBatch, StepSettings, has_no_gradient
 from triptych_specs.weights import Weights
+
+Dropout = Callable[[States], States]
 
 
 class FlaxTrainer:
@@ -55,6 +60,7 @@ class FlaxTrainer:
         self._compiled_step = self._compile(self._train_step, donate_argnums=(0, 1))
         self._compiled_loss = self._compile(self._loss, static_argnums=2)
         self._compiled_gradients = self._compile(jax.value_and_grad(self._loss), static_argnums=2)
+        self._compiled_counts = self._compile(self._tokens_by_expert)
 
     def step(self, batch: PackedBatch, learning_rate: float) -> float:
         """Update the weights. Returns the loss per label from before the update."""
@@ -80,11 +86,25 @@ class FlaxTrainer:
         loss, gradients = self._compiled_gradients(self._parameters, parts, smoothing)
         return float(loss), self._export(gradients)
 
+    def tokens_by_expert(self, batch: PackedBatch) -> dict[str, list[int]]:
+        """For each layer that has experts, dropout off."""
+        counts = self._compiled_counts(self._parameters, self._sharded(batch))
+        return {layer: count.tolist() for layer, count in counts.items()}
+
     def state(self) -> TrainingState:
         """A copy of all that the next step depends on, in the form that either framework loads."""
         adam, _ = self._moments
         weights, first, second = map(self._export, (self._parameters, adam.mu, adam.nu))
         return TrainingState(weights, first, second, self._step)
+
+    def _model(self, parameters: Parameters, dropout: Dropout) -> Transformer:
+        model = nnx.clone(self._skeleton)
+        for name, parameter in parameters.items():
+            setattr(*locate(model, name), nnx.Param(parameter))
+        for _, module in list(named_modules(model)):
+            if hasattr(module, "dropout"):
+                module.dropout = dropout
+        return model
 
     def _loss(
         self,
@@ -92,17 +112,30 @@ class FlaxTrainer:
         parts: PackedBatch,
         smoothing: float,
         part: Array | int = 0,
-        dropout: Callable[[States], States] = lambda x: x,
+        dropout: Dropout = unchanged,
+        balancing_weight: float = 0,
+        choices: balancing.Choices | None = None,
     ) -> Float[Array, ""]:
         """One micro-batch's share of the loss per label."""
-        model = nnx.clone(self._skeleton)
-        for name, parameter in parameters.items():
-            setattr(*locate(model, name), nnx.Param(parameter))
-        for _, module in list(named_modules(model)):
-            if hasattr(module, "dropout"):
-                module.dropout = dropout
-        loss = training.summed_loss(model, parts.map(lambda array: array[part]), smoothing)
-        return loss / jnp.count_nonzero(parts.last.sentences)
+        batch, labels = parts.map(lambda x: x[part]), jnp.count_nonzero(parts.last.sentences)
+        model = self._model(parameters, dropout)
+        if not balancing_weight:
+            return training.summed_loss(model, batch, smoothing) / labels
+        routers = Routers(model, self._config, batch, balancing)
+        loss = training.summed_loss(routers.model, batch, smoothing) / labels
+        return loss + balancing_weight * routers.loss(choices)
+
+    def _routers(
+        self, parameters: Parameters, parts: PackedBatch, part: Array | int, dropout: Dropout
+    ) -> Routers[Transformer]:
+        batch = parts.map(lambda x: x[part])
+        routers = Routers(self._model(parameters, dropout), self._config, batch, balancing)
+        training.final_states(routers.model, batch)
+        return routers
+
+    def _tokens_by_expert(self, parameters: Parameters, parts: PackedBatch) -> dict[str, Array]:
+        """In the layers' order. JAX would sort a plain dict by name."""
+        return OrderedDict(self._routers(parameters, parts, 0, unchanged).tokens_by_expert())
 
     def _train_step(
         self,
@@ -115,10 +148,20 @@ class FlaxTrainer:
     ) -> tuple[Float[Array, ""], Parameters, Any]:
         settings = self._settings
         constants = {n: p for n, p in parameters.items() if has_no_gradient(self._config, n)}
+        weight, choices = settings.balancing_weight * has_routers(self._config), None
+
+        def dropout(part: Array) -> Dropout:
+            return partial(_drop, noise, iter(offsets), part)
+
+        def count(part: Array) -> Array:
+            return self._routers(parameters, parts, part, dropout(part)).choices()
+
+        if weight and settings.micro_batches > 1:  # the loads are the whole batch's
+            choices = jax.lax.map(count, jnp.arange(settings.micro_batches)).sum(axis=0)
 
         def loss(trained: Parameters, part: Array) -> Array:
-            dropout = partial(_drop, noise, iter(offsets), part)
-            return self._loss(trained | constants, parts, settings.label_smoothing, part, dropout)
+            every, smoothing = trained | constants, settings.label_smoothing
+            return self._loss(every, parts, smoothing, part, dropout(part), weight, choices)
 
         return training.train_step(loss, self._optimizer, rate, settings, parameters, moments)
 

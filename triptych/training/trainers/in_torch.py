@@ -14,9 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 from impl_torch import Transformer, training
 from impl_torch.fast.leaves import swap_kernel
 from impl_torch.layers import States
+from impl_torch.modern import balancing
 from triptych.training.dropout import dropout_noise, dropout_offsets, mask_size
 from triptych.training.state import TrainingState
 from triptych.training.trainers import torch_loss
+from triptych.training.trainers.routers import Routers, has_routers
 from triptych_specs.config import TransformerConfig
 from triptych_specs.training import PackedBatch, StepSettings, has_no_gradient
 from triptych_specs.weights import Weights
@@ -57,27 +59,38 @@ class TorchTrainer:
         offsets = dropout_offsets(self._config, settings.seed, self._step).tolist()
         noise = self._noise(mask_size(self._config, batch)) if self._config.dropout else None
 
-        def loss(part: int) -> Tensor:
-            piece, is_last = part * self._shards + self._shard, part + 1 == settings.micro_batches
-            rows = self._rows(batch, piece, pieces)
+        def inputs(part: int) -> tuple[PackedBatch, _Masks | None]:
+            piece = part * self._shards + self._shard
             masks = None if noise is None else _Masks(noise, iter(offsets), piece)
+            return self._rows(batch, piece, pieces), masks
+
+        # The cross-entropy is a sum over the labels until it is divided below.
+        weight = settings.balancing_weight * has_routers(self._config) * batch.num_labels
+        choices = None
+        if weight and pieces > 1:  # the loads are the whole batch's, so they are counted first
+            parts = map(inputs, range(settings.micro_batches))
+            counts = [self._loss.routers(*part).choices() for part in parts]
+            choices = self._sum_over_shards(torch.stack(counts).sum(dim=0))
+
+        def loss(part: int) -> Tensor:
+            rows, masks = inputs(part)
             # The processes exchange their gradients once, when the last part's have been added.
-            with nullcontext() if is_last else self._not_exchanging():
-                summed = self._shared_loss(rows, settings.label_smoothing, masks)
+            with nullcontext() if part + 1 == settings.micro_batches else self._not_exchanging():
+                summed = self._shared_loss(rows, settings.label_smoothing, masks, weight, choices)
             # DistributedDataParallel averages over the shards, and these are to be summed.
             return summed / batch.num_labels * self._shards
 
         with torch.enable_grad():
             value = training.train_step(loss, self._optimizer, learning_rate, settings)
         self._step += 1
-        return self._sum_over_shards(value) / self._shards
+        return self._sum_over_shards(value).item() / self._shards
 
     def loss(self, batch: PackedBatch, smoothed: bool = True) -> float:
         """The loss per label, dropout off."""
         rows = self._rows(batch.divisible_by(self._shards), self._shard, self._shards)
         with torch.no_grad():
             loss = self._loss(rows, self._settings.label_smoothing if smoothed else 0.0)
-        return self._sum_over_shards(loss) / batch.num_labels
+        return self._sum_over_shards(loss).item() / batch.num_labels
 
     def gradients(self, batch: PackedBatch) -> tuple[float, Weights]:
         """The loss per label and its gradient for each weight, dropout off."""
@@ -90,6 +103,12 @@ class TorchTrainer:
         ]
         self._model.zero_grad()
         return loss.item(), self._export(gradients)
+
+    def tokens_by_expert(self, batch: PackedBatch) -> dict[str, list[int]]:
+        """For each layer that has experts, dropout off."""
+        rows = self._rows(batch.divisible_by(self._shards), self._shard, self._shards)
+        counts = self._loss.routers(rows).tokens_by_expert()
+        return {layer: self._sum_over_shards(x).tolist() for layer, x in counts.items()}
 
     def state(self) -> TrainingState:
         """A copy of all that the next step depends on, in the form that either framework loads."""
@@ -122,10 +141,10 @@ class TorchTrainer:
     def _rows(self, batch: PackedBatch, piece: int, pieces: int) -> PackedBatch:
         return batch.map(lambda array: self._tensor(array).chunk(pieces)[piece])
 
-    def _sum_over_shards(self, loss: Float[Tensor, ""]) -> float:
+    def _sum_over_shards(self, own: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
         if self._shards > 1:
-            distributed.all_reduce(loss)
-        return loss.item()
+            distributed.all_reduce(own)
+        return own
 
     def _tensor(self, array: Any) -> Tensor:
         return torch.as_tensor(array, device=self._device)
@@ -171,7 +190,23 @@ class _Loss(nn.Module):
                 swap_kernel(module)
 
     def forward(
-        self, batch: PackedBatch, smoothing: float, masks: _Masks | None = None
+        self,
+        batch: PackedBatch,
+        smoothing: float,
+        masks: _Masks | None = None,
+        balancing_weight: float = 0,
+        choices: balancing.Choices | None = None,
     ) -> Float[Tensor, ""]:
         self.dropout.masks = masks
-        return self.summed_loss(self.model, batch, smoothing)
+        if not balancing_weight:
+            return self.summed_loss(self.model, batch, smoothing)
+        routers = Routers(self.model, self.model.config, batch, balancing)
+        loss = self.summed_loss(routers.model, batch, smoothing)
+        return loss + balancing_weight * routers.loss(choices)
+
+    @torch.no_grad()
+    def routers(self, batch: PackedBatch, masks: _Masks | None = None) -> Routers[Transformer]:
+        self.dropout.masks = masks
+        routers = Routers(self.model, self.model.config, batch, balancing)
+        training.final_states(routers.model, batch)
+        return routers
