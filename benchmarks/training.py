@@ -1,20 +1,17 @@
 """Training the model of the Multi30k recipe, on random sentences of that corpus's lengths."""
 
-from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from benchmarks.suite import Options, Start, main
-from triptych.benchmarking.arena import Arena
+from triptych.benchmarking.contest import Workload
 from triptych.benchmarking.models import Stored
-from triptych.benchmarking.training import TRAINERS, Training, training_workload
+from triptych.benchmarking.training import Training, training_workload
 from triptych.models.sources import resolve
 from triptych.training.packing import Packer, assemble
 from triptych.training.recipe import Recipe, make_recipe
 from triptych.training.subwords import END_ID, START_ID
 from triptych_specs.training import PackedBatch
-
-CONTESTANTS = TRAINERS
 
 Pair = tuple[list[int], list[int]]
 
@@ -24,13 +21,13 @@ _CORPUS_SIZE = 29_000
 _FILLED = 0.94  # of `batch_tokens`: what packing fills in so small a sample, for equal steps
 
 
-def prepare(arena: Arena, options: Options) -> Start:
+def multi30k_workload(scratch: Path, steps: int) -> Workload:
     recipe = make_recipe("multi30k-2017", None, {})  # stock layers have no modern parts
-    model = Stored.of(resolve(recipe.config()), arena.scratch)
-    task = training_task(model, recipe, count=2 if options.quick else 10)
+    model = Stored.of(resolve(recipe.config()), scratch)
+    task = training_task(model, recipe, steps)
     pairs = sum(len(batch.labels) for batch in task.padded)
     title = f"the multi30k-2017 recipe's model, training on {pairs:,} sentence pairs"
-    return partial(arena.race, training_workload("training", title, task))
+    return training_workload(title, task)
 
 
 def training_task(model: Stored, recipe: Recipe, count: int) -> Training:
@@ -77,7 +74,3 @@ def _by_length(pairs: list[Pair], batch_tokens: int) -> list[list[Pair]]:
 def _padded(pairs: list[Pair]) -> PackedBatch:
     src_width, tgt_width = (max(map(len, side)) for side in zip(*pairs, strict=True))
     return assemble([[pair] for pair in pairs], src_width, tgt_width, START_ID)
-
-
-if __name__ == "__main__":
-    main("training")

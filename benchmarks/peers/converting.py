@@ -4,15 +4,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-from filelock import FileLock
+from triptych.benchmarking.contest import Seat
 
 _CHECKOUT = Path(__file__).parents[2]
 
 
-def converted(model: str, scratch: Path, converter: str, *options: str) -> Path:
+def converted(model: str, seat: Seat, converter: str, *options: str) -> Path:
     """Run a module with `--model` and `--output_dir`, in a process whose memory is nobody's."""
-    folder = scratch / f"{converter}-{model.replace('/', '-')}"
-    with FileLock(f"{folder}.lock"):  # a peer's variants build at the same time
+    folder = seat.scratch / f"{converter}-{model.replace('/', '-')}"
+    with seat.untimed():
         if not folder.exists():
             unfinished = Path(f"{folder}.unfinished")
             paths = "--model", model, "--output_dir", str(unfinished)

@@ -13,7 +13,7 @@ from triptych.benchmarking.generating import Generation
 def build(precision: str, task: Generation, seat: Seat) -> Runner:
     """For int8, it quantises the float32 weights as it loads them."""
     converter = "ctranslate2.converters.transformers", "--quantization", "float32", "--force"
-    folder = converted(task.model.location, seat.scratch, *converter)
+    folder = converted(task.model.location, seat, *converter)
     options = {"device": seat.device, "compute_type": precision, "intra_threads": seat.threads}
     return (_translate if task.model.config.has_encoder else _continue)(task, folder, options)
 
@@ -60,5 +60,5 @@ CTRANSLATE2 = [
         ("ctranslate2",),
         reduced_precision=precision != "float32",
     )
-    for precision, label in {"float32": "CTranslate2", "int8": "CTranslate2, int8"}.items()
+    for precision, label in {"int8": "CTranslate2, int8", "float32": "CTranslate2"}.items()
 ]

@@ -1,14 +1,19 @@
-"""The peers for a forward pass of the paper's model, holding our weights."""
+"""The peers for a forward pass, holding our weights."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from benchmarks.peers.positions import position_table
+from triptych.benchmarking.compiling import torch_compiled
 from triptych.benchmarking.contest import Contestant, Runner, Seat
-from triptych.benchmarking.forward import Forward, torch_compiled
+from triptych.benchmarking.forward import Forward
+from triptych.benchmarking.models import Stored
 from triptych.models.checkpoints.families import family_of
 from triptych_specs.config import TransformerConfig
 from triptych_specs.shapes import weight_shapes
+
+if TYPE_CHECKING:
+    from transformers import MarianConfig, PreTrainedModel
 
 # The paper's design at any size, with one table for source, target and output.
 _PAPER = {
@@ -30,7 +35,7 @@ def build_stock(task: Forward, seat: Seat, compiled: bool = False) -> Runner:
     weights = task.model.source().weights()
     model: Any = StockTransformer(task.model.config, weights).to(seat.device).eval()
     if compiled:
-        model = torch_compiled(model, seat)
+        model = torch_compiled(model, seat, freezing=True)  # so that it may prepack the weights
     arguments = dict(task.batch.arguments)
     if task.batch.src_padding is not None and task.batch.src_padding.any():
         arguments["src_padding"] = task.batch.src_padding
@@ -61,7 +66,20 @@ def build_marian(task: Forward, seat: Seat) -> Runner:
     return _runner(lambda **inputs: model(**inputs, use_cache=False)[0], arguments, task, seat)
 
 
-def _marian_config(config: TransformerConfig) -> Any:
+def build_exported(task: Forward, seat: Seat) -> Runner:
+    model, arguments = load_exported(task.model, seat), {"input_ids": task.batch.arguments["tgt"]}
+    return _runner(lambda **inputs: model(**inputs, use_cache=False).logits, arguments, task, seat)
+
+
+def load_exported(model: Stored, seat: Seat) -> "PreTrainedModel":
+    """A decoder's folder as transformers runs it by default, in float32."""
+    from transformers import AutoModelForCausalLM
+
+    loaded: Any = AutoModelForCausalLM.from_pretrained(model.location, dtype="float32")
+    return loaded.to(seat.device)
+
+
+def _marian_config(config: TransformerConfig) -> "MarianConfig":
     from transformers import MarianConfig
 
     return MarianConfig(
@@ -96,6 +114,8 @@ NN_FUSED = _peer("nn-fused", "nn.Transformer", build=build_stock)
 NN_COMPILED = _peer(
     "nn-compiled", "nn.Transformer, compiled", build=partial(build_stock, compiled=True)
 )
-MARIAN = _peer(
-    "transformers", "transformers", build=build_marian, imports=("torch", "transformers")
+_transformers = partial(_peer, "transformers", "transformers", imports=("torch", "transformers"))
+MARIAN, EXPORTED = (
+    _transformers(build=build_marian),
+    _transformers(build=build_exported, supports=None),
 )

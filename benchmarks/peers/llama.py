@@ -53,7 +53,7 @@ def build(task: Generation, seat: Seat) -> Runner:
 def _context(task: Generation, seat: Seat) -> Any:
     import llama_cpp
 
-    folder = converted(task.model.location, seat.scratch, write_gguf.__name__)
+    folder = converted(task.model.location, seat, write_gguf.__name__)
     llama_cpp.llama_backend_init()
     loading = llama_cpp.llama_model_default_params()
     loading.n_gpu_layers = 0 if seat.device == "cpu" else -1

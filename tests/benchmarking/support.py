@@ -32,6 +32,13 @@ def entry(name, *seconds, **fields):
     return Entry(**{"name": name, "label": name, "kind": kind, **times, **fields})
 
 
+def steady(name, seconds, first=None, **fields):
+    """Five rounds within 2% of each other. `torch-tuned` is labelled "torch, tuned"."""
+    times = [seconds * x for x in (0.98, 0.99, 1, 1.01, 1.02)]
+    usual = {"label": name.replace("-", ", "), "first_call_seconds": first or seconds}
+    return entry(name, *times, **usual | fields)
+
+
 def race(*entries, **fields):
     usual = {"name": "forward", "title": "A title", "error_measure": "relative", "tolerance": 1e-5}
     return Race(entries=entries, **usual | fields)

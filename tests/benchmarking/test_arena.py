@@ -7,8 +7,9 @@ import psutil
 import pytest
 
 from tests.benchmarking.fakes import fake
+from tests.benchmarking.support import race
 from tests.support import TINY
-from triptych.benchmarking import worker
+from triptych.benchmarking import contest, worker
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import Seat, Workload
 from triptych_specs.options import options_of
@@ -23,28 +24,20 @@ def run(tmp_path_factory):
         *map(fake, ["right", "wrong", "nan", "raises", "crashes", "hungry"]),
         fake("rounded", reduced_precision=True),
         fake("plain", supports=set(options_of(TINY))),
-        fake("hangs", time_limit=1),
         fake("absent", imports=("no_such_library",)),
     ]
-    workload = Workload(
-        "fake",
-        "Fake",
-        log,
-        lambda answer: abs(answer - 1),
-        tolerance=0.01,
-        config=TINY.replace(norm="rms"),
-    )
+    workload = Workload(race(tolerance=0.01), log, lambda x: abs(x - 1), TINY.replace(norm="rms"))
     with pytest.MonkeyPatch.context() as patch, Arena(1, rounds=2, turn_seconds=0) as arena:
         patch.setenv("OPENBLAS_CORETYPE", "Nehalem")
-        race = arena.race(workload, contestants)
+        entries = arena.race(workload, contestants).entries
     calls = [line.split() for line in log.read_text().splitlines()]
-    return SimpleNamespace(entries={x.name: x for x in race.entries}, calls=calls, arena=arena)
+    return SimpleNamespace(entries={x.name: x for x in entries}, calls=calls, arena=arena)
 
 
 def test_the_first_call_is_kept_apart_from_the_timed_ones(run):
     right = run.entries["right"]
     assert (right.status, right.error, len(right.seconds)) == ("ok", 0, 2)
-    assert right.first_call_seconds is not None
+    assert right.first_result_seconds > right.first_call_seconds
     assert [call[0] for call in run.calls].count("right") == 3
 
 
@@ -55,7 +48,6 @@ def test_the_first_call_is_kept_apart_from_the_timed_ones(run):
         ("nan", "wrong", "its output has NaN, infinity or another shape"),
         ("raises", "failed", "ValueError: no such layer"),
         ("crashes", "failed", "killed, as when memory runs out"),
-        ("hangs", "too slow", "no answer within 1 s"),
         ("plain", "unsupported", "it has no norm=rms"),
         ("absent", "not installed", "no module named no_such_library"),
     ],
@@ -75,11 +67,23 @@ def test_a_model_says_how_much_of_it_is_in_16_bits(run):
     assert [run.entries[x].share_in_16_bits for x in ("right", "hungry")] == [0.75, 0]
 
 
-def test_whoever_has_been_timed_for_long_enough_sits_out_the_other_rounds(tmp_path):
-    workload = Workload("fake", "Fake", tmp_path / "calls", lambda _: 0, tolerance=0)
-    with Arena(1, rounds=3, turn_seconds=0, enough_seconds=1e-9) as arena:
-        (entry,) = arena.race(workload, [fake("right")]).entries
-    assert len(entry.seconds) == len(entry.round_seconds) == 1
+def test_a_call_that_does_not_return_is_given_up(tmp_path):
+    with Arena(1, time_limit=0.1) as arena:
+        (entry,) = arena.race(Workload(race(), tmp_path / "calls", float), [fake("hangs")]).entries
+    assert (entry.status, entry.detail) == ("too slow", "no answer within 0.1 s")
+
+
+def test_the_clock_stands_still_for_untimed_work(monkeypatch, tmp_path):
+    now = [0]
+    monkeypatch.setattr(contest, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    seat = Seat("cpu", 1, tmp_path)
+
+    def call():
+        with seat.untimed():
+            now[0] += 100
+        now[0] += 3
+
+    assert worker._timed(call, seat.clock)[0] == 3
 
 
 def test_rounds_are_interleaved_and_every_other_one_runs_backwards(run):

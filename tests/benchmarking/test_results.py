@@ -5,14 +5,18 @@ import json
 from pathlib import Path
 
 import pytest
+from matplotlib.colors import to_hex
 
-from tests.benchmarking.support import MACHINE, entry, race, results
-from triptych.benchmarking import load_results, plot_results
-from triptych.benchmarking.merging import merged, pooled
-from triptych.benchmarking.tables import markdown
+from tests.benchmarking.support import MACHINE, entry, race, results, steady
+from triptych.benchmarking import load_results, plot_results, tables
+from triptych.benchmarking.plots import COLOURS
 from triptych_specs.errors import InputError
 
 SAMPLE = Path(__file__).with_name("results_v1.json")
+
+
+def markdown(run):
+    return tables.markdown(tables.sections(run))
 
 
 def test_version_1_still_loads_and_gives_its_statistics():
@@ -23,15 +27,15 @@ def test_version_1_still_loads_and_gives_its_statistics():
 
 def test_saving_into_one_folder_keeps_every_earlier_run(tmp_path):
     for name in "abc":
-        results(race(entry("x", 1), name=name)).save(tmp_path)
+        results(race(entry("x", 1), name=name, title=name)).save(tmp_path)
     folders = [*sorted((tmp_path / "earlier").iterdir()), tmp_path]
     assert [load_results(folder).workloads[0].name for folder in folders] == ["a", "b", "c"]
-    assert "### a:" in (folders[0] / "bench.md").read_text("utf-8")
+    assert "### a\n" in (folders[0] / "bench.md").read_text("utf-8")
 
 
 def test_the_table_shows_figures_and_absences():
     text = " ".join(str(load_results(SAMPLE)).split())
-    assert "PyTorch, tuned 300 ms 1.00× 67% 2.50 s 500 MB 3e-07 nn.Transformer 480 ms 1.60×" in text
+    assert "PyTorch, tuned 300 ms 1.00× 2.50 s 500 MB 3e-07 nn.Transformer 480 ms 1.60×" in text
     assert "CTranslate2: not installed (no module named ctranslate2)" in text
     assert "fast._multiply 90%" in text
     assert "twice as fast" not in text
@@ -39,7 +43,7 @@ def test_the_table_shows_figures_and_absences():
 
 def test_markdown_has_the_same_figures():
     text = markdown(load_results(SAMPLE))
-    assert "| PyTorch, tuned | 300 ms | 1.00× | 67% | 2.50 s | 500 MB | 3e-07 |" in text
+    assert "| PyTorch, tuned | 300 ms | 1.00× | 2.50 s | 500 MB | 3e-07 |" in text
     assert "twice as fast" not in text
 
 
@@ -83,42 +87,27 @@ def test_the_limit_is_the_slower_of_arithmetic_and_reading(flops, share_in_16_bi
     assert f"| 1.00 s | 1.00× | {share_of_limit} |" in markdown(run)
 
 
-def test_several_runs_give_each_ratio_once_with_its_range():
-    times = [(1, 3, 2), (2, 8, 1), (4, 8, 3)]
-    runs = [race(*map(entry, ("torch-tuned", "torch-written", "peer"), run)) for run in times]
-    text = markdown(results(pooled(runs)))
-    assert "| forward | peer | 1.00× (0.50 to 2.00) |  |  |" in text
-    assert "| forward | itself, as written | 4.00× (2.00 to 4.00) |  |  |" in text
-    assert text.count("×") == 2
-
-
-def test_a_contestant_that_was_wrong_in_any_run_has_no_time():
-    runs = [entry("x", 1), entry("x", status="failed"), entry("x", status="wrong")]
-    (together,) = pooled([race(run) for run in runs]).entries
-    assert (together.status, together.seconds) == ("wrong", [])
-
-
-def test_a_new_race_replaces_its_namesake_unless_it_could_not_start():
-    stored = [race(entry("x", 1), name=name) for name in "abc"]
-    new = [race(entry("x", 2), name="b"), race(entry("x", status="failed"), name="c")]
-    assert merged(stored, new) == [stored[0], new[0], stored[2]]
-
-
 def test_only_a_wrong_output_makes_a_run_not_ok():
     assert results(race(entry("nn", status="failed"), entry("x", status="not installed"))).ok
     assert not results(race(entry("nn", status="wrong"))).ok
 
 
-def test_the_plot_has_a_panel_for_each_workload_with_the_measured_values():
-    times = race(entry("nn", 0.4), entry("gone", status="failed"), entry("torch-tuned", 0.1, 0.3))
-    peaks = race(entry("torch-tuned", peak_bytes=2 * 10**9), measure="peak memory")
+def test_the_plot_shows_throughput_and_memory_in_each_frameworks_colour():
+    slow = steady("torch-written", 0.4, peak_bytes=3 * 10**8)
+    gone = entry("nn", status="failed")
+    times = race(slow, gone, steady("flax-tuned", 0.2), steady("torch-tuned", 0.1), amount=100)
     growth = [entry("numpy-tuned", length=n, call_bytes=n * 10**6) for n in (2, 4)]
-    everything = results(times, peaks, race(*growth, measure="memory by length"))
-    first, second, third = plot_results(everything).axes
-    assert [bar.get_width() for bar in first.patches] == pytest.approx([0.2, 0.4, 0])
-    assert [text.get_text() for text in first.texts] == ["200 ms", "400 ms", "failed"]
-    assert [bar.get_width() for bar in second.patches] == [2]
-    assert third.lines[0].get_xydata().tolist() == [[2, 2], [4, 4]]
+    figure = plot_results(results(times, race(*growth, measure="memory by length")))
+    speed, memory, added, _ = figure.axes
+    assert speed.get_xlabel() == "tokens a second"
+    assert [bar.get_width() for bar in speed.patches] == pytest.approx([1000, 500, 250, 0])
+    assert [text.get_text() for text in speed.texts] == ["1,000", "500", "250", "failed"]
+    assert [bar.get_width() for bar in memory.patches] == [0, 0, 300, 0]
+    colours = [to_hex(bar.get_facecolor()) for bar in speed.patches[:3]]
+    assert colours == [COLOURS[x] for x in ("torch", "flax", "torch")]
+    assert [text.get_text() for text in figure.legends[0].texts] == ["torch", "peers", "flax"]
+    assert added.lines[0].get_xydata().tolist() == [[2, 2], [4, 4]]
+    assert added.lines[0].get_color() == COLOURS["numpy"]
 
 
 def test_a_users_text_stays_text():

@@ -3,6 +3,7 @@ import math
 import pytest
 from matplotlib.figure import Figure
 
+from tests.benchmarking.support import race, steady
 from tests.page.support import MARKUP, parse, write_run
 from tests.support import ROOT
 from triptych.benchmarking import load_results
@@ -29,10 +30,11 @@ def test_speed_has_its_hardware_and_its_contestants_fastest_first(page):
     speed = page.one("#speed")
     assert "Abacus 9" in speed.text
     bars, lines = ([x.text for x in chart.all("text")] for chart in speed.all(".chart"))
-    assert bars[-8:-4] == [MARKUP, "slow one", "very slow one", "wrong one"]
-    assert bars[-4:] == ["500 ms", "2.00 s", "50.00 s", "wrong"]
+    first = bars.index(MARKUP)
+    assert bars[first : first + 4] == [MARKUP, "slow one", "very slow one", "wrong one"]
+    assert bars[first + 4 : first + 8] == ["2", "0.5", "0.02", "wrong"]
     assert "growing" in lines
-    assert f"{MARKUP} is the fastest: 4.00× as fast as slow one" in speed.text
+    assert f"{MARKUP} is 4.00× as fast as slow one" in speed.text
 
 
 def test_training_has_its_hardware_and_figures(page):
@@ -53,13 +55,14 @@ def test_any_name_of_a_run_is_in_the_legend(tmp_path):
 
 def test_the_projects_own_results_are_grouped_with_generating_first():
     groups = grouped(load_results(ROOT / "benchmarks" / "results"))
-    assert list(groups) == ["Generating", "A forward pass", "A training step", "Memory"]
-    assert {"greedy_single", "beam_search"} < {x.name for x in groups["Generating"]}
+    assert list(groups)[:3] == ["Generating", "A forward pass", "A training step"]
+    assert {"greedy_batch", "llama_single"} <= {x.name for x, *_ in groups["Generating"]}
 
 
-def test_a_group_of_workloads_names_the_fastest_in_a_sentence(benchmark_file):
-    [race] = grouped(load_results(benchmark_file))["A forward pass"]
-    assert name_the_fastest([race, race]) == f"{MARKUP} has the lowest time in 2 of 2 workloads."
+def test_a_group_of_workloads_counts_only_the_wins_that_exceed_the_noise():
+    cards = [[race(steady("a-tuned", 1), steady("b-tuned", x))] for x in (2, 3, 1.01)]
+    sentence = "Of 3 workloads, a is the fastest in 2; it is too close to call in 1."
+    assert name_the_fastest(cards) == sentence
 
 
 def test_a_long_run_is_drawn_as_means_of_neighbouring_steps(tmp_path):

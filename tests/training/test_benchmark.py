@@ -7,6 +7,7 @@ import torch
 
 from benchmarks import training as script
 from tests.support import TINY, run_cli
+from triptych.benchmarking import compiling
 from triptych.benchmarking.models import Stored
 from triptych.benchmarking.stock_training import StockTrainer
 from triptych.benchmarking.training import training_workload
@@ -43,6 +44,15 @@ def test_without_dropout_the_stock_peer_takes_our_steps(changes):
         assert losses[0] == pytest.approx(losses[1], abs=1e-9)
 
 
+def test_a_layer_that_is_made_ready_to_compile_takes_the_same_steps(monkeypatch):
+    monkeypatch.setattr(compiling, "torch_compiled", lambda function, _: function)
+    start, batch = init_weights(TINY), with_labels(TINY, random_batch(TINY, 3, 7, 5))
+    plain, ready = (TorchTrainer(TINY, TrainingState.start(start), StepSettings()) for _ in "ab")
+    compiling.compile_training(ready.layers(), None)
+    for _ in range(2):
+        assert ready.step(batch, 1e-3) == plain.step(batch, 1e-3) != plain.loss(batch)
+
+
 def test_the_stock_peer_has_dropout_only_where_the_paper_has_it():
     modules = list(StockTrainer(TINY, init_weights(TINY), StepSettings(), "cpu").modules())
     rates = [x.p for x in modules if isinstance(x, torch.nn.Dropout)]
@@ -55,22 +65,24 @@ def test_packed_and_padded_batches_of_the_benchmark_hold_the_same_sentences(tmp_
     recipe = make_recipe("multi30k-2017", None, sizes)
     model = Stored.of(resolve(recipe.config()), tmp_path)
     task = script.training_task(model, recipe, count=2)
-    workload = training_workload("", "", task)
-    assert workload.tokens == sum(batch.num_tokens for batch in task.packed)
+    workload = training_workload("", task)
+    assert workload.race.tokens == sum(batch.num_tokens for batch in task.packed)
 
     trainer = TorchTrainer(
         model.config, TrainingState.start(init_weights(model.config)), StepSettings()
     )
     labels = [batch.num_labels for batch in task.packed]
     loss = sum(trainer.loss(b) * n for b, n in zip(task.packed, labels, strict=True)) / sum(labels)
-    assert workload.error((loss, 1.0)) < workload.tolerance < workload.error((loss + 0.01, 1.0))
-    assert workload.error((loss, loss)) > workload.tolerance  # it learned nothing
+    assert (
+        workload.error((loss, 1.0)) < workload.race.tolerance < workload.error((loss + 0.01, 1.0))
+    )
+    assert workload.error((loss, loss)) > workload.race.tolerance  # it learned nothing
     assert workload.error((loss, math.nan)) == math.inf
 
 
 @pytest.mark.slow
 def test_bench_reports_training_tokens_a_second():
     sizes = ["--batch-size=2", "--src-len=7", "--tgt-len=5", "--rounds=1"]
-    run = run_cli("bench", "tiny", "--train", "--only=torch", *sizes, "--json")
+    run = run_cli("bench", "tiny", "--train", "--only=torch-tuned", *sizes, "--json")
     [entry] = run.json["workloads"][0]["entries"]
     assert entry["tokens_per_second"] == pytest.approx(2 * (7 + 5) / entry["median_seconds"])

@@ -4,15 +4,16 @@ import math
 import statistics
 import sys
 import tempfile
+import timeit
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from triptych.benchmarking.contest import Contestant, Seat, Workload
 from triptych.benchmarking.process import Process, Withdrawn
-from triptych.benchmarking.records import Entry, Race
+from triptych.benchmarking.records import Race
 from triptych.models.running.backends import get_backend
 from triptych.system.hardware import usable_cores
 from triptych.system.terminal import Progress, quiet
@@ -30,9 +31,9 @@ class Arena:
     rounds: int = 5
     turn_seconds: float = 0.2  # a turn is one call, or as many as fill this
     time_limit: float = 600  # seconds for one contestant's calls in one race
-    enough_seconds: float = math.inf  # whoever has been timed for so long sits out the rest
     profile: bool = False
     progress: Progress = quiet
+    on_device: str = field(init=False, default="torch")  # a framework that has the device
     cores: list[int] = field(init=False)
     scratch: Path = field(init=False)
 
@@ -51,7 +52,7 @@ class Arena:
         except InputError as error:
             # One framework with the device is enough: the other is then shown as failed.
             try:
-                get_backend("flax", self.device)
+                self.on_device = get_backend("flax", self.device).name
             except InputError:
                 raise error from None
         cores = usable_cores()
@@ -67,109 +68,91 @@ class Arena:
     def __exit__(self, *_: object) -> None:
         self._folder.cleanup()
 
-    def race(
-        self, workload: Workload, contestants: Sequence[Contestant], rounds: int | None = None
-    ) -> Race:
+    def race(self, workload: Workload, contestants: Sequence[Contestant]) -> Race:
         """Check each contestant's first output, then time those that are right, in turns.
 
-        With 0 rounds there is only the first call, which is enough to measure memory.
+        To measure memory, the first call is enough.
         """
-        rounds = self.rounds if rounds is None else rounds
+        race, paces = workload.race.model_copy(), []
+        rounds = self.rounds if race.measure == "time" else 0
         with ExitStack() as stack:
-            self.progress(f"{workload.name}: starting the contestants")
-            lanes = [stack.enter_context(closing(_Lane(one, self))) for one in contestants]
-            # Building is not timed, so all build at once. No clock starts until all have finished.
+            lanes = [stack.enter_context(closing(_Lane(x, workload, self))) for x in contestants]
             for lane in lanes:
-                lane.start(workload)
+                lane.send_task()
+            # From here on, only one process works at a time.
             for lane in filter(_Lane.is_running, lanes):
-                lane.await_build()
+                lane.await_start()
             for lane in filter(_Lane.is_running, lanes):
-                self.progress(f"{workload.name}: checking {lane.contestant.label}")
-                lane.first_call(workload)
+                self.progress(f"{race.title}: starting {lane.entry.label}")
+                lane.first_result()
             for number in range(rounds):
-                self.progress(f"{workload.name}: round {number + 1} of {rounds}")
+                self.progress(f"{race.title}: round {number + 1} of {rounds}")
+                paces.append(timeit.timeit("sum(range(1000))", number=1000))
                 # Every other round runs backwards, so that a drifting machine favours nobody.
                 for lane in filter(_Lane.is_running, lanes[:: -1 if number % 2 else 1]):
                     lane.take_turn()
             for lane in filter(_Lane.is_running, lanes):
                 if self.profile and rounds and lane.contestant.profiled and self.device == "cpu":
                     lane.profile()
-        return Race(
-            name=workload.name,
-            title=workload.title,
-            error_measure=workload.error_measure,
-            tolerance=workload.tolerance,
-            useful_flops=workload.useful_flops,
-            tokens=workload.tokens,
-            weights_read=workload.weights_read,
-            config=workload.config and workload.config.model_dump(mode="json"),
-            entries=[lane.entry for lane in lanes],
-        )
+        race.config = workload.config.model_dump(mode="json") if workload.config else None
+        race.pace_seconds = statistics.median(paces) if paces else None
+        race.entries = [lane.entry for lane in lanes]
+        return race
 
 
 class _Lane:
     """One contestant's way through a race, and what has been measured of it so far."""
 
-    def __init__(self, contestant: Contestant, arena: Arena) -> None:
-        self.contestant, self._arena = contestant, arena
-        self.entry = Entry(
-            name=contestant.name,
-            label=contestant.label,
-            kind=contestant.kind,
-            reduced_precision=contestant.reduced_precision,
-        )
+    def __init__(self, contestant: Contestant, workload: Workload, arena: Arena) -> None:
+        self.contestant, self._workload, self._arena = contestant, workload, arena
+        self.entry = contestant.entry(length=workload.race.point.get("length"))
         self.process = Process(arena.cores)
-        self._build_limit = max(arena.time_limit, Arena.time_limit)
-        self._limit = min(arena.time_limit, contestant.time_limit or math.inf)
+        self._loading_limit = max(arena.time_limit, Arena.time_limit)
 
     def is_running(self) -> bool:
         return self.entry.status == "ok"
 
-    def start(self, workload: Workload) -> None:
+    def send_task(self) -> None:
         with self._may_withdraw():
-            if options := self.contestant.unsupported(workload.config):
+            if options := self.contestant.unsupported(self._workload.config):
                 raise Withdrawn("unsupported", f"it has no {first_few(options)}")
             seat = Seat(self._arena.device, len(self._arena.cores), self._arena.scratch)
-            self.process.send((self.contestant, workload.task, seat))
+            self.process.send((self.contestant, self._workload.task, seat))
 
-    def await_build(self) -> None:
+    def await_start(self) -> None:
         with self._may_withdraw():
-            self.process.receive(self._build_limit)
+            self.process.receive(self._loading_limit)
 
-    def first_call(self, workload: Workload) -> None:
+    def first_result(self) -> None:
+        workload, tolerance = self._workload, self._workload.race.tolerance
         with self._may_withdraw():
-            measures, output = self._ask(None)
+            self.process.ask("load", self._loading_limit)
+            measures, output = self.process.ask("call", self._arena.time_limit)
             error = workload.error(output)
             if not math.isfinite(error):
                 raise Withdrawn("wrong", "its output has NaN, infinity or another shape")
             self.entry.error = error
             if workload.equal_tokens:
                 self.entry.equal_tokens = workload.equal_tokens(output)
-            if error > workload.tolerance and self.entry.in_float32:
-                raise Withdrawn("wrong", f"error {error:.2g} is above {workload.tolerance:g}")
+            if error > tolerance and self.entry.in_float32:
+                raise Withdrawn("wrong", f"error {error:.2g} is above {tolerance:g}")
             self.entry = self.entry.model_copy(update=measures)
 
     def take_turn(self) -> None:
-        times = self.entry.seconds
-        if times and (self.entry.first_call_seconds or 0) + sum(times) + times[-1] > self._limit:
-            return
-        if sum(times) >= self._arena.enough_seconds:
+        times, limit = self.entry.seconds, self._arena.time_limit
+        if times and (self.entry.first_call_seconds or 0) + sum(times) + times[-1] > limit:
             return
         with self._may_withdraw():
-            turn = self._ask(self._arena.turn_seconds)
+            turn = self.process.ask(self._arena.turn_seconds, limit)
             times += turn
             self.entry.round_seconds.append(statistics.median(turn))
 
     def profile(self) -> None:
         with suppress(Withdrawn):  # its times stand even so
-            self.entry.profile = self._ask("profile")
+            self.entry.profile = self.process.ask("profile", self._arena.time_limit)
 
     def close(self) -> None:
         self.process.close()
-
-    def _ask(self, message: float | str | None) -> Any:
-        self.process.send(message)
-        return self.process.receive(self._limit)
 
     @contextmanager
     def _may_withdraw(self) -> Iterator[None]:

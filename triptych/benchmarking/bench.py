@@ -1,36 +1,34 @@
-"""`bench`: the three implementations on the user's own model and machine."""
+"""`bench`: which framework is fastest, for the user's own model and machine."""
 
 import inspect
+import os
 import shlex
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import choose, parse_only
-from triptych.benchmarking.forward import build_forward, forward_workload
-from triptych.benchmarking.generating import Generation, Rows, build_generation, generation_workload
 from triptych.benchmarking.machine import start_results
-from triptych.benchmarking.models import Stored, ours
+from triptych.benchmarking.own_models import OwnModels, own_models
+from triptych.benchmarking.random_tokens import RandomTokens
 from triptych.benchmarking.results import Results
-from triptych.benchmarking.training import TRAINERS, Training, training_workload
-from triptych.models.costs.needs import bytes_to_bench, bytes_to_decode, bytes_to_train
-from triptych.models.generation.settings import GenerationSettings
-from triptych.models.running.batches import Batch, random_batch
+from triptych.benchmarking.sweeps import points_of
 from triptych.models.sources import ModelName, resolve
-from triptych.system.memory import require_memory
 from triptych.system.terminal import Progress, quiet
-from triptych.verify.compare.objective import with_labels
-from triptych_specs.config import TransformerConfig
-from triptych_specs.errors import InputError, first_few, require_at_least
-from triptych_specs.scalars import with_python_numbers
-from triptych_specs.shapes import choose_lengths
+from triptych.verify.diff.command_inputs import is_code
+from triptych.verify.diff.pairing import Choice
+from triptych_specs.errors import InputError
+from triptych_specs.scalars import python_values
 
-_DEFAULT_LENGTH = 32
+_WORK = ("batch_size", "src_len", "tgt_len", "padded", "new_tokens", "num_beams", "train", "seed")
+_FOR_OURS = (*_WORK, "bfloat16", "overrides")
+_FOR_OWN = ("inputs", "text", "tokenizer", "frameworks", "outputs")
 
 
-@with_python_numbers
 def bench(
-    model: ModelName = "base",
+    model: object = "base",
+    port: object = None,
+    inputs: object = None,
     *,
     batch_size: int = 8,
     src_len: int | None = None,
@@ -39,6 +37,11 @@ def bench(
     new_tokens: int | None = None,
     num_beams: int = 1,
     train: bool = False,
+    text: str | None = None,
+    tokenizer: str | None = None,
+    frameworks: Sequence[str | None] | None = None,
+    outputs: Choice = None,
+    sweep: Mapping[str, Sequence[int]] | None = None,
     only: str | Iterable[str] | None = None,
     bfloat16: bool = False,
     profile: bool = False,
@@ -47,126 +50,95 @@ def bench(
     rounds: int = 5,
     time_limit: float = 600,
     seed: int = 0,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     progress: Progress = quiet,
 ) -> Results:
-    """Time PyTorch, Flax and NumPy, as written and as tuned, on a batch of random tokens.
+    """Time a model in each framework, once its output has been checked, and say which is fastest.
 
-    The work is a forward pass; with `new_tokens`, generating that many; or with `train`, a training
-    step, beside stock `nn.Transformer`. `padded` makes the rows shrink to half of the length.
-    `only` chooses contestants, such as "tuned" or "torch,flax-tuned". One whose output differs from
-    that of NumPy in float64 gets no time. `profile` adds where tuned PyTorch's time goes, and how
-    near each contestant comes to the machine's limit.
+    A MODEL runs in PyTorch, Flax and NumPy on random tokens: a forward pass; with `new_tokens`,
+    generating that many; or with `train`, a training step. Your own `model`, and its `port` if it
+    has one, are whatever `diff` takes, and run on `inputs`: an array, a tuple or a dict of them, or
+    an .npz file. `sweep`, such as {"batch": [1, 8], "width": [256, 512]}, times every combination.
+    `only` chooses contestants, such as "tuned" or "torch,flax-tuned".
     """
     only = only if only is None or isinstance(only, str) else ",".join(only) or None
-    options = {name: value for name, value in locals().items() if name in _OPTIONS}
-    require_at_least(1, batch_size=batch_size, new_tokens=new_tokens, num_beams=num_beams)
-    require_at_least(0, seed=seed)
-    if train and (new_tokens is not None or bfloat16):
-        raise InputError("train times a step in float32: leave new_tokens and bfloat16 out")
-    if train:
-        everyone = TRAINERS
-    elif new_tokens is None:
-        everyone = ours(build_forward, "written", "compiled", "tuned", "bfloat16")
-    else:
-        everyone = ours(build_generation, "written", "tuned", "bfloat16")
-    words = parse_only(only, everyone)
-    if not bfloat16 and not any("bfloat16" in word for word in words):
-        everyone = [one for one in everyone if one.kind != "bfloat16"]
-    contestants = choose(everyone, words)
-    arena = Arena(
-        threads, device, rounds, time_limit=time_limit, profile=profile, progress=progress
+    options = {name: value for name, value in locals().items() if name in _DEFAULTS}
+    options = python_values(options | {"inputs": None if inputs is None else _name(inputs)})
+    asked = {name: x for name, x in options.items() if x != _DEFAULTS[name] and x != {}}
+    conditions = {name: options[name] for name in ("threads", "device", "rounds", "time_limit")}
+    arena, points = (
+        Arena(**conditions, profile=profile, progress=progress),
+        points_of(options["sweep"] or {}),
     )
+    models = [model] if port is None else [model, port]
+    is_ours = port is None and isinstance(model, ModelName) and not is_code(_name(model))
+    if misfits := [name for name in (_FOR_OWN if is_ours else _FOR_OURS) if name in asked]:
+        kind = "your own models" if is_ours else "a lone MODEL, which runs on random tokens"
+        raise InputError(f"{misfits[0]} is only for {kind}")
 
-    source = resolve(model, overrides)
-    config = source.config
-    if all(one.unsupported(config) for one in contestants):
-        lacks = first_few(contestants[0].unsupported(config))
-        raise InputError(f"{contestants[0].label} does not support {lacks}")
-    if train and config.num_labels:
-        raise InputError("training runs no task head: to time the rest, set task_head=states")
-    lengths = choose_lengths(config, src_len, tgt_len, _DEFAULT_LENGTH, _DEFAULT_LENGTH)
-    _check_generation(config, new_tokens, num_beams, tgt_len, lengths[1])
-    needed = bytes_to_bench(config, batch_size * num_beams, *lengths, len(contestants))
-    if train:
-        needed += len(contestants) * bytes_to_train(config, batch_size, *lengths, "float32")
-    elif new_tokens is not None:
-        sizes = batch_size, num_beams, lengths[0], lengths[1] + new_tokens
-        needed += bytes_to_decode(config, *sizes, "float64")
-    require_memory(needed)
-    batch = random_batch(config, batch_size, *lengths, seed, padded)
-
-    with arena:
-        progress("Running the reference: NumPy in float64")
-        stored = Stored.of(source, arena.scratch, seed)
-        size = " + ".join(str(batch.arguments[x].shape[1]) for x in _sides(batch))
-        size = f"batch {batch_size} × length {size}" + ", padded" * padded
-        if train:
-            batches = [with_labels(config, batch)]
-            title = f"{source.name}, training step, {size}"
-            workload = training_workload("train", title, Training(stored, batches, batches))
-        elif new_tokens is None:
-            workload = forward_workload("forward", f"{source.name}, forward, {size}", stored, batch)
+    with ExitStack() as stack:
+        job: RandomTokens | OwnModels
+        if is_ours:
+            job = RandomTokens(
+                resolve(model, options["overrides"]), **{x: options[x] for x in _WORK}
+            )
         else:
-            search = "greedy" if num_beams == 1 else f"{num_beams} beams"
-            title = f"{source.name}, {search}, batch {batch_size} × {new_tokens} new tokens"
-            task = Generation(stored, _inputs(batch), new_tokens, num_beams)
-            workload = generation_workload("generate", title, task)
-        overrides = {field: getattr(config, field, x) for field, x in (overrides or {}).items()}
-        results = start_results(arena, contestants, _command(source.name, options, overrides))
-        asked = {"command": results.command, "overrides": overrides}
-        results.workloads.append(arena.race(workload, contestants).model_copy(update=asked))
+            given = inputs, text, tokenizer, frameworks, outputs
+            job = stack.enter_context(own_models(models, *given, progress))
+        words = parse_only(only, job.contestants())
+        if sweep and is_ours and not words:  # every size would be compiled anew
+            words = ["tuned", *["bfloat16"] * bfloat16]
+        wants_16_bits = bfloat16 or any("bfloat16" in word for word in words)
+        chosen = [
+            x for x in choose(job.contestants(), words) if wants_16_bits or x.kind != "bfloat16"
+        ]
+        jobs = [job.at(point) for point in points]
+        for one in jobs:
+            if isinstance(one, RandomTokens):
+                one.check(chosen)
+
+        stack.enter_context(arena)
+        progress("Running the reference")
+        # All are prepared before any is timed, so that one which cannot run costs no measurements.
+        workloads = [one.workload(arena.scratch) for one in jobs]
+        results = start_results(arena, _command(models, asked))
+        for point, workload in zip(points, workloads, strict=True):
+            race = workload.race
+            race.point, race.command = point, results.command
+            fields = workload.config.model_dump(mode="json") if workload.config else {}
+            race.overrides = {name: fields[name] for name in overrides or {}}
+            results.workloads.append(race if race.entries else arena.race(workload, chosen))
     return results
 
 
-# The keywords that are options of the command too, and their defaults.
-_OPTIONS = {
+# The keywords that are options of the command too.
+_DEFAULTS = {
     name: keyword.default
     for name, keyword in inspect.signature(bench).parameters.items()
-    if name not in ("model", "overrides", "progress")
+    if name not in ("model", "port", "progress")
 }
 
 
-def _command(model: str, options: Mapping[str, object], overrides: Mapping[str, object]) -> str:
+def _name(given: object) -> str:
+    return os.fspath(given) if isinstance(given, str | os.PathLike) else type(given).__name__
+
+
+def _command(models: list[object], asked: Mapping[str, object]) -> str:
     """The command that asks for the same run."""
-    words = ["triptych", "bench", model]
-    for name, value in options.items():
-        if value != _OPTIONS[name]:
-            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
-    for field, value in overrides.items():
-        words += ["--set", f"{field}={value}"]
+    words = ["triptych", "bench", *map(_name, models)]
+    for name, value in asked.items():
+        option = "--set" if name == "overrides" else f"--{name.replace('_', '-')}"
+        if isinstance(value, Mapping):
+            pairs = [f"{key}={_spelled(x)}" for key, x in value.items()]
+            words += [
+                word
+                for x in ([",".join(pairs)] if name == "outputs" else pairs)
+                for word in (option, x)
+            ]
+        else:
+            words += [option] if value is True else [option, _spelled(value)]
     return shlex.join(words)
 
 
-def _sides(batch: Batch) -> list[str]:
-    return [side for side in ("src", "tgt") if side in batch.arguments]
-
-
-def _inputs(batch: Batch) -> Rows:
-    """The first stack's rows, without their padding."""
-    side = _sides(batch)[0]
-    rows = zip(batch.arguments[side], getattr(batch, f"{side}_padding"), strict=True)
-    return [ids[~padding].tolist() for ids, padding in rows]
-
-
-def _check_generation(
-    config: TransformerConfig,
-    new_tokens: int | None,
-    num_beams: int,
-    given_tgt_len: int | None,
-    tgt_len: int,
-) -> None:
-    if new_tokens is None:
-        if num_beams != 1:
-            raise InputError("num_beams is for generating: give new_tokens too")
-        return
-    GenerationSettings(num_beams=num_beams)
-    if not config.predicts_tokens:
-        raise InputError("new_tokens was given, but this model has no decoder that predicts tokens")
-    if config.has_encoder and given_tgt_len is not None:
-        raise InputError("new_tokens decides the target's length: leave tgt_len out")
-    prompt_len = 1 if config.has_encoder else tgt_len
-    if prompt_len + new_tokens > config.max_len:
-        raise InputError(
-            f"{new_tokens} new tokens after {prompt_len} do not fit in max_len {config.max_len}"
-        )
+def _spelled(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)

@@ -1,17 +1,18 @@
 """What a benchmark is made of: a workload, and contestants that each do it their own way."""
 
-from collections.abc import Callable, Iterable, Sequence, Set
-from contextlib import ExitStack
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
+from triptych.benchmarking.records import Entry, Kind, Race
 from triptych.models.running.backends import Backend, device_for, get_backend
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
 from triptych_specs.options import options_of
 
-Kind = Literal["written", "compiled", "tuned", "bfloat16", "peer"]
 Task = TypeVar("Task")  # what every contestant is given
 Returned = TypeVar("Returned")  # by a timed call
 Output = TypeVar("Output")  # what is checked
@@ -39,6 +40,17 @@ class Seat:
     threads: int
     scratch: Path  # a folder that all share until the run ends
     for_life: ExitStack = field(default_factory=ExitStack)  # settings that last as long as it does
+    untimed_seconds: float = 0
+
+    def clock(self) -> float:
+        return time.perf_counter() - self.untimed_seconds
+
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Stop the clock, for work that only the benchmark needs."""
+        start = time.perf_counter()
+        yield
+        self.untimed_seconds += time.perf_counter() - start
 
     def backend(self, impl: str) -> Backend:
         """An implementation on the device, with no gradients and no TF32 from now on."""
@@ -64,7 +76,6 @@ class Contestant(Generic[Task]):
     kind: Kind
     build: Callable[[Task, Seat], Runner]
     imports: tuple[str, ...]  # if one is absent, the contestant is "not installed"
-    time_limit: float | None = None  # seconds for all its calls, where less than the arena's
     profiled: bool = False  # on the CPU, in one more call that is not timed
     reduced_precision: bool = False  # it promises no tolerance: its error is only reported
     supports: Set[str] | None = None  # the config options that it can run; None is all of them
@@ -74,6 +85,10 @@ class Contestant(Generic[Task]):
             return []
         return [option for option in options_of(config) if option not in self.supports]
 
+    def entry(self, **measured: object) -> Entry:
+        known = {x: getattr(self, x) for x in ("name", "label", "kind", "reduced_precision")}
+        return Entry(**known, **measured)
+
     @property
     def aliases(self) -> set[str]:
         """The words that choose it: `torch-tuned` answers to `torch` and `tuned` too."""
@@ -82,16 +97,10 @@ class Contestant(Generic[Task]):
 
 @dataclass(frozen=True)
 class Workload(Generic[Output]):
-    name: str
-    title: str
+    race: Race  # its description, with no entries yet
     task: object  # pickled, and given to every contestant
     error: Callable[[Output], float]  # of an output against the reference
-    tolerance: float
-    error_measure: str = "the worst token's error against NumPy in float64"
-    useful_flops: int | None = None  # of one call, padding excluded
-    tokens: int | None = None  # of one call, where tokens a second is the usual figure
     config: TransformerConfig | None = None
-    weights_read: int | None = None  # numbers that a call must fetch from memory, when decoding
     equal_tokens: Callable[[Output], float] | None = None  # the share of an output's, when decoding
 
 

@@ -1,14 +1,14 @@
 """The workload of one forward pass."""
 
-import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from triptych.benchmarking.contest import Kind, Runner, Seat, Workload
-from triptych.benchmarking.models import Stored
+from triptych.benchmarking.compiling import jitted, torch_compiled
+from triptych.benchmarking.contest import Runner, Seat, Workload
+from triptych.benchmarking.models import ADJECTIVES, Stored
+from triptych.benchmarking.records import Kind, Race
 from triptych.models.costs.formulas import forward_flops
 from triptych.models.running.backends import HostArray
 from triptych.models.running.batches import Batch
@@ -29,16 +29,19 @@ class Forward:
         return output[~padding] if output.ndim > 2 else output  # a text's labels have no positions
 
 
-def forward_workload(
-    name: str, title: str, model: Stored, batch: Batch, reference: Kind = "written"
-) -> Workload:
+def forward_workload(title: str, model: Stored, batch: Batch, exact: Kind = "written") -> Workload:
+    """`exact` is the kind of NumPy model that gives the reference."""
     task = Forward(model, batch)
-    exact = model.load("numpy", reference, dtype="float64").model
-    error = partial(relative_error, reference=task.real(exact(**batch.arguments)))
-    flops = useful_flops(model.config, batch)
-    measure = f"the worst token's error against {'tuned ' * (reference == 'tuned')}NumPy in float64"
-    tolerance = TOLERANCES["float32"].output
-    return Workload(name, title, task, error, tolerance, measure, flops, config=model.config)
+    reference = task.real(model.load("numpy", exact, dtype="float64").model(**batch.arguments))
+    race = Race(
+        name="forward",
+        title=title,
+        error_measure=f"the worst token's error against NumPy in float64, {ADJECTIVES[exact]}",
+        tolerance=TOLERANCES["float32"].output,
+        amount=sum((~x).sum() for x in (batch.src_padding, batch.tgt_padding) if x is not None),
+        useful_flops=useful_flops(model.config, batch),
+    )
+    return Workload(race, task, partial(relative_error, reference=reference), model.config)
 
 
 def useful_flops(config: TransformerConfig, batch: Batch) -> int:
@@ -53,35 +56,12 @@ def useful_flops(config: TransformerConfig, batch: Batch) -> int:
 def build_forward(impl: str, kind: Kind, task: Forward, seat: Seat) -> Runner:
     backend = seat.backend(impl)
     model = task.model.load(impl, kind, seat.device).model
-    call: Callable[..., object] = model
+    call = partial(model, **backend.arrays(task.batch.arguments))
     if (impl, kind) == ("flax", "written"):
-        call = _jitted(model)
+        call = jitted(model, (), call.keywords)
     elif kind == "compiled":
-        call = torch_compiled(model, seat)
-    arguments = backend.arrays(task.batch.arguments)
-    return Runner(
-        lambda: seat.finished(call(**arguments)),
-        lambda output: task.real(backend.numpy(output)),
-        model,
-    )
-
-
-def torch_compiled(model: Callable[..., object], seat: Seat) -> Callable[..., object]:
-    """At its best for inference: static shapes, and frozen weights, which it may prepack."""
-    # Nothing that an earlier command compiled may shorten the first call.
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(seat.scratch / "inductor")
-    import torch
-    from torch._inductor import config
-
-    config.freezing = True
-    return torch.compile(model, dynamic=False)
-
-
-def _jitted(model: Callable[..., object]) -> Callable[..., object]:
-    """The weights and inputs are arguments: XLA would fold a product of captured arrays away."""
-    import jax
-    from flax import nnx
-
-    graph, state = nnx.split(model)
-    call = jax.jit(lambda state, **arguments: nnx.merge(graph, state)(**arguments))
-    return partial(call, state)
+        # Layers that are alike share one compilation, where the whole model's takes minutes.
+        for stack in model.config.stacks:
+            for layer in getattr(model, stack).layers:
+                layer.forward = torch_compiled(layer.forward, seat)
+    return Runner(lambda: seat.finished(call()), lambda x: task.real(backend.numpy(x)), model)

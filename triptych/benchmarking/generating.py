@@ -6,8 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from triptych.benchmarking.contest import Kind, Runner, Seat, Workload
+from triptych.benchmarking.contest import Runner, Seat, Workload
 from triptych.benchmarking.models import Stored
+from triptych.benchmarking.records import Kind, Race
 from triptych.models.costs.formulas import decoding_flops, forward_flops
 from triptych.models.generation.settings import GenerationSettings
 from triptych.models.load import LoadedModel
@@ -47,7 +48,7 @@ class Generation:
         return Runner(call, model=model.model)
 
 
-def generation_workload(name: str, title: str, task: Generation) -> Workload:
+def generation_workload(title: str, task: Generation) -> Workload:
     reference = task.runner(task.model.load("numpy", "tuned", dtype="float64")).call()
 
     def error(rows: Rows) -> float:
@@ -55,19 +56,17 @@ def generation_workload(name: str, title: str, task: Generation) -> Workload:
             return math.inf
         return sum(row != right for row, right in zip(rows, reference, strict=True)) / len(rows)
 
-    measure = "the share of sequences with a token unlike tuned NumPy's in float64"
-    return Workload(
-        name,
-        title,
-        task,
-        error,
-        0,
-        measure,
-        useful_flops(task),
-        config=task.model.config,
+    race = Race(
+        name="generate",
+        title=title,
+        error_measure="the share of sequences with a token unlike tuned NumPy's in float64",
+        tolerance=0,
+        amount=len(task.inputs) * task.new_tokens,
+        unit="new tokens",
+        useful_flops=useful_flops(task),
         weights_read=weights_read(task),
-        equal_tokens=lambda rows: float(np.equal(rows, reference).mean()),
     )
+    return Workload(race, task, error, task.model.config, lambda x: np.equal(x, reference).mean())
 
 
 def weights_read(task: Generation) -> int | None:

@@ -1,53 +1,35 @@
 """The hardware, the versions, and the best rates of arithmetic and memory that they reach."""
 
 import copy
+import json
 import os
 import platform
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+import subprocess
+import sys
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
 
 import numpy as np
 import psutil
-from threadpoolctl import threadpool_info
 
 from triptych.benchmarking.arena import Arena
-from triptych.benchmarking.contest import Contestant, Runner, Seat, Workload
-from triptych.benchmarking.records import Machine
+from triptych.benchmarking.contest import IMPORTS, Contestant, Runner, Seat, Workload
+from triptych.benchmarking.process import environment
+from triptych.benchmarking.records import Machine, Race
 from triptych.benchmarking.results import Results
 from triptych.models.running.backends import LABELS, HostArray
-from triptych.system.hardware import cpu_name, versions
+from triptych.system.hardware import cpu_name, describe_hardware, versions
 from triptych.verify.agreement import TOLERANCES, relative_error
 
-_LIBRARIES = {"torch": "torch", "flax": "jax", "numpy": "numpy"}
+Product = tuple[HostArray, HostArray, int]  # left times the transpose of so many copies of right
+
 _MATRIX_SIZES = {"cpu": 1024, "cuda": 4096}
-_CHECKED_ROWS = 8
 _STREAMED_BYTES = 2**29  # more than a processor's caches hold
 
 
-@dataclass(frozen=True)
-class _Product:
-    """(rows, size) times the transpose of (copies × size, size)."""
-
-    rows: int
-    size: int
-    copies: int = 1
-
-    def factors(self) -> tuple[HostArray, HostArray]:
-        left, right = np.random.default_rng(0).standard_normal((2, self.size, self.size), "f4")
-        return left[: self.rows], np.tile(right, (self.copies, 1))
-
-
-def start_results(arena: Arena, contestants: Iterable[Contestant], command: str = "") -> Results:
-    """Results with no workloads yet. Products are timed in the libraries that take part."""
-    imported = {"numpy", *(module for one in contestants for module in one.imports)}
-    products = [product for product in _PRODUCTS if imported.issuperset(product.imports)]
-    if arena.device != "cpu":
-        products = [product for product in products if product.name != "onednn"]
-    size = _MATRIX_SIZES[arena.device]
-    seconds, facts = _time_products(arena, products, _Product(size, size))
+def start_results(arena: Arena, command: str = "") -> Results:
+    """Results with no workloads yet. The machine's rates are measured only for a profile."""
     machine = Machine(
         cpu=cpu_name(),
         cores=os.cpu_count() or 1,
@@ -55,48 +37,49 @@ def start_results(arena: Arena, contestants: Iterable[Contestant], command: str 
         memory_bytes=psutil.virtual_memory().total,
         system=f"{platform.system()} {platform.machine()}",
         device=arena.device,
-        gpu=facts.get("gpu"),
-        blas=facts.get("blas", "unknown"),
+        gpu=describe_hardware(arena.on_device, "cuda") if arena.device == "cuda" else None,
+        blas=_blas(),
         versions=versions(),
-        matmul_flops_per_second={name: 2 * size**3 / time for name, time in seconds.items()},
-        read_bytes_per_second=_read_rate(arena, products) if arena.profile else None,
     )
+    if arena.profile:
+        size = _MATRIX_SIZES[arena.device]
+        left, right = np.random.default_rng(0).standard_normal((2, size, size), "f4")
+        seconds = _time_product(arena, (left, right, 1), _PRODUCTS)
+        machine.matmul_flops_per_second = {name: 2 * size**3 / x for name, x in seconds.items()}
+        # One row times a large matrix, as in decoding.
+        streamed = left[:1], right, _STREAMED_BYTES // right.nbytes
+        seconds = _time_product(arena, streamed, _PRODUCTS[:-1])
+        machine.read_bytes_per_second = _STREAMED_BYTES / min(seconds.values())
     date = datetime.now(UTC).isoformat(timespec="seconds")
     return Results(date=date, command=command, machine=machine, workloads=[])
 
 
-def _read_rate(arena: Arena, products: list[Contestant]) -> float | None:
-    """Bytes a second in the best library, for one row times a large matrix, as in decoding."""
-    size = _MATRIX_SIZES[arena.device]
-    product = _Product(1, size, copies=_STREAMED_BYTES // (4 * size**2))
-    seconds, _ = _time_products(arena, [x for x in products if x.name != "onednn"], product)
-    return _STREAMED_BYTES / min(seconds.values()) if seconds else None
+def _blas() -> str:
+    """NumPy's library and kernel, as a contestant's process finds them."""
+    command = [sys.executable, "-P", "-m", "threadpoolctl", "--import", "numpy"]
+    for pool in json.loads(subprocess.check_output(command, env=environment(1))):
+        if pool["user_api"] == "blas":
+            kernel = f", {pool['architecture']} kernel" if "architecture" in pool else ""
+            return f"{pool['internal_api']} {pool['version']}{kernel}"
+    return str(np.show_config(mode="dicts")["Build Dependencies"]["blas"]["name"])
 
 
-def _time_products(
-    arena: Arena, products: list[Contestant], product: _Product
-) -> tuple[dict[str, float], dict[str, str]]:
-    """Each library's fastest call, and what only a contestant's process can tell."""
-    facts = {}
-    left, right = replace(product, copies=1).factors()
-    reference = np.tile(left[:_CHECKED_ROWS].astype(np.float64) @ right.T, product.copies)
-
-    def error(output: tuple[HostArray, dict[str, str]]) -> float:
-        facts.update(output[1])
-        return relative_error(output[0], reference)
-
-    workload = Workload("matrix products", "", product, error, TOLERANCES["float32"].output)
+def _time_product(arena: Arena, product: Product, libraries: list[Contestant]) -> dict[str, float]:
+    """Each library's fastest call."""
+    left, right, copies = product
+    error = partial(relative_error, reference=np.tile(left[:1].astype(float) @ right.T, copies))
+    tolerance = TOLERANCES["float32"].output
+    race = Race(name="products", title="matrix products", error_measure="", tolerance=tolerance)
     patient = copy.copy(arena)
-    patient.time_limit = Arena.time_limit
-    race = patient.race(workload, products, rounds=min(2 * arena.rounds, 6))
-    return {entry.label: min(entry.seconds) for entry in race.timed()}, facts
+    patient.time_limit, patient.rounds = Arena.time_limit, Arena.rounds
+    race = patient.race(Workload(race, product, error), libraries)
+    return {entry.label: min(entry.seconds) for entry in race.timed()}
 
 
-def _build_product(impl: str, product: _Product, seat: Seat, onednn: bool = False) -> Runner:
+def _build_product(impl: str, product: Product, seat: Seat, onednn: bool = False) -> Runner:
     backend = seat.backend(impl)
-    left, right = map(backend.array, product.factors())
-    multiply: Callable[..., object] = _multiply
-    facts = {}
+    left, right = backend.array(product[0]), backend.array(np.tile(product[1], (product[2], 1)))
+    multiply: Callable[..., object] = np.inner
     if impl == "flax":
         import jax
 
@@ -105,38 +88,14 @@ def _build_product(impl: str, product: _Product, seat: Seat, onednn: bool = Fals
         import torch
 
         multiply = torch.nn.functional.linear
-        if left.is_cuda:
-            facts["gpu"] = torch.cuda.get_device_name()
-        elif onednn:
-            left, right = left.to_mkldnn(), right.to_mkldnn()
-    else:
-        facts["blas"] = _blas()
-
-    def read(output: Any) -> tuple[HostArray, dict[str, str]]:
-        return backend.numpy(output.to_dense() if onednn else output)[:_CHECKED_ROWS], facts
-
-    return Runner(lambda: seat.finished(multiply(left, right)), read)
-
-
-def _multiply(left: HostArray, right: HostArray) -> HostArray:
-    return left @ right.T
-
-
-def _blas() -> str:
-    """SciPy may have loaded a BLAS of its own beside NumPy's."""
-    for pool in sorted(threadpool_info(), key=lambda pool: "numpy" not in pool["filepath"]):
-        if pool["user_api"] == "blas":
-            kernel = f", {pool['architecture']} kernel" if "architecture" in pool else ""
-            return f"{pool['internal_api']} {pool['version']}{kernel}"
-    return str(np.show_config(mode="dicts")["Build Dependencies"]["blas"]["name"])
+        left, right = (left.to_mkldnn(), right.to_mkldnn()) if onednn else (left, right)
+    return Runner(
+        lambda: seat.finished(multiply(left, right)),
+        lambda output: backend.numpy(output.to_dense() if onednn else output)[:1],
+    )
 
 
 _PRODUCTS = [
-    *(
-        Contestant(impl, LABELS[impl], "peer", partial(_build_product, impl), (library,))
-        for impl, library in _LIBRARIES.items()
-    ),
-    Contestant(
-        "onednn", "oneDNN", "peer", partial(_build_product, "torch", onednn=True), ("torch",)
-    ),
+    *(Contestant(x, LABELS[x], "peer", partial(_build_product, x), IMPORTS[x]) for x in LABELS),
+    Contestant("onednn", "oneDNN", "peer", partial(_build_product, "torch", onednn=True), ()),
 ]

@@ -1,20 +1,20 @@
 """Our three implementations as contestants, and getting the same weights to each of them."""
 
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Self
 
-from triptych.benchmarking.contest import IMPORTS, Contestant, Kind, Runner, Seat, Task
+from triptych.benchmarking.contest import IMPORTS, Contestant, Runner, Seat, Task
+from triptych.benchmarking.records import Kind
 from triptych.models.checkpoints.native import write_checkpoint
 from triptych.models.load import LoadedModel, load
 from triptych.models.running.backends import IMPLEMENTATIONS, LABELS, device_for
 from triptych.models.sources import Source, resolve
 from triptych_specs.config import TransformerConfig
 
-_ADJECTIVES: dict[Kind, str] = {
+ADJECTIVES: dict[Kind, str] = {
     "written": "as written",
     "compiled": "compiled",
     "tuned": "tuned",
@@ -33,12 +33,14 @@ class Stored:
 
     @classmethod
     def of(cls, source: Source, scratch: Path, seed: int = 0) -> Self:
-        """A bare config's random weights are written under `scratch`."""
+        """A bare config's random weights are written under `scratch`, once."""
         if source.checkpoint is not None:
             return cls(source.name, source.config)
-        folder = tempfile.mkdtemp(dir=scratch)
-        write_checkpoint(Path(folder), source.config, source.weights("float32", seed))
-        return cls(folder, source.config)
+        folder = scratch / f"weights-{hash((source.config.model_dump_json(), seed))}"
+        if not folder.exists():
+            folder.mkdir()
+            write_checkpoint(folder, source.config, source.weights("float32", seed))
+        return cls(str(folder), source.config)
 
     def source(self) -> Source:
         return resolve(self.location, dict(self.config))
@@ -56,12 +58,16 @@ class Stored:
         )
 
 
-def ours(build: Callable[[str, Kind, Task, Seat], Runner], *kinds: Kind) -> list[Contestant]:
+def ours(
+    build: Callable[[str, Kind, Task, Seat], Runner],
+    *kinds: Kind,
+    among: Sequence[str] = IMPLEMENTATIONS,
+) -> list[Contestant]:
     """A contestant of each kind for each implementation, from `build(impl, kind, task, seat)`."""
     return [
         Contestant(
             f"{impl}-{kind}",
-            f"{LABELS[impl]}, {_ADJECTIVES[kind]}",
+            f"{LABELS[impl]}, {ADJECTIVES[kind]}",
             kind,
             partial(build, impl, kind),
             IMPORTS[impl],
@@ -69,5 +75,5 @@ def ours(build: Callable[[str, Kind, Task, Seat], Runner], *kinds: Kind) -> list
             reduced_precision=kind == "bfloat16",
         )
         for kind in kinds
-        for impl in _ONLY_IN.get(kind, IMPLEMENTATIONS)
+        for impl in _ONLY_IN.get(kind, among)
     ]

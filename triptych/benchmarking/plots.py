@@ -1,25 +1,30 @@
-"""Results as plots: one figure with a panel for each workload, or one panel for the page."""
+"""Results as plots: throughput beside memory, in one colour for each framework."""
 
-from collections.abc import Iterator
+import itertools
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from triptych.benchmarking.ratios import format_seconds
-from triptych.benchmarking.records import Race, Run
-from triptych.system.terminal import format_bytes, printable
+from triptych.benchmarking.records import Entry, Race, Run
+from triptych.benchmarking.sweeps import crossovers, grouped, lines_along, title_of
+from triptych.system.terminal import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+Measure = tuple[str, Callable[[Race, Entry], float | None]]  # an axis's label, and the value
+
+COLOURS = {"torch": "#e2622b", "flax": "#8f66e8", "numpy": "#1b9db3"}  # on light and on dark
 # Okabe and Ito's colours, which stay apart under colour blindness.
 LINE_COLOURS = ("#D55E00", "#009E73", "#0072B2", "#999999", "#CC79A7", "#E69F00")
-_BAR_COLOURS = {
-    "written": "#56B4E9",
-    "compiled": "#56B4E9",  # as is Flax as written, which runs under `jit`
-    "tuned": "#0072B2",
-    "bfloat16": "#CC79A7",
-    "peer": "#999999",
+_OTHERS = {"jax": COLOURS["flax"], "original": "#0072B2", "port": "#E69F00"}  # peers are grey
+_DASHES = {"written": "--", "compiled": "-.", "bfloat16": ":"}
+_PEAK: Measure = "peak memory, MB", lambda _, x: x.peak_bytes and x.peak_bytes / 1e6
+_BESIDE_PEAK: dict[str, Measure] = {
+    "peak memory": ("first call, seconds", lambda _, x: x.first_call_seconds),
+    "memory by length": ("a call adds, MB", lambda _, x: x.call_bytes and x.call_bytes / 1e6),
 }
 
 
@@ -43,56 +48,97 @@ def new_figure(width: float, height: float) -> Iterator["Figure"]:
 
 
 def plot_results(results: Run) -> "Figure":
-    """A matplotlib figure with a panel for each workload."""
-    heights = [height_of(race) for race in results.workloads] or [1]
-    with new_figure(8, sum(heights)) as figure:
-        panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
-        for axes, race in zip(panels, results.workloads, strict=False):
-            axes.set_title(printable(race.title), loc="left", fontweight="bold", fontsize=10)
-            draw_race(axes, race)
+    """A matplotlib figure with two panels for each workload, or for each line of a sweep."""
+    rows = [row for races in grouped(results) for row in rows_of(races)]
+    heights = [*map(height_of, rows)] or [1]
+    with new_figure(9, sum(heights) + 0.3) as figure:
+        panels = figure.subplots(len(heights), 2, squeeze=False, height_ratios=heights)
+        for pair, races in zip(panels, rows, strict=False):
+            title = textwrap.fill(printable(title_of(races)), 80)
+            pair[0].set_title(title, loc="left", fontweight="bold", fontsize=10)
+            draw_row(pair, races)
+        add_legend(figure, results.workloads)
     return figure
 
 
-def height_of(race: Race) -> float:
-    return 3 if race.measure == "memory by length" else 0.9 + 0.24 * len(race.entries)
+def rows_of(races: list[Race]) -> list[list[Race]]:
+    """A sweep is drawn along the size that it varies most."""
+    return lines_along(_axis(races), races) if len(races) > 1 else [races]
 
 
-def draw_race(axes: "Axes", race: Race) -> None:
-    (_draw_lines if race.measure == "memory by length" else _draw_bars)(axes, race)
+def height_of(races: list[Race]) -> float:
+    return 3 if _is_line(races) else 0.9 + 0.24 * len(races[0].entries)
 
 
-def _draw_bars(axes: "Axes", race: Race) -> None:
-    """Best first, and then the entries that have no figure, with the reason."""
-    is_time = race.measure == "time"
-    unit, spell = (1, format_seconds) if is_time else (1e9, format_bytes)
-    bars = [
-        (entry, (entry.status == "ok") * (value or 0) / unit)
-        for entry in race.entries
-        for value in [entry.median_seconds if is_time else entry.peak_bytes]
+def draw_row(pair: Sequence["Axes"], races: list[Race]) -> None:
+    first = _BESIDE_PEAK.get(races[0].measure, (races[0].throughput_unit, Race.throughput))
+    for axes, measure in zip(pair, (first, _PEAK), strict=True):
+        (_draw_lines if _is_line(races) else _draw_bars)(axes, races, measure)
+    if _is_line(races):
+        pair[1].legend(pair[1].lines, [line.get_label() for line in pair[1].lines])
+    else:
+        pair[1].tick_params(labelleft=False)
+
+
+def add_legend(figure: "Figure", races: list[Race]) -> None:
+    """For the bars. Lines have a legend of their own."""
+    from matplotlib.patches import Patch
+
+    bars = [x for race in races for x in race.entries if not race.point and not x.length]
+    sides = {"peers" if x.kind == "peer" else printable(x.side): _colour(x) for x in bars}
+    patches = [Patch(color=colour) for colour in sides.values()]
+    figure.legend(patches, sides, loc="outside upper right", ncols=len(sides) or 1)
+
+
+def _draw_bars(axes: "Axes", races: list[Race], measure: Measure) -> None:
+    """Fastest first. One in less precision is pale, and one that has no figure gives the reason."""
+    (race,), (label, value_of) = races, measure
+    entries = sorted(race.entries, key=lambda x: (x.status != "ok", x.median_seconds or 0))
+    values = [value_of(race, entry) or 0 for entry in entries]
+    colours = [(_colour(entry), 1 if entry.in_float32 else 0.45) for entry in entries]
+    texts = [
+        (f"{value:,.0f}" if value >= 100 else f"{value:.3g}")
+        if value
+        else ""
+        if entry.status == "ok"
+        else entry.status
+        for entry, value in zip(entries, values, strict=True)
     ]
-    bars.sort(key=lambda bar: (not bar[1], bar[1]))
-    # Without hardware for it, bfloat16 is so slow that the other bars would vanish beside it.
-    usual = [value for entry, value in bars if value and entry.kind != "bfloat16"]
-    limit = 1.3 * (max(usual or [value for _, value in bars], default=0) or 1)
-    for row, (entry, value) in enumerate(bars):
-        end = min(value, 0.85 * limit)
-        is_cut = end < value
-        axes.barh(row, end, 0.7, color=_BAR_COLOURS[entry.kind], hatch="//" if is_cut else None)
-        if is_time and entry.quartile_seconds and not is_cut:
-            axes.hlines(row, *entry.quartile_seconds, color="black", linewidth=1)
-            end = min(entry.quartile_seconds[1], limit)
-        figure = spell(value * unit) if value else entry.status
-        axes.annotate(figure, (end, row), (4, 0), textcoords="offset points", va="center")
-    axes.set_yticks(range(len(bars)), [printable(entry.label) for entry, _ in bars])
-    axes.set(xlim=(0, limit), ylim=(max(len(bars), 1) - 0.4, -0.6))
-    axes.set_xlabel("seconds per call: median and quartiles" if is_time else "peak memory, GB")
+    axes.bar_label(axes.barh(range(len(entries)), values, 0.7, color=colours), texts, padding=3)
+    axes.set_yticks(range(len(entries)), [printable(entry.label) for entry in entries])
+    axes.set(xlim=(0, 1.2 * max(values, default=0) or 1), xlabel=printable(label))
+    axes.invert_yaxis()
 
 
-def _draw_lines(axes: "Axes", race: Race) -> None:
+def _draw_lines(axes: "Axes", races: list[Race], measure: Measure) -> None:
+    """The range in which a ranking flips is shaded."""
+    axis, (label, value_of) = _axis(races), measure
     lines: dict[str, list[tuple[int, float]]] = {}
-    for entry in race.entries:
-        if entry.length and entry.call_bytes is not None:
-            lines.setdefault(entry.label, []).append((entry.length, entry.call_bytes / 1e6))
-    drawn = [axes.plot(*zip(*sorted(x), strict=True), marker="o")[0] for x in lines.values()]
-    axes.legend(drawn, list(map(printable, lines)))
-    axes.set(xlabel="length", ylabel="memory that a call adds, MB", xlim=0, ylim=0)
+    styles = {}
+    for race, entry in ((x, entry) for x in races for entry in x.entries):
+        if (size := race.point.get(axis, entry.length)) and (value := value_of(race, entry)):
+            lines.setdefault(entry.label, []).append((size, value))
+            styles[entry.label] = _colour(entry), _DASHES.get(entry.kind, "-")
+    for (name, points), marker in zip(lines.items(), itertools.cycle("osD^v"), strict=False):
+        colour, dashes = styles[name]
+        sizes, values = zip(*sorted(points), strict=True)
+        axes.plot(sizes, values, marker + dashes, color=colour, label=printable(name))
+    for between in {(*x.between,) for x in crossovers(races) if measure is not _PEAK}:
+        axes.axvspan(*between, color="grey", alpha=0.12, linewidth=0)
+    ticks = sorted({size for points in lines.values() for size, _ in points})
+    axes.set_xscale("log" if races[0].measure == "time" and ticks else "linear")
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.minorticks_off()
+    axes.set(xlabel=printable(axis), ylabel=printable(label), ylim=(0, 1.05 * axes.get_ylim()[1]))
+
+
+def _is_line(races: list[Race]) -> bool:
+    return len(races) > 1 or races[0].measure == "memory by length"
+
+
+def _axis(races: list[Race]) -> str:
+    return max(races[0].point, key=lambda x: len({r.point[x] for r in races}), default="length")
+
+
+def _colour(entry: Entry) -> str:
+    return (COLOURS | _OTHERS).get(entry.name.partition("-")[0], "#999999")

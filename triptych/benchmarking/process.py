@@ -60,6 +60,10 @@ class Process:
         with contextlib.suppress(ConnectionError):  # `receive` will say why it has gone
             self._connection.send_bytes(pickle.dumps(message))
 
+    def ask(self, message: object, seconds: float) -> Any:
+        self.send(message)
+        return self.receive(seconds)
+
     def receive(self, seconds: float) -> Any:
         if not self._connection.poll(seconds):
             raise Withdrawn("too slow", f"no answer within {seconds:g} s")

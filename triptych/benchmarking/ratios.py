@@ -3,21 +3,33 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from triptych.benchmarking.records import Entry
 
-# With three rounds each, even a clean sweep happens by chance one time in ten.
-FEWEST_ROUNDS = 4
-_SIGNIFICANCE = 0.05
+FEWEST_ROUNDS = 4  # with three each, even a clean sweep happens by chance one time in ten
+_MOST_ROUNDS = 500  # that are looked at, since every pair of them is
 
 
 @dataclass(frozen=True)
 class Ratio:
     value: float
+    interval: list[float] | None  # its two ends; None with too few rounds
     by_run: list[float]  # empty for a single run
 
+    @property
+    def sign(self) -> int:
+        """1 if it is above 1 by more than the noise, -1 if it is as far below, and else 0."""
+        low, high = self.interval or (1, 1)
+        return (low > 1) - (high < 1)
+
+    def cells(self, heading: str, has_interval: bool = True) -> dict[str, str]:
+        ends = "{:.2f}-{:.2f}".format(*self.interval) if self.interval and has_interval else ""
+        return {heading: f"{self.value:.2f}×", "interval": ends}
+
     def __str__(self) -> str:
-        spread = f" ({min(self.by_run):.2f} to {max(self.by_run):.2f})" if self.by_run else ""
-        return f"{self.value:.2f}×{spread}"
+        ends = " ({:.2f} to {:.2f})".format(*self.interval) if self.interval else ""
+        return f"{self.value:.2f}×{ends}"
 
 
 def format_seconds(seconds: float) -> str:
@@ -29,32 +41,25 @@ def median(entry: Entry) -> float:
     return entry.median_seconds
 
 
-def ratio(entry: Entry, base: Entry) -> Ratio:
-    """How many times as long as `base` it takes. A run is only ever compared with itself."""
-    runs = zip(entry.run_seconds, base.run_seconds, strict=False)
-    return Ratio(median(entry) / median(base), [own / other for own, other in runs])
+def ratio(entry: Entry, base: Entry, drift: float = 1) -> Ratio:
+    """How many times as long as `base` it takes. The interval is wider by the factor `drift`.
 
-
-def exceeds_noise(faster: Entry, slower: Entry) -> bool | None:
-    """Whether it led in every run or, within one run, by a rank test. None with too few rounds.
-
-    The test takes each turn's median, because the calls within a turn share their luck.
+    It is Hodges and Lehmann's for 95%: the ratios that Mann and Whitney's rank test would not
+    reject. It takes each turn's median, because the calls within a turn share their luck.
     """
-    if by_run := ratio(slower, faster).by_run:
-        return min(by_run) > 1
-    if min(len(faster.round_seconds), len(slower.round_seconds)) < FEWEST_ROUNDS:
-        return None
-    from scipy.stats import mannwhitneyu
+    value = median(entry) / median(base)
+    by_run = [own / other for own, other in zip(entry.run_seconds, base.run_seconds, strict=False)]
+    turns = [x.round_seconds[:: len(x.round_seconds) // _MOST_ROUNDS + 1] for x in (entry, base)]
+    n, m = map(len, turns)
+    pairs = np.sort(np.divide.outer(*turns), axis=None)
+    rank = int(n * m / 2 - 1.96 * math.sqrt(n * m * (n + m + 1) / 12))
+    covered = by_run + ([float(pairs[rank - 1]), float(pairs[-rank])] if rank > 0 else [])
+    if rank < 1 and len(by_run) < 3:
+        return Ratio(value, None, by_run)
+    return Ratio(value, [min(value, *covered) / drift, max(value, *covered) * drift], by_run)
 
-    # Halved, because either of the two might have come out ahead.
-    test = mannwhitneyu(faster.round_seconds, slower.round_seconds, alternative="less")
-    return bool(test.pvalue < _SIGNIFICANCE / 2)
 
-
-def calls_to_catch_up(faster: Entry, slower: Entry) -> int | None:
-    """The fewest calls, the first included, that `faster` finishes no later. None for never."""
-    gain = median(slower) - median(faster)
-    if gain <= 0:
-        return None
-    handicap = (faster.first_call_seconds or 0) - (slower.first_call_seconds or 0)
-    return 1 + math.ceil(max(handicap, 0) / gain)
+def calls_to_catch_up(faster: Entry, slower: Entry) -> int:
+    """The fewest calls, the first included, that `faster` finishes no later."""
+    own, other = (x.first_result_seconds or x.first_call_seconds or 0 for x in (faster, slower))
+    return 1 + math.ceil(max(own - other, 0) / (median(slower) - median(faster)))

@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveFloat, computed_field
 
-from triptych.benchmarking.contest import Kind
-
 FORMAT_VERSION = 1
 
+Kind = Literal["written", "compiled", "tuned", "bfloat16", "peer"]
 Status = Literal["ok", "wrong", "failed", "not installed", "too slow", "unsupported"]
 Count = Annotated[int, Field(ge=0, lt=2**80)]
+Size = Annotated[Count, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -31,6 +31,7 @@ class Entry(Record):
     error: float | None = None
     equal_tokens: Share | None = None  # of the generated ones, place by place
     first_call_seconds: PositiveFloat | None = None
+    first_result_seconds: PositiveFloat | None = None  # importing, loading and the first call
     seconds: list[PositiveFloat] = []  # every timed call after the first
     round_seconds: list[PositiveFloat] = []  # the median of each of its turns
     run_seconds: list[PositiveFloat] = []  # the median of each run, where there were several
@@ -43,6 +44,11 @@ class Entry(Record):
     @property
     def in_float32(self) -> bool:
         return not self.reduced_precision and self.kind != "bfloat16"
+
+    @property
+    def side(self) -> str:
+        """The framework or the peer, which a label names before its variant."""
+        return self.label.rpartition(", ")[0] or self.label
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -69,6 +75,24 @@ class Target(Record):
     met: bool | None
 
 
+class Machine(Record):
+    cpu: str
+    cores: Count
+    threads: Count
+    memory_bytes: Count
+    system: str
+    device: str
+    gpu: str | None = None
+    blas: str  # NumPy's library, and the kernel that it chose
+    versions: dict[str, str]
+    matmul_flops_per_second: dict[str, PositiveFloat] = {}  # by library, with `profile`
+    read_bytes_per_second: PositiveFloat | None = None  # from memory; measured with `profile`
+
+    @property
+    def best_rate(self) -> float | None:
+        return max(self.matmul_flops_per_second.values(), default=None)
+
+
 class Race(Record):
     """One workload's entries. `measure` says which of their figures it is about."""
 
@@ -77,14 +101,22 @@ class Race(Record):
     measure: Literal["time", "peak memory", "memory by length"] = "time"
     error_measure: str
     tolerance: float
-    useful_flops: Count | None = None
-    tokens: Count | None = None
+    agreement: list[str] = []  # the lines of `diff`'s answer, for a user's own models
+    point: dict[str, Size] = {}  # the sizes that a sweep varies
+    amount: Size | None = None  # of `unit` in one call, which throughput counts
+    unit: str = "tokens"
+    useful_flops: Count | None = None  # of one call, padding excluded
+    tokens: Count | None = None  # that one call trains on
     weights_read: Count | None = None  # numbers that a call must fetch from memory, when decoding
+    pace_seconds: PositiveFloat | None = None  # of a fixed loop, which shows a machine's drift
     runs: Count = 1
-    command: str = ""  # results may be merged from several commands
+    # Results may be merged from several runs. Where these are empty, the file's own hold.
+    command: str = ""
+    date: str = ""
+    machine: Machine | None = None
     config: dict[str, JsonValue] | None = None  # of the model, with the overrides applied
     overrides: dict[str, JsonValue] = {}
-    entries: list[Entry]
+    entries: list[Entry] = []
     targets: list[Target] = []
 
     def timed(self, kind: Kind | None = None) -> list[Entry]:
@@ -96,31 +128,12 @@ class Race(Record):
         """Of those that compute in float32, if any does."""
         return min(self.timed(), key=lambda entry: not entry.in_float32, default=None)
 
-    def rate(self, entry: Entry) -> float | None:
-        """Useful FLOP/s."""
-        return entry.per_second(self.useful_flops)
-
-
-class Machine(Record):
-    cpu: str
-    cores: Count
-    threads: Count
-    memory_bytes: Count
-    system: str
-    device: str
-    gpu: str | None = None
-    blas: str  # NumPy's library, and the kernel that it chose
-    versions: dict[str, str]
-    matmul_flops_per_second: dict[str, PositiveFloat]  # by library, in float32
-    read_bytes_per_second: PositiveFloat | None = None  # from memory; measured with `profile`
+    def throughput(self, entry: Entry) -> float | None:
+        return entry.per_second(self.amount or self.tokens or 1)
 
     @property
-    def best_rate(self) -> float | None:
-        return max(self.matmul_flops_per_second.values(), default=None)
-
-    def share(self, rate: float | None) -> float | None:
-        """A rate as a share of the best matrix product's."""
-        return rate / self.best_rate if rate and self.best_rate else None
+    def throughput_unit(self) -> str:
+        return f"{self.unit if self.amount or self.tokens else 'calls'} a second"
 
 
 class Run(Record):

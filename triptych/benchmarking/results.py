@@ -6,17 +6,20 @@ import os
 import shutil
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from rich.console import RenderableType
 
+from triptych.benchmarking.changes import Changes
 from triptych.benchmarking.plots import plot_results
 from triptych.benchmarking.ratios import ratio
 from triptych.benchmarking.records import FORMAT_VERSION, Run
-from triptych.benchmarking.tables import markdown, terminal
-from triptych.benchmarking.verdict import verdict
+from triptych.benchmarking.sweeps import crossovers, grouped
+from triptych.benchmarking.tables import markdown, sections, terminal
+from triptych.benchmarking.verdict import leader, verdict
 from triptych.system.atomic import writing_files
 from triptych.system.config_files import read_table
 from triptych.system.display import Displayable
@@ -32,36 +35,44 @@ class Results(Run, Displayable):
     def to_dict(self) -> dict[str, Any]:
         """What was measured, and the figures that follow from it."""
         table: dict[str, Any] = self.model_dump(mode="json") | {"ok": self.ok}
+        table["crossovers"] = [asdict(x) for races in grouped(self) for x in crossovers(races)]
         for race, race_table in zip(self.workloads, table["workloads"], strict=True):
-            race_table["verdict"], fastest = verdict(race), race.fastest()
+            race_table |= {"verdict": " ".join(verdict(race)), "leader": leader(race)}
+            fastest, best_rate = race.fastest(), (race.machine or self.machine).best_rate
             for entry, entry_table in zip(race.entries, race_table["entries"], strict=True):
                 slower = ratio(entry, fastest) if fastest and entry.seconds else None
+                rate = entry.per_second(race.useful_flops)
                 entry_table |= {
                     "ratio": slower and slower.value,
+                    "ratio_interval": slower.interval if slower and entry is not fastest else None,
                     "ratio_by_run": slower.by_run if slower else [],
-                    "flops_per_second": race.rate(entry),
+                    "throughput": race.throughput(entry),
+                    "flops_per_second": rate,
                     "tokens_per_second": entry.per_second(race.tokens),
-                    "share_of_matmul": self.machine.share(race.rate(entry)),
+                    "share_of_matmul": rate / best_rate if rate and best_rate else None,
                 }
         return table
 
+    def compare(self, earlier: Run) -> Changes:
+        """How each contestant's speed has changed since an earlier run of the same work."""
+        return Changes(earlier, self)
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write bench.json, bench.md and bench.svg. An earlier run's move to `earlier/`."""
-        folder = make_folder(folder)
-        self.write(folder, keeps_earlier=True)
+        self.write(make_folder(folder), keeps_earlier=True)
 
     def write(self, folder: Path, keeps_earlier: bool = False) -> None:
         plot = io.StringIO()
         plot_results(self).savefig(plot, format="svg", metadata={"Date": None})
-        texts = {"json": to_json(self.to_dict(), 1), "md": markdown(self), "svg": plot.getvalue()}
+        texts = to_json(self.to_dict(), 1), markdown(sections(self, whole=True)), plot.getvalue()
         with writing_files(folder, "bench.json") as new:
-            for suffix, text in texts.items():
-                (new / f"bench.{suffix}").write_bytes(f"{text.rstrip()}\n".encode())
+            for name, text in zip(_FILES, texts, strict=True):
+                (new / name).write_bytes(f"{text.rstrip()}\n".encode())
             if keeps_earlier:
                 keep_earlier(folder)
 
     def __rich__(self) -> RenderableType:
-        return terminal(self)
+        return terminal(sections(self))
 
     __str__ = __repr__ = Displayable.__repr__
 
@@ -76,7 +87,7 @@ def make_folder(folder: str | os.PathLike[str]) -> Path:
     if not os.access(folder, os.W_OK):
         raise InputError(f"cannot write in {folder}")
     taken = [name for name in _FILES if (folder / name).exists()]
-    if taken and not _holds_results(folder / "bench.json"):
+    if taken and not holds_results(folder):
         raise InputError(
             f"{folder / taken[0]} would be lost, and is not from Triptych's benchmarks: "
             "move it, or choose another folder"
@@ -97,16 +108,20 @@ def keep_earlier(folder: Path) -> None:
                 shutil.copy2(folder / name, new)
 
 
-def _holds_results(path: Path) -> bool:
+def holds_results(path: Path) -> bool:
     with suppress(InputError):
-        return {"format_version", "machine", "workloads"} <= read_table(path).keys()
+        return {"format_version", "machine", "workloads"} <= read_table(_json_in(path)).keys()
     return False
+
+
+def _json_in(path: Path) -> Path:
+    path = path.expanduser()
+    return path / "bench.json" if path.is_dir() else path
 
 
 def load_results(path: str | os.PathLike[str]) -> Results:
     """Read and validate a bench.json, or the one in a folder."""
-    path = Path(path).expanduser()
-    path = path / "bench.json" if path.is_dir() else path
+    path = _json_in(Path(path))
     table = read_table(path) if path.suffix.lower() == ".json" else {}
     if "workloads" not in table or "format_version" not in table:
         raise InputError(f"{path} does not hold benchmark results, as a bench.json does")

@@ -1,21 +1,49 @@
-"""Results as tables: the same cells for a terminal and for Markdown."""
+"""Results as sections of sentences and tables, the same for a terminal and for Markdown."""
 
 import math
 import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from triptych.benchmarking.limits import Limit, limit_of
 from triptych.benchmarking.ratios import format_seconds, median, ratio
 from triptych.benchmarking.records import Entry, Machine, Race, Run
-from triptych.benchmarking.verdict import verdict
-from triptych.models.running.backends import IMPLEMENTATIONS, LABELS
-from triptych.system.terminal import format_bytes, heading, printable, table
+from triptych.benchmarking.sweeps import crossovers, grouped, spell, title_of
+from triptych.benchmarking.verdict import leader, rivals, verdict
+from triptych.system.terminal import format_bytes, printable, table
 
 Rows = list[dict[str, str]]
 
-_SPEEDUPS = "How many times as fast the tuned models are"
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    answer: list[str] = field(default_factory=list)
+    rows: Rows = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def sections(run: Run, whole: bool = False) -> Iterator[Section]:
+    for races in grouped(run):
+        yield from sections_of(races, run.machine, whole)
+    made = f"Run on {run.date[:10]}" + (f" with {run.command}" if run.command else "")
+    yield Section("The machine", notes=[*describe_machine(run.machine), made])
+
+
+def sections_of(races: list[Race], machine: Machine, whole: bool = False) -> Iterator[Section]:
+    """Of a race, or of a sweep, whose races follow if `whole` or if something went wrong."""
+    is_sweep = len(races) > 1 and races[0].measure == "time"
+    if is_sweep:
+        yield _sweep(races)
+    for race in races:
+        absences = [x for x in race.entries if x.status != "ok"]
+        if whole or absences or not is_sweep:
+            answer = [*race.agreement, *verdict(race), *map(_absence, absences)]
+            own = race.machine or machine
+            yield Section(race.title, answer, _rows(race, own), [*_notes(race, own)])
 
 
 def describe_machine(machine: Machine) -> list[str]:
@@ -27,114 +55,108 @@ def describe_machine(machine: Machine) -> list[str]:
         f"{format_bytes(machine.memory_bytes)}, {machine.system}, device {machine.device}",
         ", ".join(f"{name} {version}" for name, version in machine.versions.items()),
         f"NumPy's BLAS: {machine.blas}",
-        f"Matrix products in float32, GFLOP/s: {', '.join(rates) or 'not measured'}",
+        *([f"Matrix products in float32, GFLOP/s: {', '.join(rates)}"] if rates else []),
         *([f"Reading from memory: {memory / 1e9:.0f} GB/s"] if memory else []),
     ]
 
 
-def terminal(results: Run) -> RenderableType:
-    machine = [Text(printable(line)) for line in describe_machine(results.machine)]
-    return Group(*machine, *(terminal_race(race, results.machine) for race in results.workloads))
+def terminal(parts: Iterable[Section]) -> RenderableType:
+    blocks: list[RenderableType] = []
+    for part in parts:
+        blocks += [Text(""), Text(printable(part.title), style="bold")] * bool(part.title)
+        blocks += [Text(printable(line)) for line in part.answer]
+        if rows := _filled(part.rows):
+            figures = table(*(printable(name).replace(" ", "\n") for name in rows[0]))
+            figures.columns[0].no_wrap = True
+            for row in rows[1:]:
+                figures.add_row(*map(printable, row))
+            blocks += [Text("")] * bool(part.answer) + [figures]
+        blocks += [Text(printable(line), style="dim") for line in part.notes]
+    return Group(*blocks)
 
 
-def terminal_race(race: Race, machine: Machine) -> RenderableType:
-    parts: list[RenderableType] = [heading(printable(race.title))]
-    if rows := _rows(race, machine):
-        parts.append(_terminal_table(rows, left=1))
-    parts += [Text(printable(line), style="yellow") for line in _absences(race)]
-    parts += [Text(printable(line), style="dim") for line in _notes(race, machine)]
-    if answer := verdict(race):
-        parts.append(Text(printable(answer), style="bold"))
-    return Group(*parts)
-
-
-def terminal_speedups(results: Run) -> RenderableType:
-    rows = _speedups(results)
-    return Group(heading(_SPEEDUPS), _terminal_table(rows, left=2)) if rows else Group()
-
-
-def markdown(results: Run) -> str:
-    """After several runs, one table holds all the ratios, and the others leave them out."""
-    run = f"Run on {results.date[:10]}" + (f" with {results.command}" if results.command else "")
-    blocks = [_bullets([run, *describe_machine(results.machine)])]
-    speedups = _speedups(results) if any(race.runs > 1 for race in results.workloads) else []
-    if speedups:
-        blocks += [f"### {_SPEEDUPS}", _markdown_table(speedups, left=2)]
-    for race in results.workloads:
-        blocks.append(f"### {_escape(race.name)}: {_escape(race.title)}")
-        if rows := _rows(race, results.machine, with_ratios=not speedups):
-            blocks.append(_markdown_table(rows, left=1))
-        blocks.append(_bullets(_absences(race) + _notes(race, results.machine)))
-        blocks.append("" if speedups else _escape(verdict(race)))
+def markdown(parts: Iterable[Section]) -> str:
+    blocks = []
+    for part in parts:
+        lines = [" | ".join(map(_escape, row)) for row in _filled(part.rows)]
+        lines[1:1] = ["---" + " | --:" * (len(_filled(part.rows)[0]) - 1)] if lines else []
+        blocks += [f"### {_escape(part.title)}" * bool(part.title), *map(_escape, part.answer)]
+        blocks.append("\n".join(f"| {line} |" for line in lines))
+        blocks.append("\n".join(f"- {_escape(line)}" for line in part.notes))
     return "\n\n".join(filter(None, blocks))
 
 
-def _speedups(results: Run) -> Rows:
-    """Each tuned model against every peer, and against itself as written."""
+def _filled(rows: Rows) -> list[list[str]]:
+    """The headings, and then the cells. A column that nobody fills is left out."""
+    names = [
+        x for x in dict.fromkeys(x for row in rows for x in row) if any(r.get(x) for r in rows)
+    ]
+    return [names, *([row.get(name, "") for name in names] for row in rows)] if names else []
+
+
+def _escape(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", printable(text))
+
+
+def _sweep(races: list[Race]) -> Section:
+    """Each rival's best time at each size."""
     rows = []
-    for race in results.workloads:
-        timed = {entry.name: entry for entry in race.timed()}
-        rivals = {peer.label: [peer.name] * len(IMPLEMENTATIONS) for peer in race.timed("peer")}
-        rivals["itself, as written"] = [f"{impl}-written" for impl in IMPLEMENTATIONS]
-        for label, names in rivals.items():
-            cells = {}
-            for impl, name in zip(IMPLEMENTATIONS, names, strict=True):
-                rival, tuned = timed.get(name), timed.get(f"{impl}-tuned")
-                cells[LABELS[impl]] = str(ratio(rival, tuned)) if rival and tuned else ""
-            if any(cells.values()):
-                rows.append({"workload": race.name, "against": label, **cells})
-    return rows
+    for race in races:
+        best = rivals(race)
+        first, second, *_ = *best.values(), None, None
+        lead = ratio(second, first) if first and second else None
+        ahead = leader(race) or ("too close" if lead and lead.interval else "")
+        times = {name: format_seconds(median(entry)) for name, entry in best.items()}
+        rows.append(
+            {
+                "size": spell(race.point),
+                "fastest": ahead,
+                **(lead.cells("by") if lead else {}),
+                **times,
+            }
+        )
+    wins = Counter(filter(None, map(leader, races))).most_common()
+    answer = [f"{name} is the fastest at {n} of {len(races)} sizes." for name, n in wins]
+    answer += [*map(str, crossovers(races))] or ["No ranking flips by more than the noise."]
+    return Section(title_of(races), answer, rows)
 
 
-def _rows(race: Race, machine: Machine, with_ratios: bool = True) -> Rows:
-    """Best first. A column that nobody fills is left out."""
-    entries = [entry for entry in race.entries if entry.status == "ok"]
-    if race.measure == "time":
-        entries = race.timed()
-    elif race.measure == "peak memory":
-        entries.sort(key=lambda entry: entry.peak_bytes or 0)
-    rows = [
-        {"contestant": x.label, **_cells(race, x, machine, with_ratios), **_agreement(x)}
-        for x in entries
-    ]
-    return [
-        {key: cell for key, cell in row.items() if any(x.get(key) for x in rows)} for row in rows
-    ]
-
-
-def _cells(race: Race, entry: Entry, machine: Machine, with_ratios: bool) -> dict[str, str]:
-    first = _time(entry.first_call_seconds)
-    peak = _size(entry.peak_bytes)
+def _rows(race: Race, machine: Machine) -> Rows:
+    """Best first."""
+    entries = race.timed() or [entry for entry in race.entries if entry.status == "ok"]
     if race.measure == "peak memory":
-        return {"peak memory": peak, "imports": _size(entry.import_bytes), "first call": first}
-    if race.measure == "memory by length":
-        added = _size(entry.call_bytes)
-        return {"length": str(entry.length), "call adds": added, "peak": peak, "first call": first}
-    quartiles, seconds = entry.quartile_seconds, median(entry)
-    fastest, limit = race.fastest(), limit_of(race, machine)
+        entries.sort(key=lambda entry: entry.peak_bytes or 0)
+    return [{"contestant": x.label, **_cells(race, x, machine), **_agreement(x)} for x in entries]
+
+
+def _cells(race: Race, entry: Entry, machine: Machine) -> dict[str, str]:
+    def size(count: int | None) -> str:
+        return "" if count is None else format_bytes(count)
+
+    starts = {"first call": entry.first_call_seconds, "first result": entry.first_result_seconds}
+    costs = {name: format_seconds(seconds) for name, seconds in starts.items() if seconds}
+    costs["peak memory"] = size(entry.peak_bytes)
+    if not entry.seconds:
+        memory = {"imports": size(entry.import_bytes), "call adds": size(entry.call_bytes)}
+        return {"length": str(entry.length or ""), **costs, **memory}
+    seconds, fastest = median(entry), race.fastest() or entry
+    arithmetic, reading = _limits(race, machine)
+    limit = max(arithmetic, reading * (1 - entry.share_in_16_bits / 2))  # the two can overlap
     return {
-        "median": _time(seconds),
-        "ratio": str(ratio(entry, fastest)) if fastest and with_ratios else "",
-        "IQR": f"{(quartiles[1] - quartiles[0]) / seconds:.0%}" if quartiles else "",
-        "first call": first,
-        "peak memory": peak,
+        "median": format_seconds(seconds),
+        **ratio(entry, fastest).cells("ratio", has_interval=entry is not fastest),
         "tokens/s": f"{race.tokens / seconds:,.0f}" if race.tokens else "",
-        "of limit": _share_of(limit, entry),
+        **costs,
+        "of limit": f"{limit / seconds:.0%}" if limit and entry.in_float32 else "",
     }
 
 
-def _share_of(limit: Limit | None, entry: Entry) -> str:
-    if limit is None or not entry.in_float32:
-        return ""
-    return f"{limit.seconds(entry.share_in_16_bits) / median(entry):.0%}"
-
-
-def _time(seconds: float | None) -> str:
-    return "" if seconds is None else format_seconds(seconds)
-
-
-def _size(count: int | None) -> str:
-    return "" if count is None else format_bytes(count)
+def _limits(race: Race, machine: Machine) -> tuple[float, float]:
+    """The least seconds for a call's arithmetic and for reading its weights, or 0 if unknown."""
+    products, memory = machine.best_rate, machine.read_bytes_per_second
+    if not (products and memory and race.useful_flops and race.measure == "time"):
+        return 0, 0
+    return race.useful_flops / products, 4 * (race.weights_read or 0) / memory
 
 
 def _agreement(entry: Entry) -> dict[str, str]:
@@ -144,68 +166,28 @@ def _agreement(entry: Entry) -> dict[str, str]:
     return {"error": "" if entry.error is None else f"{entry.error:.0e}" if entry.error else "0"}
 
 
-def _absences(race: Race) -> list[str]:
-    return [
-        f"{entry.label}{f' at {entry.length}' * bool(entry.length)}: "
-        f"{entry.status} ({entry.detail})"
-        for entry in race.entries
-        if entry.status != "ok"
-    ]
+def _absence(entry: Entry) -> str:
+    where = f" at length {entry.length}" if entry.length else ""
+    return f"{entry.label}{where}: {entry.status} ({entry.detail})"
 
 
-def _notes(race: Race, machine: Machine) -> list[str]:
-    notes = [_agreement_note(race)]
-    if race.runs > 1:
-        notes.append(f"Times are medians over {race.runs} runs.")
-    shares = {x.label: x.share_in_16_bits for x in race.entries if x.share_in_16_bits}
-    notes += [
-        f"{label} kept {share:.0%} of its matrices' elements in 16 bits, which they fit, and "
-        "multiplied in float32."
-        for label, share in shares.items()
-    ]
-    if limit := limit_of(race, machine):
-        notes.append(_limit_note(limit))
-    for entry in race.entries:
-        if entry.profile:
-            parts = ", ".join(f"{name} {share:.0%}" for name, share in entry.profile.items())
-            notes.append(f"Profile of {entry.label}: {parts}.")
-    return notes
-
-
-def _agreement_note(race: Race) -> str:
+def _notes(race: Race, machine: Machine) -> Iterator[str]:
     scope = "" if all(entry.in_float32 for entry in race.entries) else " in float32"
     if any(entry.equal_tokens is not None for entry in race.entries):
-        return f"Tokens are compared with tuned NumPy's in float64; all must be equal{scope}."
-    return f"Error: {race.error_measure}; at most {race.tolerance:g}{scope}."
-
-
-def _limit_note(limit: Limit) -> str:
-    arithmetic = f"{format_seconds(limit.arithmetic)} of arithmetic"
-    if limit.reading is None:
-        return f"Limit: {arithmetic}."
-    return (
-        f"Limit: the slower of {arithmetic} and {format_seconds(limit.reading)} of reading the "
-        "weights in float32, or half of that in 16 bits."
-    )
-
-
-def _terminal_table(rows: Rows, left: int) -> RenderableType:
-    figures = table(*rows[0], left=left)
-    figures.columns[0].no_wrap = True
-    for row in rows:
-        figures.add_row(*map(printable, row.values()))
-    return figures
-
-
-def _markdown_table(rows: Rows, left: int) -> str:
-    rules = ["---" if column < left else "--:" for column in range(len(rows[0]))]
-    lines = [list(rows[0]), rules, *([_escape(cell) for cell in row.values()] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _bullets(lines: list[str]) -> str:
-    return "\n".join(f"- {_escape(line)}" for line in lines)
-
-
-def _escape(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", printable(text))
+        yield f"Tokens are compared with tuned NumPy's in float64; all must be equal{scope}."
+    elif any(entry.error is not None for entry in race.entries):
+        yield f"Error: {race.error_measure}; at most {race.tolerance:g}{scope}."
+    if race.runs > 1:
+        yield f"Times are medians over {race.runs} runs."
+    if race.machine:
+        yield f"From a run on {race.date[:10]}: {describe_machine(machine)[1]}."
+    arithmetic, reading = _limits(race, machine)
+    if arithmetic:
+        also = f", or {format_seconds(reading)} of reading the weights in float32" * bool(reading)
+        yield f"Limit: {format_seconds(arithmetic)} of arithmetic{also}."
+    for entry in race.entries:
+        if share := entry.share_in_16_bits:
+            kept = f"kept {share:.0%} of its matrices' elements in 16 bits, which they fit"
+            yield f"{entry.label} {kept}, and multiplied in float32."
+        if parts := ", ".join(f"{name} {x:.0%}" for name, x in entry.profile.items()):
+            yield f"Profile of {entry.label}: {parts}."

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from triptych.benchmarking.compiling import compile_training, train_in_bfloat16
 from triptych.benchmarking.contest import IMPORTS, Contestant, Runner, Seat, Workload
-from triptych.benchmarking.models import Stored
+from triptych.benchmarking.models import Stored, ours
+from triptych.benchmarking.records import Kind, Race
 from triptych.models.costs.formulas import training_flops
-from triptych.models.running.backends import LABELS
 from triptych.training.process_settings import halve_the_cpu, reusing_memory
 from triptych.training.state import TrainingState
 from triptych.training.steps import TRAINABLE, Trainer, mean_loss, trainer_class
@@ -43,7 +44,7 @@ class Training:
     packed: Sequence[PackedBatch]
 
 
-def training_workload(name: str, title: str, task: Training) -> Workload:
+def training_workload(title: str, task: Training) -> Workload:
     config, weights = task.model.config, task.model.source().weights("float64")
     reference = mean_loss(partial(reference_loss, config, dict(weights)), task.padded)
 
@@ -56,18 +57,27 @@ def training_workload(name: str, title: str, task: Training) -> Workload:
         for batch in task.padded
         for row in range(len(batch.labels))
     )
-    measure = "of the loss before any step, dropout off, relative to NumPy's in float64"
-    tokens = sum(batch.num_tokens for batch in task.padded)
-    tolerance = TOLERANCES["float32"].output
-    return Workload(name, title, task, error, tolerance, measure, flops, tokens, config)
+    race = Race(
+        name="train",
+        title=title,
+        error_measure="of the loss before any step, dropout off, relative to NumPy's in float64",
+        tolerance=TOLERANCES["float32"].output,
+        useful_flops=flops,
+        tokens=sum(batch.num_tokens for batch in task.padded),
+    )
+    return Workload(race, task, error, config)
 
 
-def _build_ours(impl: str, task: Training, seat: Seat) -> Runner:
+def build_training(impl: str, kind: Kind, task: Training, seat: Seat) -> Runner:
     halve_the_cpu(impl, seat.device)  # as the command does
     seat.backend(impl)
     make_trainer = seat.for_life.enter_context(trainer_class(impl, "float32", seat.device))
     state = TrainingState.start(dict(task.model.source().weights()))
     trainer = make_trainer(task.model.config, state, SETTINGS)
+    if kind == "bfloat16":
+        train_in_bfloat16(trainer.layers(), impl, seat.device)
+    elif kind == "compiled":
+        compile_training(trainer.layers(), seat)
     return _runner(trainer, task.packed, seat)
 
 
@@ -84,7 +94,8 @@ def _runner(
     trainer: "Trainer | StockTrainer", batches: Sequence[PackedBatch], seat: Seat
 ) -> Runner:
     seat.for_life.enter_context(reusing_memory())  # as the command does; the peer gains from it too
-    before = mean_loss(trainer.loss, batches)
+    with seat.untimed():
+        before = mean_loss(trainer.loss, batches)
     return Runner(
         lambda: [trainer.step(batch, _LEARNING_RATE) for batch in batches],
         lambda _: (before, mean_loss(trainer.loss, batches)),
@@ -96,12 +107,7 @@ def _length(rows: Rows | None, row: int) -> int:
 
 
 TRAINERS = [
-    *(
-        Contestant(
-            f"{x}-tuned", f"{LABELS[x]}, tuned", "tuned", partial(_build_ours, x), IMPORTS[x]
-        )
-        for x in TRAINABLE
-    ),
+    *ours(build_training, "tuned", "compiled", "bfloat16", among=TRAINABLE),
     Contestant(
         "nn", "nn.Transformer", "peer", _build_stock, IMPORTS["torch"], supports=_STOCK_OPTIONS
     ),

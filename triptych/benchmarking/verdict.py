@@ -1,84 +1,94 @@
-"""A race's answer in words: which is fastest, by how much, how surely, and when compiling pays."""
+"""A race's answer in words: which framework is fastest, how surely, and at what cost."""
 
 from collections.abc import Iterator
 
 from triptych.benchmarking.ratios import (
     FEWEST_ROUNDS,
     calls_to_catch_up,
-    exceeds_noise,
     format_seconds,
-    median,
     ratio,
 )
 from triptych.benchmarking.records import Entry, Race
-
-_SLOW_START = 2  # a first call that takes as long as this many others is worth a sentence
-_WITHOUT_COMPILER = {"torch-compiled": "torch-written", "nn-compiled": "nn-fused"}
+from triptych.system.terminal import format_bytes
 
 
-def verdict(race: Race) -> str:
-    """Empty where fewer than two contestants have a time."""
-    timed, fastest = race.timed(), race.fastest()
-    if fastest is None or len(timed) < 2:
-        return ""
-    alike = [x for x in timed if x is not fastest and x.in_float32 == fastest.in_float32]
-    coarser = timed[: timed.index(fastest)]
-    scope = " in float32" * bool(coarser)
-    sentences = []
-    if alike or not coarser:
-        second = (alike or timed[1:])[0]
-        sentences.append(f"{_name(fastest)} is the fastest{scope}: {_lead(fastest, second)}.")
-    if coarser:
-        sentences.append(f"In less precision, {_name(coarser[0])} is {_lead(coarser[0], fastest)}.")
-    return " ".join([*sentences, *_slow_start(fastest, alike), *_compiling(timed)])
+def rivals(race: Race) -> dict[str, Entry]:
+    """Each framework's best in float32, fastest first. Of a lone framework, all its variants."""
+    own = [x for x in race.entries if x.kind != "peer" and x.in_float32] or race.entries
+    has_several = len({entry.side for entry in own}) > 1
+    best: dict[str, Entry] = {}
+    for entry in race.timed():
+        if entry in own:
+            best.setdefault(entry.side if has_several else _name(entry), entry)
+    return best
+
+
+def leader(race: Race) -> str | None:
+    """The rival that is ahead of every other by more than the noise."""
+    if len(best := rivals(race)) < 2:
+        return None
+    first, *others = best
+    return first if all(ratio(best[x], best[first]).sign > 0 for x in others) else None
+
+
+def verdict(race: Race) -> list[str]:
+    """Sentences, and none where fewer than two contestants have a time."""
+    best = rivals(race)
+    if not best or len(race.timed()) < 2:
+        return []
+    first, *others = best.values()
+    name, sentences = _name(first), []
+    if others:
+        answer = f"{name} is the fastest:" if leader(race) else f"Too close to call: {name} is"
+        if not all(ratio(other, first).interval for other in others):
+            answer = f"It takes {FEWEST_ROUNDS} rounds to tell a lead from noise: {name} is"
+        sentences.append(f"{answer} {_leads(first, others)}.")
+    rest = [x for x in race.timed() if x.kind == "peer" or not x.in_float32]
+    if rest := [entry for entry in rest if entry not in best.values()]:
+        sentences.append(f"{name} is {_leads(first, rest)}.")
+    return [*sentences, *_costs(best), *_compiling(race), *_slow_start(first, others)]
 
 
 def _name(entry: Entry) -> str:
     """A label's comma would end the clause that it stands in."""
-    library, _, variant = entry.label.partition(", ")
-    return f"{library} ({variant})" if variant else library
+    side, _, variant = entry.label.rpartition(", ")
+    return f"{side} ({variant})" if side else variant
 
 
-def _lead(faster: Entry, slower: Entry) -> str:
-    lead = ratio(slower, faster)
-    if runs := len(lead.by_run):
-        noise = f"and ahead in {sum(x > 1 for x in lead.by_run)} of {runs} runs"
-    else:
-        noise = {
-            True: "which exceeds the noise",
-            False: "which is within the noise",
-            None: f"but it takes {FEWEST_ROUNDS} rounds to tell that from noise",
-        }[exceeds_noise(faster, slower)]
-    return f"{lead.value:.2f}× as fast as {_name(slower)}, {noise}"
+def _leads(first: Entry, others: list[Entry]) -> str:
+    return ", and ".join(f"{ratio(other, first)} as fast as {_name(other)}" for other in others)
 
 
-def _slow_start(fastest: Entry, others: list[Entry]) -> Iterator[str]:
-    first = fastest.first_call_seconds or 0
-    catching_up = ((calls_to_catch_up(fastest, other) or 1, other.name) for other in others)
-    calls, last_caught = max(catching_up, default=(1, ""))
-    if last_caught == _WITHOUT_COMPILER.get(fastest.name):
-        return  # the sentence on torch.compile says the same
-    if calls > 1 and first > _SLOW_START * median(fastest):
-        start = f"Its first call takes {format_seconds(first)}"
-        yield f"{start}, so in total time it leads only after {_about(calls)}."
+def _costs(best: dict[str, Entry]) -> Iterator[str]:
+    for title, field, spell in (
+        ("Peak memory", "peak_bytes", format_bytes),
+        ("Time to the first result", "first_result_seconds", format_seconds),
+    ):
+        costs = sorted((getattr(x, field), name) for name, x in best.items() if getattr(x, field))
+        if len(costs) > 1:
+            yield f"{title}: {', '.join(f'{name} {spell(cost)}' for cost, name in costs)}."
 
 
-def _compiling(timed: list[Entry]) -> Iterator[str]:
-    """Each model under `torch.compile`, against the same model without it."""
-    by_name = {entry.name: entry for entry in timed}
-    for compiled, eager in _WITHOUT_COMPILER.items():
-        if compiled in by_name and eager in by_name:
-            pair = by_name[compiled], by_name[eager]
-            calls = calls_to_catch_up(*pair)
-            if calls is None:
-                outcome = "never pays"
-            elif exceeds_noise(*pair):
-                outcome = f"pays after {_about(calls)}"
-            else:
-                outcome = f"would pay after {_about(calls)}, but its gain may be noise"
-            yield f"Against {_name(pair[1])}, torch.compile {outcome}."
+def _compiling(race: Race) -> Iterator[str]:
+    """Each compiled model against the same one without the compiler."""
+    for compiled in race.timed("compiled"):
+        plain = (x for kind in ("written", "tuned") for x in race.timed(kind))
+        if eager := next((x for x in plain if x.side == compiled.side), None):
+            sign = ratio(eager, compiled).sign
+            outcome = "never pays" if sign else "gains nothing that can be told from noise"
+            outcome = f"pays after {_calls(compiled, eager)}" if sign > 0 else outcome
+            yield f"Compiling {_name(eager)} {outcome}."
 
 
-def _about(calls: int) -> str:
+def _slow_start(first: Entry, others: list[Entry]) -> Iterator[str]:
+    beaten = [x for x in others if x.side != first.side and ratio(x, first).sign > 0]
+    last = max(beaten, key=lambda other: calls_to_catch_up(first, other), default=None)
+    if last and calls_to_catch_up(first, last) > 1:
+        calls = _calls(first, last)
+        yield f"With its start counted, {_name(first)} overtakes {_name(last)} after {calls}."
+
+
+def _calls(faster: Entry, slower: Entry) -> str:
     """Two digits, since it is divided by a difference of noisy times."""
-    return f"about {float(f'{calls:.2g}'):,.0f} call{'s' * (calls > 1)}"
+    calls = calls_to_catch_up(faster, slower)
+    return f"about {float(f'{calls:.2g}'):,.0f} calls" if calls > 1 else "one call"

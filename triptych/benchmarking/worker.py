@@ -13,11 +13,16 @@ from pathlib import Path
 
 _GLANCE = 0.02  # seconds
 _GLANCES = 100
+_MOST_CALLS = 100  # in one turn
 
 
 def serve(parent: Connection) -> None:
-    """Build, make the first call, take turns, and perhaps profile. Each waits to be asked for."""
+    """Get to a first result, take turns, and perhaps profile. Each waits to be asked for."""
     contestant, task, seat = parent.recv()
+    _reply(parent, None)
+
+    parent.recv()
+    start = seat.clock()
     try:
         for module in contestant.imports:
             importlib.import_module(module)
@@ -26,15 +31,16 @@ def serve(parent: Connection) -> None:
         return
     imported = _peak_memory()
     runner = contestant.build(task, seat)
+    building, built = seat.clock() - start, _peak_memory()
     _reply(parent, None)
 
     parent.recv()
-    built = _peak_memory()
     resident = _restart_peak()
-    seconds, output = _timed(runner.call)
+    seconds, output = _timed(runner.call, seat.clock)
     peak = _peak_memory()
     first = {
         "first_call_seconds": seconds,
+        "first_result_seconds": building + seconds,
         "import_bytes": imported,
         "peak_bytes": max(built, peak),
         "call_bytes": None if resident is None else max(peak - resident, 0),
@@ -44,9 +50,9 @@ def serve(parent: Connection) -> None:
     del output
 
     while (at_least := parent.recv()) != "profile":
-        times = [_timed(runner.call)[0]]
-        while sum(times) < at_least and len(times) < 100:
-            times.append(_timed(runner.call)[0])
+        times: list[float] = []
+        while not times or (sum(times) < at_least and len(times) < _MOST_CALLS):
+            times.append(_timed(runner.call, seat.clock)[0])
         _reply(parent, times)
 
     from triptych.benchmarking.profiling import profile
@@ -54,10 +60,10 @@ def serve(parent: Connection) -> None:
     _reply(parent, profile(runner.call))
 
 
-def _timed(call: Callable[[], object]) -> tuple[float, object]:
-    start = time.perf_counter()
+def _timed(call: Callable[[], object], clock: Callable[[], float]) -> tuple[float, object]:
+    start = clock()
     output = call()
-    return time.perf_counter() - start, output
+    return clock() - start, output
 
 
 def _reply(parent: Connection, answer: object) -> None:

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 from markupsafe import Markup
 
-from triptych.benchmarking.plots import LINE_COLOURS, new_figure
+from triptych.benchmarking.plots import COLOURS, LINE_COLOURS, new_figure
 from triptych.models.running.backends import LABELS
 from triptych.page.evidence import format_error, format_limit
 from triptych.page.runs import Run, thinned
@@ -20,18 +20,19 @@ from triptych.verify.compare.result import layer_of
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_COLOURS = {"torch": "#e2622b", "flax": "#8f66e8", "numpy": "#1b9db3"}  # on light and on dark
 _SHORT_NAMES = {"embedding": "e", "output": "out", "encoder": "n", "decoder": "n"}
 _MOST_TICKS = 16
 _NOTE = "note:"  # starts the id of a dot, and is followed by what pointing at it shows
 
 
-def chart(draw: Callable[..., None], subject: object, width: float, height: float) -> Markup:
+def chart(
+    draw: Callable[..., None], subject: object, width: float, height: float, panels: int = 1
+) -> Markup:
     """What `draw(axes, subject)` draws, in inches."""
     file = io.StringIO()
     with new_figure(width, height) as figure, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
-        draw(figure.subplots(), subject)
+        draw(figure.subplots(1, panels), subject)
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
         figure.savefig(file, format="svg", transparent=True, metadata=metadata)
     svg = ElementTree.fromstring(file.getvalue())
@@ -66,7 +67,7 @@ def draw_errors(axes: "Axes", comparison: Comparison) -> None:
         points = [(place, min(max(error, low), high)) for place, error in enumerate(errors)]
         named = zip(depths, errors, strict=True)
         notes = [f"{LABELS[impl]}, {name}: {format_error(error)}" for name, error in named]
-        _draw_line(axes, LABELS[impl], _COLOURS[impl], points, notes)
+        _draw_line(axes, LABELS[impl], COLOURS[impl], points, notes)
     edges = [place - 0.5 for place in range(len(depths) + 1)]
     axes.stairs(limits, edges, baseline=None, color="black", linestyle=":", label="tolerance")
 

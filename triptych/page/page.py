@@ -9,7 +9,6 @@ import jinja2
 from markupsafe import Markup, escape
 
 from triptych.benchmarking import Results, plots, tables
-from triptych.benchmarking.verdict import verdict
 from triptych.counting.rows import parameter_rows
 from triptych.models.running.backends import LABELS
 from triptych.models.running.batches import Batch
@@ -94,7 +93,6 @@ def _environment() -> jinja2.Environment:
         plots=plots,
         speed=speed,
         tables=tables,
-        verdict=verdict,
         shapes_of=shapes_of,
         parameters_of=parameters_of,
     )

@@ -3,24 +3,27 @@
 import re
 from collections import Counter
 
+from triptych.benchmarking import sweeps
 from triptych.benchmarking.records import Race, Run
+from triptych.benchmarking.verdict import leader, rivals
 
 
-def grouped(results: Run) -> dict[str, list[Race]]:
-    """By what is measured."""
-    titles = ("Generating", "A forward pass", "A training step", "Memory")
-    groups = {title: [x for x in results.workloads if _group_of(x) == title] for title in titles}
-    return {title: races for title, races in groups.items() if races}
+def grouped(results: Run) -> dict[str, list[list[Race]]]:
+    """Each lone race and each sweep, by what is measured."""
+    titles, cards = (
+        ("Generating", "A forward pass", "A training step", "Memory"),
+        sweeps.grouped(results),
+    )
+    groups = {title: [x for x in cards if _group_of(x[0]) == title] for title in titles}
+    return {title: cards for title, cards in groups.items() if cards}
 
 
-def name_the_fastest(races: list[Race]) -> str:
+def name_the_fastest(cards: list[list[Race]]) -> str:
     """One sentence for a group of several workloads. Each one's verdict says by how much."""
-    wins = Counter(x.label for race in races if len(race.timed()) > 1 and (x := race.fastest()))
-    if wins.total() < 2:
-        return ""
-    (first, most), *others = wins.most_common()
-    rest = "".join(f"; {label} in {count}" for label, count in others)
-    return f"{first} has the lowest time in {most} of {wins.total()} workloads{rest}."
+    races = [race for card in cards for race in card if len(rivals(race)) > 1]
+    wins = Counter(map(leader, races)).most_common()
+    parts = [f"{f'{x} is the fastest' if x else 'it is too close to call'} in {n}" for x, n in wins]
+    return f"Of {len(races)} workloads, {'; '.join(parts)}." if len(cards) > 1 and races else ""
 
 
 def _group_of(race: Race) -> str:

@@ -97,6 +97,10 @@ class FlaxTrainer:
         weights, first, second = map(self._export, (self._parameters, adam.mu, adam.nu))
         return TrainingState(weights, first, second, self._step)
 
+    def layers(self) -> list[nnx.Module]:
+        """For a benchmark to run in less precision. They hold no weights."""
+        return [x for stack in self._config.stacks for x in getattr(self._skeleton, stack).layers]
+
     def _model(self, parameters: Parameters, dropout: Dropout) -> Transformer:
         model = nnx.clone(self._skeleton)
         for name, parameter in parameters.items():

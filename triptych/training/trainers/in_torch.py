@@ -120,6 +120,10 @@ class TorchTrainer:
             self._step,
         )
 
+    def layers(self) -> list[nn.Module]:
+        """For a benchmark to compile, or to run in less precision."""
+        return [x for stack in self._config.stacks for x in getattr(self._model, stack).layers]
+
     def _make_optimizer(self, state: TrainingState) -> torch.optim.Optimizer:
         trained = {
             n: p for n, p in self._parameters.items() if not has_no_gradient(self._config, n)
