@@ -1,5 +1,6 @@
 """What a benchmark is made of: a workload, and contestants that each do it their own way."""
 
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from typing import Generic, TypeVar
 
 from triptych.benchmarking.records import Entry, Kind, Race
 from triptych.models.running.backends import Backend, device_for, get_backend
+from triptych.verify.user_models.arrays import is_a
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
 from triptych_specs.options import options_of
@@ -59,11 +61,11 @@ class Seat:
         return backend
 
     def finished(self, array: Returned) -> Returned:
-        """The array, once it is computed: JAX and CUDA both return before that."""
+        """The array, once it is computed: JAX, MLX and CUDA all return before that."""
         if getattr(array, "is_cuda", False):
-            import torch
-
-            torch.cuda.synchronize()
+            sys.modules["torch"].cuda.synchronize()
+        elif is_a(array, "mlx.core", "array"):
+            sys.modules["mlx.core"].eval(array)
         return array.block_until_ready() if hasattr(array, "block_until_ready") else array
 
 

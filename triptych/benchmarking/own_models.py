@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -32,7 +33,7 @@ from triptych_specs.errors import InputError
 
 Task = list[tuple[str | Path, Inputs]]  # each model's name or its pickle, and its inputs
 
-_LABELS = {"torch": "PyTorch", "jax": "JAX", "numpy": "NumPy"}
+_LABELS = {"torch": "PyTorch", "jax": "JAX", "mlx": "MLX", "numpy": "NumPy"}
 _ROLES = ("original", "port")
 
 
@@ -57,7 +58,7 @@ class OwnModels:
                 f"{_LABELS.get(side, side)}, {ADJECTIVES[kind]}",
                 kind,
                 partial(_build, index, framework, kind),
-                (framework,),
+                ("mlx.core" if framework == "mlx" else framework,),
             )
             for index, (side, framework) in enumerate(zip(sides, frameworks, strict=False))
             for kind in kinds[: 1 if framework == "numpy" else None]
@@ -146,9 +147,11 @@ def _resized(axis: int, old: int, new: int, array: HostArray) -> HostArray:
 
 
 def _pickled(subject: Subject, scratch: Path) -> Path:
-    path = scratch / f"model-{id(subject)}"
+    path, model = scratch / f"model-{id(subject)}", subject.model
+    if subject.kind == "linen":  # which cannot be pickled while it is bound
+        model = partial(model.unbind()[0].apply, model.variables)
     try:
-        path.write_bytes(cloudpickle.dumps(subject.model))
+        path.write_bytes(cloudpickle.dumps(model))
     except Exception as error:  # what it holds can refuse in any way
         raise InputError(
             f"a model runs in a process of its own, and this one cannot be pickled ({error}): "
@@ -170,15 +173,22 @@ def _build(index: int, framework: str, kind: Kind, task: Task, seat: Seat) -> Ru
     seat.for_life.enter_context(subject.running())
     given = inputs.map(subject.array)
     plain = partial(subject.model, *given.args, **given.kwargs)
+
+    def arrays(*args: object, **kwargs: object) -> dict[str, object]:
+        """On a copy, because Flax lets no trace change a module from outside."""
+        return dict(named_outputs(subject.copy().model(*args, **kwargs)))
+
     call: Callable[[], object] = plain
-    if (framework, kind) == ("torch", "compiled"):
-        call = partial(torch_compiled(subject.model, seat), *given.args, **given.kwargs)
-    elif kind == "compiled":  # on a copy, because Flax lets no trace change a module from outside
-        call = jitted(
-            lambda *x, **named: dict(named_outputs(subject.copy().model(*x, **named))),
-            given.args,
-            given.kwargs,
+    if (framework, kind) == ("jax", "compiled"):
+        call = jitted(arrays, given.args, given.kwargs)
+    elif kind == "compiled":
+        is_mlx = framework == "mlx"
+        compiled = (
+            sys.modules["mlx.core"].compile(arrays)
+            if is_mlx
+            else torch_compiled(subject.model, seat)
         )
+        call = partial(compiled, *given.args, **given.kwargs)
 
     def error(output: object) -> float:
         """Measured here, since weights that have no seed differ between processes."""

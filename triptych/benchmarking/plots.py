@@ -19,7 +19,7 @@ Measure = tuple[str, Callable[[Race, Entry], float | None]]  # an axis's label, 
 COLOURS = {"torch": "#e2622b", "flax": "#8f66e8", "numpy": "#1b9db3"}  # on light and on dark
 # Okabe and Ito's colours, which stay apart under colour blindness.
 LINE_COLOURS = ("#D55E00", "#009E73", "#0072B2", "#999999", "#CC79A7", "#E69F00")
-_OTHERS = {"jax": COLOURS["flax"], "original": "#0072B2", "port": "#E69F00"}  # peers are grey
+_OTHERS = {"jax": COLOURS["flax"], "mlx": "#009E73", "original": "#0072B2", "port": "#E69F00"}
 _DASHES = {"written": "--", "compiled": "-.", "bfloat16": ":"}
 _PEAK: Measure = "peak memory, MB", lambda _, x: x.peak_bytes and x.peak_bytes / 1e6
 _BESIDE_PEAK: dict[str, Measure] = {
