@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from triptych.models.export import export
     from triptych.models.load import load
     from triptych.models.save import save
+    from triptych.models.shrink import shrink
     from triptych.models.sources import load_config
     from triptych.page import report, show
     from triptych.training import train
@@ -40,6 +41,7 @@ _HOMES = {
     "report": "triptych.page",
     "save": "triptych.models.save",
     "show": "triptych.page",
+    "shrink": "triptych.models.shrink",
     "train": "triptych.training",
 }
 
@@ -63,6 +65,7 @@ __all__ = [
     "report",
     "save",
     "show",
+    "shrink",
     "train",
 ]
 

@@ -24,6 +24,12 @@ _TASKS = ("MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_L
 _PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
+def read_config(table: Table) -> "PreTrainedConfig":
+    """The table as transformers understands it, with its defaults."""
+    with attempt("read"):
+        return _config_and_class(table)[0]
+
+
 def build_empty(table: Table, dtype: str = "float32") -> "PreTrainedModel":
     """The model on the meta device: every shape, and no storage. It is never quantised."""
     with attempt("build"):
@@ -77,6 +83,7 @@ def attempt(verb: str) -> Iterator[None]:
         ) from None
     verbosity = logging.get_verbosity()
     logging.set_verbosity(logging.CRITICAL)
+    hook = logging.set_tqdm_hook(lambda bar, args, named: bar(*args, **named | {"disable": True}))
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
@@ -87,6 +94,7 @@ def attempt(verb: str) -> Iterator[None]:
         raise InputError(f"transformers cannot {verb} this model: {reason:.300}") from None
     finally:
         logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
 
 
 def _config_and_class(table: Table) -> "tuple[PreTrainedConfig, type[PreTrainedModel]]":

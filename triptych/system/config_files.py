@@ -36,6 +36,10 @@ def read_table(path: Path) -> Table:
     return table
 
 
+def write_json(path: Path, table: Table) -> None:
+    path.write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
+
+
 @contextmanager
 def reading(path: Path | str) -> Iterator[None]:
     """The libraries that parse files raise plain exceptions, which do not name the file."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from triptych.models.checkpoints.files import Files, is_inside
-from triptych.system.config_files import Table, reading
+from triptych.system.config_files import Table, reading, write_json
 from triptych_specs.errors import InputError
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Origin:
             "carried": list(self.carried),
             "companions": {name: b64encode(x).decode() for name, x in self.companions.items()},
         }
-        (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+        write_json(folder / RECORD, record)
         if self.carried:
             write_tensors(folder / CARRIED, self.carried)
 

@@ -1,6 +1,5 @@
 """Writing a Hugging Face folder: a family's mapping, run backwards."""
 
-import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +18,7 @@ from triptych.models.generation.settings import GenerationSettings, to_transform
 from triptych.models.text.tokenization import Tokenizer
 from triptych.models.text.tokenizer_files import TOKENIZER_FILES, publish
 from triptych.system.atomic import current_file
-from triptych.system.config_files import Table
+from triptych.system.config_files import Table, write_json
 from triptych_specs.errors import InputError
 from triptych_specs.weights import Weight
 
@@ -65,7 +64,7 @@ def write_published(
     is_double = any(tensor.dtype == np.float64 for tensor in tensors.values())
     dtype_keys = {"dtype", "torch_dtype"} & choice.table.keys() or {"dtype"}
     table = choice.table | dict.fromkeys(sorted(dtype_keys), "float64" if is_double else "float32")
-    _write_json(folder / "config.json", table if choice.is_original else table | ids)
+    write_json(folder / "config.json", table if choice.is_original else table | ids)
     if choice.config.has_decoder:
         generation = to_transformers(settings.replace(decoder_start_token_id=None))
         known = {key: value for key, value in ids.items() if value is not None}
@@ -74,7 +73,7 @@ def write_published(
             known["use_cache"] = False
         if choice.is_original and not settings.eos_token_ids:
             known.pop("eos_token_id", None)
-        _write_json(folder / "generation_config.json", known | generation)
+        write_json(folder / "generation_config.json", known | generation)
 
 
 def _token_ids(choice: Choice, settings: GenerationSettings, special: Mapping[str, int]) -> Table:
@@ -173,7 +172,3 @@ def _narrowed(tensor: Stored, dtype: str | None) -> Stored:
     with np.errstate(over="ignore"):
         narrow = tensor.astype(dtype)
     return narrow if np.array_equal(narrow, tensor) else tensor
-
-
-def _write_json(path: Path, table: Table) -> None:
-    path.write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
