@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from triptych.models.save import save
     from triptych.models.shrink import shrink
     from triptych.models.sources import load_config
-    from triptych.page import report, show
+    from triptych.page import report, report_diff, show
     from triptych.training import train
     from triptych.verify.check import assert_matches, check, check_module
     from triptych.verify.compare import compare
@@ -39,6 +39,7 @@ _HOMES = {
     "load": "triptych.models.load",
     "load_config": "triptych.models.sources",
     "report": "triptych.page",
+    "report_diff": "triptych.page",
     "save": "triptych.models.save",
     "show": "triptych.page",
     "shrink": "triptych.models.shrink",
@@ -63,6 +64,7 @@ __all__ = [
     "load",
     "load_config",
     "report",
+    "report_diff",
     "save",
     "show",
     "shrink",

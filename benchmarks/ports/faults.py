@@ -176,6 +176,26 @@ FAULTS: dict[str, dict[str, Fault]] = {
         "directions swapped": fault("[left, right]", "[right, left]", "(self.head)"),
         "forward weights twice": fault('"l0_reverse"', '"l0"', "gates = "),
     },
+    "grouped_torch": {
+        "groups across heads": fault(
+            "(KEY_HEADS, GROUP, HEAD)).permute(0, 2, 3,",
+            "(GROUP, KEY_HEADS, HEAD)).permute(0, 3, 2,",
+            "rotate(q) @",
+        ),
+        "rotary base": fault("1e6", "1e4", "a * cos"),
+        "rotary pairs": fault("x.chunk(2, -1)", "x[..., ::2], x[..., 1::2]", "a * cos"),
+        "scale": fault("HEAD**-0.5", "HEAD**-1"),
+        "groups merged wrongly": fault("permute(0, 3, 1, 2, 4)", "permute(0, 3, 2, 1, 4)"),
+        "sigmoid shares": fault("votes.softmax(-1)", "votes.sigmoid()"),
+        "rows of other tokens": fault("order // CHOSEN", "order % len(x)", "gate, up ="),
+        "gate and up swapped": fault("gate, up =", "up, gate =", "F.silu"),
+        "GELU for SiLU": fault("F.silu", "F.gelu"),
+        "not sorted back": fault("order.argsort()]", "order]", "results * shares"),
+        "mean of experts": fault(").sum(1)", ").mean(1)"),
+        "last norm's gain": fault(
+            'w["model.norm.weight"]', 'layer["input_layernorm.weight"]', "F.rms_norm"
+        ),
+    },
     "experts_torch": {
         "one expert": fault("votes.topk(CHOSEN)", "votes.topk(1)", "best / best"),
         "not renormalised": fault(

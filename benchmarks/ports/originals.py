@@ -63,6 +63,15 @@ _MAKERS: dict[str, Callable[[], nn.Module]] = {
         num_local_experts=4,
         experts_implementation="eager",
     ),
+    "grouped": _from_transformers(
+        "MixtralForCausalLM",
+        "MixtralConfig",
+        **_SIZES,
+        num_hidden_layers=2,
+        num_key_value_heads=2,
+        num_local_experts=4,
+        experts_implementation="eager",
+    ),
     "gpt2": _from_transformers(
         "GPT2LMHeadModel",
         "GPT2Config",

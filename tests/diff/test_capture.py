@@ -53,13 +53,9 @@ def test_other_inputs_and_other_files_are_refused(tmp_path):
     with pytest.raises(InputError, match="captured on other inputs"):
         diff(STORED, np.tanh, X + 1)
     path = tmp_path / "file.safetensors"
-    for about, message in [
-        ({}, "not a capture"),
-        ({"format": "triptych-capture", "version": "3"}, "version 3"),
-    ]:
-        save_file({"w": W}, path, about)
-        with pytest.raises(InputError, match=message):
-            diff(path, np.tanh, X)
+    save_file({"w": W}, path, {"format": "triptych-capture", "version": "3"})
+    with pytest.raises(InputError, match="version 3"):
+        diff(path, np.tanh, X)
     path.write_bytes(cut := STORED.read_bytes()[:-9])
     with pytest.raises(InputError, match="not a whole capture"):
         diff(path, np.tanh, X)

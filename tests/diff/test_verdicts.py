@@ -123,7 +123,7 @@ def test_a_near_tie_is_shown_to_be_one_and_excuses_nothing_else(finish):
     original, flipped = choosing(1), choosing(1 + 2e-7)
     assert not np.array_equal(original(x), flipped(x))
     result = diff(original, flipped, x)
-    assert result.ok and result.tolerance < 1e-5 and "near tie" in result.notes[0]
+    assert result.ok and result.tolerance < 1e-5 and "near tie" in result.verdict
     assert not diff(original, choosing(1 + 2e-7, last=1), x).ok
 
 

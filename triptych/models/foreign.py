@@ -10,7 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from triptych.models.checkpoints.files import Files
+from triptych.models.checkpoints.tensors import open_tensors
 from triptych.system.config_files import Table, read_table
+from triptych.system.memory import require_memory
 from triptych_specs.errors import InputError, first_few
 
 if TYPE_CHECKING:
@@ -70,6 +73,16 @@ def load(folder: Path, dtype: str = "float32") -> "PreTrainedModel":
     if missing := sorted(report["missing_keys"]):  # transformers would make them up
         raise InputError(f"{folder} lacks {first_few(missing)}, which {model_class.__name__} needs")
     return model.eval()
+
+
+def load_files(files: Files) -> "PreTrainedModel":
+    """As `load`, in float32, after fetching the weights and seeing that they fit in memory."""
+    config = files.require("config.json")
+    table = read_table(config)
+    if not table.get("quantization_config"):
+        require_memory(4 * build_empty(table).num_parameters(), "`triptych shrink` makes it small")
+        open_tensors(files, True, table.get("transformers_weights"))
+    return load(config.parent)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from triptych.page.runs import Run, thinned
 from triptych.system.terminal import printable
 from triptych.verify.compare import Comparison
 from triptych.verify.compare.result import layer_of
+from triptych.verify.diff.lines.depth import Depth
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -82,6 +83,21 @@ def draw_errors(axes: "Axes", comparison: Comparison) -> None:
     across = f"embedding (e), layer, {'final norm (n), ' * config.final_norm}output"
     axes.set(xlim=(edges[0], edges[-1]), xlabel=across, ylabel="relative error")
     _add_legend(axes, columns=4)
+
+
+def draw_depth(axes: "Axes", depth: Sequence[Depth]) -> None:
+    """The error of a diff, beside the band that rounding explains."""
+    low, high = _set_decades(axes, [x for point in depth for x in (point.error, point.rounding)])
+    points = [(place, min(max(point.error, low), high)) for place, point in enumerate(depth)]
+    notes = [f"{printable(point.place)}: {format_error(point.error)}" for point in depth]
+    _draw_line(axes, "error", _COLOURS["torch"], points, notes)
+    edges, band = [place - 0.5 for place in range(len(depth) + 1)], [x.rounding for x in depth]
+    axes.stairs(band, edges, baseline=low, fill=True, color="grey", alpha=0.25, label="rounding")
+    ticks = range(len(depth))[:: math.ceil(len(depth) / _MOST_TICKS)]
+    names = [printable(depth[tick].place)[-24:] for tick in ticks]
+    axes.set_xticks(ticks, names, rotation=35, ha="right", fontsize=7, parse_math=False)
+    axes.set(xlim=(edges[0], edges[-1]), ylabel="relative error")
+    _add_legend(axes, columns=2)
 
 
 def draw_losses(axes: "Axes", runs: Sequence[Run]) -> None:

@@ -50,7 +50,7 @@ def render(findings: Findings, benchmarks: list[Results], runs: list[Run]) -> st
     comparison, config = findings.comparison, findings.source.config
     labels = grids.label_tokens(findings.batch, findings.source.tokenizer)
     steps = walk_shapes(config, *sizes_of(findings.batch))
-    template = _environment().get_template("page.html")
+    template = environment().get_template("page.html")
     return template.render(
         findings=findings,
         comparison=comparison,
@@ -74,7 +74,7 @@ def render(findings: Findings, benchmarks: list[Results], runs: list[Run]) -> st
     )
 
 
-def _environment() -> jinja2.Environment:
+def environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("triptych.page"),
         autoescape=True,

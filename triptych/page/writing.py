@@ -88,7 +88,7 @@ def report(
     even if the implementations disagree, and then says so. See docs/report.md.
     """
     path = Path(output).expanduser()
-    _check_output(path)
+    check_output(path)
     results = [load_results(file) for file in _paths(benchmarks)]
     runs = [read_run(folder) for folder in _paths(training)]
     source = resolve(model, overrides)
@@ -109,7 +109,7 @@ def report(
 
     progress("Writing the page")
     page = render(findings, results, runs).encode()
-    _check_output(path)  # again, since the models may have run for minutes
+    check_output(path)  # again, since the models may have run for minutes
     replace_file(path, page)
     return Report(path, len(page), findings.ok, comparison, evidence)
 
@@ -119,16 +119,21 @@ def _paths(files: File | Sequence[File]) -> list[Path]:
     return [Path(file).expanduser() for file in several]
 
 
-def _check_output(path: Path) -> None:
+def check_output(
+    path: Path, suffixes: Sequence[str] = (".html", ".htm"), ours: re.Pattern[bytes] = _A_REPORT
+) -> None:
     """Refuse now what would otherwise fail after the models have run, or destroy a user's page."""
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"the output must be named .html, not {str(path)!r}")
+    if path.suffix.lower() not in suffixes:
+        named = " or ".join(suffixes[:-1])
+        raise InputError(f"the output must be named {named}, not {str(path)!r}")
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an over-long name)
         raise InputError(f"cannot write {path}: it is a folder")
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise InputError(f"cannot write {path}: {path.parent} is not a folder that can be written")
     try:
-        is_lost = path.exists() and not (path.is_file() and _is_replaceable(path.read_bytes()))
+        is_lost = path.exists() and not (
+            path.is_file() and _is_replaceable(path.read_bytes(), ours)
+        )
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     if is_lost:
@@ -138,5 +143,5 @@ def _check_output(path: Path) -> None:
         )
 
 
-def _is_replaceable(content: bytes) -> bool:
-    return not content or bool(_A_REPORT.match(content))
+def _is_replaceable(content: bytes, ours: re.Pattern[bytes]) -> bool:
+    return not content or bool(ours.match(content))

@@ -7,7 +7,7 @@ import typer
 
 from triptych.cli.options import Json, emit
 
-_SIDE = "A MODEL, FILE.py:NAME for a model or a function, or a capture's file."
+_SIDE = "A MODEL, FILE.py:NAME for a model or a function, a capture, or dumped tensors."
 
 
 def diff(
@@ -23,7 +23,10 @@ def diff(
     ] = None,
     frameworks: Annotated[
         str | None,
-        typer.Option(metavar="A,B", help="The arrays that each side takes: torch, jax or numpy."),
+        typer.Option(
+            metavar="A,B",
+            help="Each side's arrays: torch, jax, numpy or mlx; or transformers.",
+        ),
     ] = None,
     outputs: Annotated[
         str | None,
@@ -32,14 +35,28 @@ def diff(
             help="Compare only these. B=C pairs the original's B with the port's C.",
         ),
     ] = None,
+    pad_id: Annotated[
+        int | None, typer.Option(metavar="ID", help="Leave out the tokens that have this id.")
+    ] = None,
+    step: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:NAME", help="The port's cached step, to check it too."),
+    ] = None,
     gradients: Annotated[
         bool, typer.Option("--gradients", help="Also compare the backward pass.")
     ] = False,
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also write a page (.html) or Markdown (.md)."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Run any two models on the same input, and find the line where they part."""
+    """Run any two models on the same input, and find the line where they part.
+
+    Without inputs, a language model is tried on short, long, batched and padded ids.
+    """
+    import triptych
     from triptych.system.terminal import progress
-    from triptych.verify.diff.api import diff_on
     from triptych.verify.diff.command_inputs import command_inputs, is_code
     from triptych.verify.user_models.crashes import in_a_command
     from triptych.verify.user_models.importing import imported
@@ -49,8 +66,27 @@ def diff(
     kinds = None if frameworks is None else frameworks.replace(",", " ").split()
     items = [] if outputs is None else [item.strip().split("=", 1) for item in outputs.split(",")]
     chosen = {item[0]: item[-1] for item in items} or None
-    with in_a_command(), imported(*filter(is_code, names)) as found, progress() as report:
+    if report:
+        from triptych.page.difference import check_diff_output
+
+        check_diff_output(report)
+    code = [*filter(is_code, names), *filter(None, [step])]
+    with in_a_command(), imported(*code) as found, progress() as show:
         mine, theirs = (found.pop(0) if is_code(name) else name for name in names)
-        result = diff_on(mine, theirs, given, kinds, chosen, gradients, report)
+        result = triptych.diff(
+            mine,
+            theirs,
+            given,
+            frameworks=kinds,
+            outputs=chosen,
+            padding=pad_id,
+            step=found[0] if step else None,
+            gradients=gradients,
+            progress=show,
+        )
+    if report:
+        triptych.report_diff(
+            result, report, title=f"{Path(port).name} against {Path(original).name}"
+        )
     emit(result, as_json)
     raise typer.Exit(0 if result.ok else 1)

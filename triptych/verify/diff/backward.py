@@ -1,7 +1,8 @@
 """Taking a model's gradients, with the backward pass recorded as the forward pass is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,14 +23,22 @@ from triptych.verify.user_models.crashes import their_code
 from triptych.verify.user_models.subjects import Subject
 from triptych_specs.errors import InputError
 
-Gradients = dict[str, Any]
+Gradients = dict[str, object]
+Direction = Callable[[tuple[int, ...]], HostArray]
 
 
-def capture_backward(subject: Subject, inputs: Inputs, forward: Capture, name: str) -> Capture:
-    if subject.framework == "numpy":
-        raise InputError(f"{name} runs in NumPy, which has no gradients")
-    if subject.framework == "mlx":
-        raise InputError(f"{name} runs in MLX, and gradients are compared in PyTorch and JAX only")
+def require_gradients(sides: Iterable[tuple[str, str]]) -> None:
+    for framework, name in sides:
+        if framework == "numpy":
+            raise InputError(f"{name} runs in NumPy, which has no gradients")
+        if framework not in ("torch", "jax"):
+            raise InputError(f"{name} is in {framework}: gradients are for PyTorch and JAX only")
+
+
+def capture_backward(
+    subject: Subject, inputs: Inputs, forward: Capture, name: str, padding: HostArray | None
+) -> Capture:
+    require_gradients([(subject.framework, name)])
     activations = sum(
         4 * value.size for value in forward.values if value.varies and value.kind != "layout"
     )
@@ -40,7 +49,7 @@ def capture_backward(subject: Subject, inputs: Inputs, forward: Capture, name: s
     take = _in_torch if subject.framework == "torch" else _in_jax
     try:
         with subject.unchanged(), their_code(f"taking the gradients of {name}"), subject.running():
-            gradients = take(subject, inputs.map(subject.array), tape)
+            gradients = take(subject, inputs.map(subject.array), tape, partial(_direction, padding))
     except TapeFull as error:
         raise InputError(f"the backward pass of {name} cannot be recorded: {error}") from None
     # What varies in the backward pass is what depends on the output's gradient.
@@ -57,9 +66,12 @@ def _main_output(result: Any) -> Any:
     return max(arrays, key=lambda array: np.prod(array.shape))
 
 
-def _direction(output: Any) -> HostArray:
+def _direction(padding: HostArray | None, shape: tuple[int, ...]) -> HostArray:
     """The gradient that is sent back: the same numbers on both sides, and exact in any dtype."""
-    return np.random.default_rng(0).integers(-128, 129, output.shape) / 64
+    direction = np.random.default_rng(0).integers(-128, 129, shape) / 64
+    if padding is not None and shape[:2] == padding.shape:
+        direction[padding] = 0
+    return direction
 
 
 def _float_inputs(inputs: Inputs) -> dict[str, Any]:
@@ -67,7 +79,7 @@ def _float_inputs(inputs: Inputs) -> dict[str, Any]:
     return {f"input {name}": x for name, x in named if framework_of(x) and is_float(x)}
 
 
-def _in_torch(subject: Subject, inputs: Inputs, tape: Tape) -> Gradients:
+def _in_torch(subject: Subject, inputs: Inputs, tape: Tape, send: Direction) -> Gradients:
     import torch
 
     weights = {path: w.array for path, w in subject.weights().items() if w.trainable}
@@ -85,7 +97,7 @@ def _in_torch(subject: Subject, inputs: Inputs, tape: Tape) -> Gradients:
             gradients: Any = [None] * len(leaves)
             if output.requires_grad and leaves:
                 with torch.utils._python_dispatch._disable_current_modes():
-                    direction = from_numpy(_direction(output), "torch").to(output)
+                    direction = from_numpy(send(output.shape), "torch").to(output)
                     tape.add_input(direction)
                 gradients = outermost(
                     torch.autograd.grad, output, list(leaves.values()), direction, allow_unused=True
@@ -99,7 +111,7 @@ def _in_torch(subject: Subject, inputs: Inputs, tape: Tape) -> Gradients:
     }
 
 
-def _in_jax(subject: Subject, inputs: Inputs, tape: Tape) -> Gradients:
+def _in_jax(subject: Subject, inputs: Inputs, tape: Tape, send: Direction) -> Gradients:
     """Tracing turns every weight into a constant of one program, wherever the model holds it."""
     import jax
     from jax._src import core
@@ -124,7 +136,7 @@ def _in_jax(subject: Subject, inputs: Inputs, tape: Tape) -> Gradients:
         return core.eval_jaxpr(program.jaxpr, constants)[0]
 
     output, pull_back = jax.vjp(function, leaves)
-    direction = jax.numpy.asarray(_direction(output).astype(output.dtype))
+    direction = jax.numpy.asarray(send(output.shape).astype(output.dtype))
     tape.add_input(direction)
     with recording(subject, tape):
         (gradients,) = outermost(pull_back, direction)

@@ -25,6 +25,7 @@ from triptych.verify.recording.values import Place, Sketch, Value, widened
 from triptych_specs.errors import InputError
 
 FORMAT, VERSION = "triptych-capture", 2
+DUMP = "dumped tensors"  # in the place of a framework
 
 Json = dict[str, Any]
 
@@ -59,10 +60,14 @@ class Capture:
     gradients: dict[str, Output] | None = None
     backward_values: list[Value] = field(default_factory=list)
 
+    @property
+    def is_dump(self) -> bool:
+        return self.framework == DUMP
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, which holds the inputs and the weights too."""
         path = Path(path).expanduser()
-        if path.exists() and not _is_capture(path):
+        if path.exists() and not (path.is_file() and (is_capture(path) or not path.stat().st_size)):
             raise InputError(f"{path} exists and is not a capture, so it was not replaced")
         tensors = _to_tensors(self)
         with replacing_file(path) as partial:
@@ -79,14 +84,10 @@ class Capture:
 
 
 def read_capture(path: Path) -> Capture:
-    if not path.is_file():
-        raise InputError(f"no such file: {path}")
     require_memory(path.stat().st_size)
     try:
         with safe_open(path, "numpy") as file:
             about = file.metadata() or {}
-            if about.get("format") != FORMAT:
-                raise InputError(f"{path} is not a capture: for a checkpoint, name its folder")
             if about.get("version") not in ("1", str(VERSION)):
                 raise InputError(
                     f"{path} is a capture of version {about.get('version')}, and this Triptych "
@@ -185,9 +186,9 @@ def _migrated(outputs: Mapping[str, Json]) -> dict[str, Json]:
     return migrated
 
 
-def _is_capture(path: Path) -> bool:
+def is_capture(path: Path) -> bool:
     try:
         with safe_open(path, "numpy") as file:
             return (file.metadata() or {}).get("format") == FORMAT
     except (SafetensorError, OSError):
-        return path.is_file() and not path.stat().st_size
+        return False

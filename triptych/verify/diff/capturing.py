@@ -1,64 +1,103 @@
 """Making a capture: two plain calls, a recorded one, and one that rounds differently."""
 
 import math
-import time
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
+from triptych.models.costs.needs import largest_step
 from triptych.models.running.backends import HostArray
+from triptych.system.memory import require_memory
 from triptych.system.terminal import Progress
 from triptych.verify.diff.backward import capture_backward
 from triptych.verify.diff.captures import Capture, HeldWeight, Output
+from triptych.verify.diff.inputs import inputs_for, own_config
 from triptych.verify.diff.judging import token_errors
-from triptych.verify.diff.memory import require_memory_for_outputs
-from triptych.verify.diff.sides import inputs_for, own_config
 from triptych.verify.recording.rounding import HALVES, epsilon, working_precision
 from triptych.verify.recording.runs import Inputs, Run, run_plainly, run_recorded
-from triptych.verify.recording.tape import Jitter, TapeFull
+from triptych.verify.recording.tape import COPIES, ROOM, Jitter, Steer, TapeFull
 from triptych.verify.recording.values import Value, ancestors, widened
-from triptych.verify.user_models.arrays import to_numpy
+from triptych.verify.user_models.arrays import is_float, to_numpy
 from triptych.verify.user_models.crashes import Crash, their_code
 from triptych.verify.user_models.subjects import Subject
 from triptych_specs.errors import InputError
 
+_ADVICE = "use a smaller batch or shorter inputs"
+# An output is held for each call, and comparing two takes several temporary copies.
+_OUTPUT_COPIES = 20
 
-def make_capture(
-    subject: Subject, given: Inputs, name: str, gradients: bool, progress: Progress
-) -> Capture:
+
+def require_memory_to_start(calls: list[tuple[Subject, Inputs]], gradients: bool) -> None:
+    """Before anything runs. Only a MODEL's shapes are known without a call."""
+    needed = ROOM * len(calls)
+    for subject, given in calls:
+        if gradients:
+            needed += 3 * sum(to_numpy(w.array).nbytes for w in subject.weights().values())
+        if config := own_config(subject):
+            arrays = inputs_for(subject, given).arrays()
+            src, tgt = (arrays[x].shape if x in arrays else () for x in ("src", "tgt"))
+            rows, src_len, tgt_len = (src or tgt or (1,))[0], (1, *src)[-1], (1, *tgt)[-1]
+            if max(src_len, tgt_len) <= config.max_len:  # or the model has a better message
+                needed += 4 * COPIES * largest_step(config, rows, src_len, tgt_len)
+    require_memory(needed, _ADVICE)
+
+
+def plain_capture(subject: Subject, given: Inputs, name: str) -> Capture:
+    """The outputs alone. What one of our own models refuses is bad input, and no crash."""
     inputs = inputs_for(subject, given)
-    progress(f"Running {name}")
     with subject.unchanged():
-        first = _first_call(subject, inputs, name)
+        try:
+            with their_code(name):
+                first = run_plainly(subject, inputs)
+        except Crash as crash:
+            if own_config(subject) and isinstance(crash.__cause__, InputError):
+                raise InputError(f"{name} cannot take these inputs: {crash.__cause__}") from None
+            raise
         if not first:
             raise InputError(f"{name} returned no array")
-        require_memory_for_outputs(sum(widened(array).nbytes for array in first.values()))
+        size = sum(widened(array).nbytes for array in first.values())
+        require_memory(ROOM + _OUTPUT_COPIES * size, _ADVICE)
         with their_code(name):
             second = run_plainly(subject, inputs)
-    dtypes = [array.dtype.name for array in first.values()]
     outputs = {
-        key: Output(array, unsteadiness=_unsteadiness(array, second.get(key)))
-        for key, array in first.items()
+        key: Output(x, unsteadiness=_unsteadiness(x, second.get(key))) for key, x in first.items()
     }
+    precision = working_precision([], [array.dtype.name for array in first.values()], {})
+    return Capture(subject.framework, precision, given.arrays(), outputs)
+
+
+def make_capture(
+    subject: Subject,
+    given: Inputs,
+    name: str,
+    gradients: bool,
+    progress: Progress,
+    padding: HostArray | None = None,
+) -> Capture:
+    progress(f"Running {name}")
+    capture, inputs = plain_capture(subject, given, name), inputs_for(subject, given)
+    picks: list[HostArray] = []
+
+    def note(_: Value, indices: HostArray) -> HostArray:
+        picks.append(indices.copy())
+        return indices
+
     try:
-        run = _recorded(subject, inputs, None, f"Recording {name}", progress)
+        run = _recorded(subject, inputs, None, note, f"Recording {name}", progress)
     except (Crash, TapeFull) as error:
-        precision = working_precision([], dtypes, {})
-        weights = _weights(subject, None)
-        return Capture(
-            subject.framework, precision, given.arrays(), outputs, [], weights, str(error)
-        )
-    weights = _weights(subject, run)
+        return replace(capture, weights=_weights(subject, None), unrecorded=str(error))
+    weights, arrays = _weights(subject, run), [x.array for x in capture.outputs.values()]
     stored = {path: weight.array.dtype.name for path, weight in weights.items()}
-    precision = working_precision(run.values, dtypes, stored)
-    outputs = {key: replace(output, end=run.ends.get(key)) for key, output in outputs.items()}
+    precision = working_precision(run.values, [array.dtype.name for array in arrays], stored)
+    outputs = {key: replace(x, end=run.ends.get(key)) for key, x in capture.outputs.items()}
     # One call is a poor sample if there are few outputs, or if rounding can flip a choice.
-    is_few = any(array.size < 32 for array in first.values())
-    for seed in range(1, 4 if is_few or precision in HALVES or _makes_choices(run.values) else 2):
+    is_few = any(array.size < 32 for array in arrays)
+    for seed in range(1, 4 if is_few or precision in HALVES or makes_choices(run.values) else 2):
         stage = f"Measuring the rounding noise of {name}"
+        # In half precision a flip could not be told from noise, and would widen the tolerance.
+        steer = _repeating(picks) if precision in HALVES and all(map(is_float, arrays)) else None
         try:
-            other = _recorded(subject, inputs, Jitter(precision, seed), stage, progress)
+            other = _recorded(subject, inputs, Jitter(precision, seed), steer, stage, progress)
         except (Crash, TapeFull):  # their code may insist on an exact result
             break
         _note_noise(run.values, other.values)
@@ -66,42 +105,35 @@ def make_capture(
             if key in other.outputs and other.outputs[key].shape == output.array.shape:
                 outputs[key] = replace(output, rerounded=(*output.rerounded, other.outputs[key]))
     _reconnect(run.values)
-    capture = Capture(subject.framework, precision, given.arrays(), outputs, run.values, weights)
+    capture = replace(
+        capture, precision=precision, outputs=outputs, values=run.values, weights=weights
+    )
     if gradients:
         progress(f"Taking the gradients of {name}")
-        capture = capture_backward(subject, inputs, capture, name)
+        capture = capture_backward(subject, inputs, capture, name, padding)
     return capture
 
 
-def _first_call(subject: Subject, inputs: Inputs, name: str) -> dict[str, HostArray]:
-    """What one of our own models refuses is bad input, and needs no traceback."""
-    try:
-        with their_code(name):
-            return run_plainly(subject, inputs)
-    except Crash as crash:
-        if own_config(subject) and isinstance(crash.__cause__, InputError):
-            raise InputError(f"{name} cannot take these inputs: {crash.__cause__}") from None
-        raise
+def _repeating(picks: list[HostArray]) -> Steer:
+    earlier = iter(picks)
+    return lambda _, now: then if (then := next(earlier, now)).shape == now.shape else now
 
 
 def _recorded(
-    subject: Subject, inputs: Inputs, jitter: Jitter | None, stage: str, progress: Progress
+    subject: Subject,
+    inputs: Inputs,
+    jitter: Jitter | None,
+    steer: Steer | None,
+    stage: str,
+    progress: Progress,
 ) -> Run:
-    progress(stage)
-    with subject.unchanged(), their_code("recording it"):
-        return run_recorded(subject, inputs, jitter, _counting(stage, progress))
-
-
-def _counting(stage: str, progress: Progress) -> Callable[[int], None]:
-    last = time.monotonic()
-
     def on_count(count: int) -> None:
-        nonlocal last
-        if time.monotonic() - last > 3:
-            last = time.monotonic()
+        if count % 5000 == 0:
             progress(f"{stage}: {count:,} operations")
 
-    return on_count
+    progress(stage)
+    with subject.unchanged(), their_code("recording it"):
+        return run_recorded(subject, inputs, jitter, on_count, steer)
 
 
 def _weights(subject: Subject, run: Run | None) -> dict[str, HeldWeight]:
@@ -117,7 +149,7 @@ def _weights(subject: Subject, run: Run | None) -> dict[str, HeldWeight]:
     }
 
 
-def _makes_choices(values: list[Value]) -> bool:
+def makes_choices(values: list[Value]) -> bool:
     """Whether it turns floats into indices, as a router or greedy decoding does."""
     indices = (value for value in values if value.varies and "int" in value.dtype)
     return any(epsilon(values[parent].dtype) for value in indices for parent in value.parents)

@@ -1,63 +1,117 @@
-"""From two captures to the answer, one stage after another."""
+"""From two sides and their inputs to the answer, one stage after another."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from triptych.verify.diff.backward import require_gradients
 from triptych.verify.diff.captures import Capture
+from triptych.verify.diff.capturing import make_capture, require_memory_to_start
 from triptych.verify.diff.describing import describe
+from triptych.verify.diff.dumps import Dump
 from triptych.verify.diff.gradients import compare_gradients
-from triptych.verify.diff.judging import Judgement, is_random, judge
-from triptych.verify.diff.lines.divergence import Divergence, arises_in_one_step, find_divergence
-from triptych.verify.diff.pairing import Choice, Pairing, pair_outputs
-from triptych.verify.diff.result import Difference, Pattern, located
+from triptych.verify.diff.inputs import padding_in
+from triptych.verify.diff.lines.depth import error_by_depth
+from triptych.verify.diff.lines.divergence import arises_in_one_step, find_divergence
+from triptych.verify.diff.lines.twins import Twins
+from triptych.verify.diff.outputs import Mask, Outcome, Padding, Request, judge_outputs
+from triptych.verify.diff.result import Difference, Trial, located
+from triptych.verify.diff.sides import NAMES, Side
+from triptych.verify.diff.ties import with_ties_flipped
 from triptych.verify.diff.weights.pairs import Weights, pair_weights
 from triptych.verify.diff.weights.suspects import Suspects, weight_notes
-from triptych.verify.recording.rounding import HALVES, coarsest
-from triptych_specs.errors import first_few
+from triptych.verify.recording.runs import Inputs
+from triptych.verify.recording.values import ancestors
+from triptych.verify.user_models.arrays import to_numpy
+from triptych.verify.user_models.subjects import Subject
+from triptych_specs.errors import InputError
 
-Judgements = dict[tuple[str, str], Judgement]  # by the original's name and the port's
+
+def compare(sides: Sequence[Side], inputs: Sequence[Inputs], request: Request) -> Difference:
+    padding = _padding(request.padding, sides, inputs[0])
+    captures = _captures(sides, inputs, padding, request)
+    request.progress("Pairing their values")
+    with np.errstate(all="ignore"):
+        dump = Dump(*captures) if any(side.is_dump for side in captures) else None
+
+        def judged(number: int, capture: Capture) -> Outcome:
+            both = [capture if n == number else captures[n] for n in (0, 1)]
+            return judge_outputs(*both, request.outputs, padding)
+
+        if dump:
+            captures[dump.number] = dump.with_outputs(request.outputs)
+        outcome, flips = judged(0, captures[0]), 0
+        number = 0 if isinstance(sides[0], Subject) else 1
+        if outcome.wrong and isinstance(live := sides[number], Subject) and not request.gradients:
+            outcome, flips = with_ties_flipped(
+                live, inputs[number], captures[number], lambda x: judged(number, x)
+            )
+        result = _explained(outcome, request.gradients)
+        result = dump.located_in(result) if dump else result
+    given = ", ".join(f"{x.dtype} {x.shape}" for x in inputs[0].arrays().values())
+    trial = Trial("given", given, "held" if result.ok else "failed", result.error)
+    return replace(result, near_ties=result.near_ties + flips, trials=(trial,))
 
 
-def compare_captures(
-    original: Capture, port: Capture, choice: Choice, gradients: bool
-) -> Difference:
-    shapes = (
-        {name: x.array.shape for name, x in side.outputs.items()} for side in (original, port)
-    )
-    pairing = pair_outputs(next(shapes), next(shapes), choice)
-    notes = list(_left_out(original, port, pairing))
-    original = _with_outputs(original, [name for name, _ in pairing.pairs])
-    port = _with_outputs(port, [name for _, name in pairing.pairs])
-    randomness = list(_randomness(original, port))
-    original, port = _without_false_noise(original, port), _without_false_noise(port, original)
+def _padding(given: Padding, sides: Sequence[Side], inputs: Inputs) -> Mask | None:
+    if given is None or given is False:
+        return None if given is False else padding_in(sides, inputs)
+    mask, arrays = np.asarray(to_numpy(given)), list(inputs.arrays().values())
+    ids = [array for array in arrays if array.dtype.kind in "iu" and array.ndim]
+    if not mask.ndim and mask.dtype.kind in "iu" and ids:
+        mask = ids[0] == mask
+    shapes = {array.shape[: mask.ndim] for array in arrays}
+    if mask.dtype != bool or mask.ndim not in (1, 2) or mask.shape not in shapes or mask.all():
+        raise InputError(
+            "padding must be a pad id, or a boolean for each token that is True at some"
+        )
+    return np.atleast_2d(mask)
 
-    precision = coarsest((original.precision, port.precision))
-    judged = {
-        (a, b): judge(original.outputs[a], port.outputs[b], precision) for a, b in pairing.pairs
-    }
-    empty = [name for (name, _), x in judged.items() if x.is_vacuous]
-    judged = {names: x for names, x in judged.items() if not x.is_vacuous}
-    uncovered = list(_uncovered(pairing, empty))
-    wrong = {names: x for names, x in judged.items() if not x.agrees}
 
+def _captures(
+    sides: Sequence[Side], inputs: Sequence[Inputs], padding: Mask | None, request: Request
+) -> list[Capture]:
+    for side, given, name in zip(sides, inputs, NAMES, strict=True):
+        if isinstance(side, Capture) and side.is_dump and not given.arrays():
+            raise InputError(f"{name} holds no one tensor of ids: give the inputs that it ran on")
+    if request.gradients:
+        require_gradients(zip((side.framework for side in sides), NAMES, strict=True))
+    live = [(side, x) for side, x in zip(sides, inputs, strict=True) if isinstance(side, Subject)]
+    require_memory_to_start(live, request.gradients)
+    # A stored side has sent a gradient back from its padding too.
+    options = request.gradients, request.progress, padding if len(live) == 2 else None
+    return [
+        side if isinstance(side, Capture) else make_capture(side, given, name, *options)
+        for side, given, name in zip(sides, inputs, NAMES, strict=True)
+    ]
+
+
+def _explained(outcome: Outcome, gradients: bool) -> Difference:
+    original, port, precision = outcome.original, outcome.port, outcome.precision
+    wrong, (names, worst), notes = outcome.wrong, outcome.worst, outcome.notes
     mine, theirs = Weights(original.weights), Weights(port.weights)
     pairs = pair_weights(mine, theirs)
-    divergence = _divergence(original, port, wrong)
-    copied = {pair.port for pair in pairs if pair.relation != "recomputed"}
-    is_slight = all(x.error <= x.leeway for x in wrong.values())
-    if is_slight and not (divergence and arises_in_one_step(divergence, copied)):
-        wrong, divergence = {}, None
+    ends = [(original.outputs[name].end, port.outputs[other].end) for name, other in wrong]
+    error = max((x.overall_error for x in wrong.values()), default=0)
+    divergence = find_divergence(original.values, port.values, ends, precision, error)
+    if all(x.error <= x.leeway for x in wrong.values()):
+        copied = {pair.port for pair in pairs if pair.relation != "recomputed"}
+        # What differs at the padding would pass for such a step.
+        if (
+            not divergence
+            or "padding" in outcome.scope
+            or not arises_in_one_step(divergence, copied)
+        ):
+            wrong, divergence = {}, None
 
-    names, worst = max(
-        (wrong or judged).items(),
-        key=lambda item: item[1].error,
-        default=(("", ""), Judgement(precision)),
+    agree = not (wrong or outcome.randomness or outcome.uncovered)
+    patterns = outcome.randomness or (
+        describe(original, port, names, worst, divergence) if wrong else []
     )
-    agree = not (wrong or randomness or uncovered)
-    patterns = randomness or (describe(original, port, names, worst, divergence) if wrong else [])
-    weights = weight_notes(mine, theirs, pairs)
-    if divergence and not randomness:
+    weights = [] if original.is_dump or port.is_dump else weight_notes(mine, theirs, pairs)
+    if divergence and not outcome.randomness:
         suspects = Suspects(mine, theirs, pairs, divergence)
         weights, divergence = suspects.marked_in(weights), suspects.moved_back()
 
@@ -66,116 +120,27 @@ def compare_captures(
         backward, divergence = compare_gradients(original, port, pairs, names, worst)
     elif gradients:
         notes.append("The gradients were not compared, because the outputs do not agree.")
-    if wrong and _looks_like_a_transformer(original) and _looks_like_a_transformer(port):
-        notes.append(
-            "Both look like Transformers, so `check` or `check_module` may name the cause."
-        )
 
     is_gradual = not wrong and not worst.agrees and math.isfinite(worst.error)
     last, first = located(divergence)
+    live = ancestors(
+        original.values, [x.end for x in original.outputs.values() if x.end is not None]
+    )
     return Difference(
         ok=backward.ok if backward else agree,
         error=worst.error,
         tolerance=worst.error if is_gradual else worst.tolerance,
         precision=precision,
-        output=names[0] if len(judged) > 1 else "",
+        output=names[0] if len(outcome.judged) > 1 else "",
         outputs_agree=agree,
         gradual=is_gradual,
+        scope=outcome.scope,
+        near_ties=sum(x.excused for x in outcome.judged.values()),
         last=last,
         first=first,
-        patterns=(*patterns, *uncovered),
+        patterns=(*patterns, *outcome.uncovered),
         weights=tuple(weights),
         gradients=backward,
-        notes=(*_excused(judged), *notes),
-    )
-
-
-def _with_outputs(side: Capture, names: list[str]) -> Capture:
-    return replace(side, outputs={name: side.outputs[name] for name in names})
-
-
-def _randomness(original: Capture, port: Capture) -> Iterator[Pattern]:
-    for name, side in (("original", original), ("port", port)):
-        if any(is_random(output, side.precision) for output in side.outputs.values()):
-            advice = "as when dropout is on, or state is kept from one call to the next"
-            yield Pattern("random", f"The {name} is random between calls, {advice}.")
-
-
-def _without_false_noise(side: Capture, other: Capture) -> Capture:
-    """Noise that is no honest rounding would hide the difference that it is.
-
-    That is the noise of a random side, or of a step in half precision that one side alone takes.
-    """
-
-    def is_noisy(side: Capture) -> bool:
-        is_stray = side.precision not in HALVES and any(v.dtype in HALVES for v in side.values)
-        return is_stray or any(is_random(x, side.precision) for x in side.outputs.values())
-
-    if not is_noisy(side) or is_noisy(other):
-        return side
-    usual = max((value.noise for value in other.values), default=0)
-    return replace(
-        side,
-        values=[replace(value, noise=min(value.noise, usual)) for value in side.values],
-        outputs={name: replace(output, rerounded=()) for name, output in side.outputs.items()},
-    )
-
-
-def _uncovered(pairing: Pairing, empty: list[str]) -> Iterator[Pattern]:
-    """What was returned and could not be compared, so that "agree" cannot be said."""
-    sides = ("original", pairing.only_original), ("port", pairing.only_port)
-    alone = " and ".join(f"the {side}'s {_listed(names)}" for side, names in sides if names)
-    if alone and pairing.is_ambiguous:
-        advice = "Say which is which with outputs={original's: port's}, or --outputs A=B."
-        yield Pattern("ambiguous", f"Names and shapes do not tell how to pair {alone}. {advice}")
-    elif alone:
-        example = next((name or other for name, other in pairing.pairs), "NAME")
-        advice = f"To compare less, choose with outputs={example!r}, or --outputs {example}."
-        yield Pattern("unpaired", f"The other side returns nothing for {alone}. {advice}")
-    if empty or not (alone or pairing.pairs):
-        yield Pattern("empty", f"Every value of the {_listed(empty)} is masked, or there is none.")
-
-
-def _listed(names: list[str]) -> str:
-    return f"output {first_few(map(repr, names))}" if any(names) else "output"
-
-
-def _divergence(original: Capture, port: Capture, wrong: Judgements) -> Divergence | None:
-    ends = [(original.outputs[name].end, port.outputs[other].end) for name, other in wrong]
-    worst = max(wrong.values(), key=lambda x: x.overall_error, default=None)
-    return worst and find_divergence(
-        original.values, port.values, ends, worst.precision, worst.overall_error
-    )
-
-
-def _left_out(original: Capture, port: Capture, pairing: Pairing) -> Iterator[str]:
-    sides = ("original", original, pairing.only_original), ("port", port, pairing.only_port)
-    for number, (name, side, unpaired) in enumerate(sides):
-        covered = {*unpaired, *(pair[number] for pair in pairing.pairs)}
-        if stems := {x.partition(".")[0]: None for x in side.outputs if x not in covered}:
-            yield f"Left out of the comparison: the {name}'s {first_few(stems)}."
-        if side.unrecorded:
-            yield f"The {name} was judged by its outputs alone, because {side.unrecorded}."
-
-
-def _excused(judged: Judgements) -> Iterator[str]:
-    for (name, _), x in judged.items():
-        if x.excused:
-            yield (
-                f"In the {_listed([name])}, {x.excused:,} of {x.errors.size:,} "
-                f"{'values' if x.is_whole else 'tokens'} are set aside, because rounding alone was "
-                "seen to move them as far, as it does on a near tie."
-            )
-    if masked := sum(x.masked for x in judged.values()):
-        yield f"Both sides mask the same {masked:,} values, whose fill was not compared."
-
-
-def _looks_like_a_transformer(side: Capture) -> bool:
-    """It takes ids, has a softmax, and multiplies two matrices that both depend on its input."""
-    values = [value for value in side.values if value.varies]
-    products = (v for v in values if v.kind == "product" and v.operation != "addmm")
-    return (
-        any(array.dtype.kind in "iu" for array in side.inputs.values())
-        and any("softmax" in value.operation or value.operation == "exp" for value in values)
-        and any(all(side.values[i].varies for i in product.parents) for product in products)
+        depth=error_by_depth(Twins(original.values, port.values, precision, 0), sorted(live)),
+        notes=tuple(notes),
     )

@@ -6,6 +6,7 @@ import numpy as np
 
 from triptych.models.running.backends import HostArray
 from triptych.verify.diff.captures import Capture
+from triptych.verify.diff.causes import usual_causes
 from triptych.verify.diff.judging import Judgement
 from triptych.verify.diff.layouts import aligned
 from triptych.verify.diff.lines.divergence import Divergence
@@ -26,7 +27,9 @@ def describe(
     divergence: Divergence | None,
 ) -> list[Pattern]:
     """One pattern of each kind, with those of the first difference before those of the output."""
+    ids = next((x for x in original.inputs.values() if x.ndim > 1), np.zeros(1))
     found = [
+        next(filter(None, usual_causes(divergence, len(ids))), None) if divergence else None,
         *(_at_the_divergence(divergence, port) if divergence else ()),
         *_at_the_output(
             original.outputs[names[0]].array, port.outputs[names[1]].array, judged, port

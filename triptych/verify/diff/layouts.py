@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from jaxtyping import Float
 
 from triptych.models.running.backends import HostArray
 from triptych.verify.recording.values import widened
@@ -43,6 +44,23 @@ def aligned(expected: HostArray, actual: HostArray) -> tuple[HostArray, HostArra
     if score > best + 1e-9:
         return expected.reshape(view.shape), view, score
     return reshape(actual.shape), actual, best
+
+
+def correlations(
+    arrays: Sequence[HostArray | None], others: Sequence[HostArray | None]
+) -> Float[np.ndarray, "arrays others"]:
+    """Of each with each of its size, whatever the order of the first one's axes."""
+    found = np.zeros((len(arrays), len(others)))
+    for size in {x.size for x in arrays if x is not None}:
+        columns = {
+            n: _unit(sample(x)) for n, x in enumerate(others) if x is not None and x.size == size
+        }
+        targets = np.transpose(list(columns.values()))
+        for row, array in enumerate(arrays if columns else ()):
+            if array is not None and array.size == size:
+                views = [_unit(sample(view)) for _, view in transpositions(array)]
+                found[row, list(columns)] = np.abs(views @ targets).max(axis=0)
+    return found
 
 
 def rearrangement(source: HostArray, target: HostArray, tolerance: float) -> str | None:

@@ -13,6 +13,8 @@ from triptych.verify.diff.result import Pattern
 from triptych.verify.recording.rounding import HALVES, epsilon
 from triptych.verify.recording.values import sketch, widened
 
+_LEAVING_OUT = "To leave that out, name the pad id with padding=ID, or --pad-id ID."
+
 Mask = Bool[np.ndarray, "..."]
 
 
@@ -89,8 +91,8 @@ def by_position(
     for padding in _paddings(inputs):
         grid = _on_grid(wrong, padding.shape)
         if grid is not None and not (grid & ~padding).any():
-            return Pattern("padding", f"{what}: wrong at padding only.")
-    for shape in dict.fromkeys(map(_grid_shape, inputs.values())):
+            return Pattern("padding", f"{what}: wrong at padding only. {_LEAVING_OUT}")
+    for shape in dict.fromkeys(map(grid_shape, inputs.values())):
         grid = _on_grid(wrong, shape) if shape else None
         if grid is None:
             continue
@@ -119,7 +121,7 @@ def _factors(expected: HostArray, gap: HostArray, axis: int | tuple[int, ...] | 
     return sums[0] / np.where(sums[1] > 0, sums[1], 1)
 
 
-def _grid_shape(array: HostArray) -> tuple[int, ...]:
+def grid_shape(array: HostArray) -> tuple[int, ...]:
     """(batch, len) or (len,), for ids or for a sequence of feature vectors."""
     if not epsilon(array.dtype.name):
         return array.shape if array.ndim <= 2 else ()

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -12,11 +13,12 @@ from rich.text import Text
 
 from triptych.system.display import Displayable
 from triptych.system.terminal import printable
+from triptych.verify.diff.lines.depth import Depth
 from triptych.verify.diff.lines.divergence import Divergence
 from triptych.verify.recording.values import Value
 from triptych_specs.errors import first_few
 
-_MOST_SUSPECTS = 3
+_MOST_SUSPECTS, _MOST_LINES = 3, 12
 _UNCOVERED = {
     "ambiguous": "it is not clear which output is which",
     "unpaired": "one returns more than the other",
@@ -78,6 +80,17 @@ class Gradients:
     differing: tuple[str, ...]  # by the port's names, nearest to the output first
 
 
+@dataclass(frozen=True)
+class Trial:
+    """One kind of input, and whether the port was right on it."""
+
+    name: str
+    inputs: str
+    outcome: Literal["held", "failed", "not tried"]
+    error: float | None = None
+    detail: str = ""
+
+
 @dataclass(frozen=True, repr=False)
 class Difference(Displayable):
     """The answer of `diff`. `error` is that of the worst token of the worst output.
@@ -91,25 +104,76 @@ class Difference(Displayable):
     precision: str
     output: str  # the name of the worst output, or "" if there is only one
     outputs_agree: bool
-    gradual: bool = (
-        False  # the error passed because it builds up, and `tolerance` is no more than it
-    )
+    gradual: bool = False  # the error passed because it builds up, and is its own `tolerance`
+    scope: str = ""  # which tokens were compared, if not all
+    near_ties: int = 0  # how many choices were shown to have gone the other way by rounding
     last: Locations | None = None
     first: Locations | None = None
+    between: tuple[Location, ...] = ()  # the recorded side's lines between two dumped tensors
     patterns: tuple[Pattern, ...] = ()
     weights: tuple[WeightNote, ...] = ()
     gradients: Gradients | None = None
+    trials: tuple[Trial, ...] = ()
+    cache: Displayable | None = None  # the answer of `check_cache`
+    depth: tuple[Depth, ...] = ()
     notes: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, object]:
-        return asdict(self) | {"weights": [asdict(n) for n in self.weights if n.kind != "same"]}
+        weights = [asdict(note) for note in self.weights if note.kind != "same"]
+        return {"verdict": self.verdict} | asdict(self) | {"weights": weights}
 
     def __rich__(self) -> RenderableType:
         return Group(
-            Text(self._verdict(), style="bold green" if self.ok else "bold red"), *self.details()
+            Text(self.verdict, style="bold green" if self.ok else "bold red"), *self.details()
         )
 
+    @property
+    def verdict(self) -> str:
+        """The first line, which says whether the difference is rounding or a bug."""
+        failed = [trial for trial in self.trials if trial.outcome == "failed"]
+        where = f" in output {printable(self.output)!r}" if self.output else ""
+        allowed = f"where {self.precision} allows {figure(self.tolerance)}"
+        if self.gradual:
+            allowed = "and builds up from no one step"
+        error, backward = f"The error is {figure(self.error)}{where}, {allowed}.", self.gradients
+        kinds = [pattern.kind for pattern in self.patterns]
+        if self.outputs_agree and backward and not backward.ok:
+            which = f"{figure(backward.error)}, in {printable(first_few(backward.differing, 2))}"
+            return f"The outputs agree, but the gradients do not: a bug. Their error is {which}."
+        if self.ok:
+            start = f"The models agree {self.scope}".strip()
+            if backward:
+                start += f", and so do {backward.compared} gradients (to {figure(backward.error)})"
+            if self.near_ties:
+                ties = f"which sends {self.near_ties:,} near tie(s) the other way"
+                return f"{start}: the difference is rounding, {ties}. Apart from that, t{error[1:]}"
+            if not self.tolerance:
+                return f"{start}: their whole numbers are the same."
+            return f"{start}: the difference is rounding. {error}"
+        start = "The models do not agree"
+        if len(self.trials) > 1 and failed and failed[0].name not in ("given", "short"):
+            start += f" when {failed[0].name}"
+        if "random" in kinds:
+            return f"{start}: an output is random between calls."
+        if self.outputs_agree:  # so the port crashed, or its cache is wrong
+            return f"{start}: a bug, not rounding."
+        is_rest_right = self.error <= self.tolerance
+        if kinds and kinds[0] in _UNCOVERED and (is_rest_right or not self.first):
+            return (
+                f"{start}: {_UNCOVERED[kinds[0]]}." + f" In the rest, t{error[1:]}" * is_rest_right
+            )
+        if "rounded" in kinds:
+            return f"{start}: one step rounds to half precision. {error}"
+        return f"{start}: a bug, not rounding." + f" {error}" * math.isfinite(self.error)
+
     def details(self) -> Iterator[RenderableType]:
+        if len(self.trials) > 1:
+            yield Text("\nInputs", style="bold")
+            for trial in self.trials:
+                error = "" if trial.error is None else f"error {figure(trial.error)}"
+                facts = ", ".join(filter(None, (trial.inputs, error, trial.detail)))
+                style = {"held": "", "failed": "red", "not tried": "dim"}[trial.outcome]
+                yield indented(f"{trial.outcome:9} {trial.name}: {facts}", style=style)
         where = "" if not self.outputs_agree else " in the backward pass"
         if self.last:
             yield Text(f"\nLast values that agree{where}", style="bold")
@@ -117,6 +181,12 @@ class Difference(Displayable):
         if self.first:
             yield Text(f"\nFirst values that differ{where}", style="bold")
             yield from both_sides(self.first, brief=False)
+        if self.between:
+            yield Text("\nThe lines between", style="bold")
+            for at in self.between[:_MOST_LINES]:
+                yield indented(f"{_short(at.file)}:{at.line}  {at.source}")
+            if more := self.between[_MOST_LINES:]:
+                yield indented(f"{len(more)} more are in `between`.", style="dim")
         if self.patterns:
             yield Text("\nWhat it looks like", style="bold")
             yield from (indented(pattern.text) for pattern in self.patterns)
@@ -129,36 +199,11 @@ class Difference(Displayable):
                 plain = [note for note in self.weights if note.kind == kind and not note.suspect]
                 names = [note.port or f"the original's {note.original}" for note in plain]
                 yield from [indented(f"{kind}: {first_few(names)}.", style="dim")] if names else ()
+        if self.cache and self.trials[-1].outcome == "failed":
+            yield from (Text(""), self.cache)
         if self.notes:
             yield Text("")
             yield from (Text(printable(note)) for note in self.notes)
-
-    def _verdict(self) -> str:
-        where = f" in output {printable(self.output)!r}" if self.output else ""
-        allowed = f"where {self.precision} allows {figure(self.tolerance)}"
-        if self.gradual:
-            allowed = "which builds up as rounding does, and comes from no one step"
-        error, backward = f"the error is {figure(self.error)}", self.gradients
-        kinds = [pattern.kind for pattern in self.patterns]
-        if "random" in kinds:
-            return "The models do not agree: an output is random between calls."
-        is_rest_right = self.error <= self.tolerance
-        if kinds and kinds[0] in _UNCOVERED and (is_rest_right or not self.first):
-            rest = f" In the rest, {error}, {allowed}." if is_rest_right else ""
-            return f"The models do not agree: {_UNCOVERED[kinds[0]]}.{rest}"
-        if math.isinf(self.error):
-            return f"The models do not agree{where}."
-        if not self.outputs_agree:
-            return f"The models do not agree{where}: {error}, {allowed}."
-        if backward is None and not self.tolerance:
-            return "The models agree: their whole numbers are the same."
-        if backward is None:
-            return f"The models agree: {error}{where}, {allowed}."
-        if backward.ok:
-            gradients = f"{figure(backward.error)} over {backward.compared} gradients"
-            return f"The models agree, and so do their gradients: {error}, and {gradients}."
-        which = f"{figure(backward.error)}, in {printable(first_few(backward.differing, 2))}"
-        return f"The outputs agree, but the gradients do not: their error is {which}."
 
     def _suspects(self) -> Iterator[str]:
         suspects = [note for note in self.weights if note.suspect]
@@ -201,6 +246,7 @@ def both_sides(
     for side, at in zip(names, (locations.original, locations.port), strict=True):
         module = f" in {at.module}" if at.module else ""
         place = f"{_short(at.file)}:{at.line}{module}" if at.file else "the input"
+        place = f"{at.module} in {_short(at.file)}" if at.operation == "dumped" else place
         yield indented(f"{side:9} {place}")
         if at.source:
             yield indented(at.source, 12, "" if brief else "cyan")

@@ -51,11 +51,11 @@ def find_divergence(
     theirs = Graph(back, there, [end for _, end in known])
     mine.parts.anchor, theirs.parts.anchor = (min(s.unconfirmed, default=0) for s in (theirs, mine))
     first_port, factor = _first(theirs)
+    last = theirs.last_agreeing(first_port)
     if is_part:
-        last = theirs.last_agreeing(first_port)
         first_original = _next_after(mine, last[1] if last else -1, port[first_port])
     else:
-        first_original, _ = _first(mine)
+        first_original, _ = _first(mine, ancestors(original, [last[1]] if last else []))
     return Divergence(mine, theirs, first_original, first_port, factor)
 
 
@@ -87,9 +87,9 @@ def arises_in_one_step(divergence: Divergence, copied: Collection[str]) -> bool:
     return all(v.weight in copied for v in tables if v.is_telling or (v.weight and not v.sketch))
 
 
-def _first(side: Graph) -> tuple[int, float | None]:
+def _first(side: Graph, right: Collection[int] = ()) -> tuple[int, float | None]:
     """A wrong factor, order or mask passes for style at first, so those are followed back."""
-    index = next(filter(side.is_suspect, side.live), None)
+    index = next((i for i in side.live if i not in right and side.is_suspect(i)), None)
     if index is None:
         index = next((end for end in side.ends if not side.has_counterpart(end)), side.ends[0])
     if side.is_near_miss(index) and not side.twins.scaled(index):

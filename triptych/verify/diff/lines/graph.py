@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from triptych.verify.diff.lines.parts import Parts
 from triptych.verify.diff.lines.twins import Twins
-from triptych.verify.recording.rounding import HALVES
+from triptych.verify.recording.rounding import HALVES, epsilon
 from triptych.verify.recording.values import Value, ancestors
 
 _LOOKAHEAD = 48  # how many of a value's descendants are sought in parts or with a factor
@@ -24,14 +24,25 @@ class Graph:
         self.live = sorted(i for i in ancestors(self.values, ends) if self.values[i].varies)
         self.confirmed: set[int] = set()
         self._children: dict[int, list[int]] = defaultdict(list)
+        vouched: set[int] = set()  # those that a twin follows from by more than a choice
         for index in reversed(self.live):
             if self.is_near_miss(index):
                 self.confirmed.discard(index)
             elif index not in self.confirmed and twins.has_twin(index):
                 self.confirmed.add(index)
+            is_choice = not epsilon(self.values[index].dtype)
+            if (
+                not is_choice
+                and index in self.confirmed
+                and (index in vouched or twins.has_twin(index))
+            ):
+                vouched.update(self.parents(index))
             for parent in self.parents(index):
-                self._children[parent].insert(0, index)
-                if index in self.confirmed:
+                self._children[parent][:0] = [] if is_choice else [index]
+                # Wrong scores often pick the right expert, so a choice confirms no product.
+                if index in self.confirmed and (
+                    parent in vouched or self.values[parent].kind != "product"
+                ):
                     self.confirmed.add(parent)
 
     @property
@@ -49,7 +60,9 @@ class Graph:
         match = self.twins.nearest(index)
         if match is None or match.distance < max(1.5 * match.tolerance, error / 20):
             return False
-        return match.distance < _SLIGHT or not self._reverse.has_twin(match.index)
+        # A fused operation's steps include some that a port may do without.
+        is_slight = match.distance < _SLIGHT and self.values[index].operation != "step"
+        return is_slight or not self._reverse.has_twin(match.index)
 
     def is_close(self, index: int) -> bool:
         """Whether one of their values is nearer than another draw of such numbers would be."""
@@ -73,7 +86,7 @@ class Graph:
         is_judged = value.is_telling or (value.sketch is not None and value.sketch.broken > 0)
         if not is_judged or value.kind == "source" or index in self.confirmed:
             return False
-        if self.only_rearranges(index):
+        if self.only_rearranges(index) or value.operation in ("topk", "top_k"):
             return False
         if self.is_near_miss(index) or self.is_nearly_a_part(index):
             return True

@@ -67,14 +67,15 @@ class Parts:
         margin = tolerances * (np.abs(sketch.ranks).max() + sketch.scale)
         low, high = sketch.ranks[0] - margin, sketch.ranks[-1] + margin
         fits = (self._ends[:, 0] >= low) & (self._ends[:, 1] <= high) & (self._sizes < sketch.size)
-        found: dict[object, list[int]] = defaultdict(list)
+        found: dict[object, list[float]] = defaultdict(list)
         for row in self._nearby(fits)[:_MOST_PIECES]:
             piece, index = self.twins.sketches[row], int(self._indices[row])
             is_alike = bool(piece.hidden) == bool(sketch.hidden)
             if is_alike and _holds(elements, piece, tolerances[row]):
                 step = _step_of(self.twins.theirs[index])
-                found[step].append(piece.size)
-                if sum(found[step]) >= sketch.size or len(found[step]) == self._siblings[step] > 1:
+                found[step].append((piece.size - piece.hidden) * np.mean(piece.ranks != 0))
+                is_full = sum(found[step]) >= 0.99 * np.count_nonzero(elements)
+                if is_full or len(found[step]) == self._siblings[step] > 1:
                     return index
         return None
 

@@ -1,0 +1,42 @@
+"""How far apart the two sides are at each depth."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from triptych.verify.diff.lines.twins import Twins
+
+_MOST_POINTS = 32
+
+
+@dataclass(frozen=True)
+class Depth:
+    place: str
+    error: float  # the mean relative distance between sorted elements
+    rounding: float  # how much of that rounding explains
+
+
+def error_by_depth(twins: Twins, indices: list[int]) -> tuple[Depth, ...]:
+    """Of each stretch of these values, the one that the other side comes nearest to, and the last.
+
+    The others may have no counterpart, since there are many ways to reach a right result.
+    """
+    values = twins.mine
+    indices = [i for i in indices if values[i].varies and values[i].kind != "layout"]
+    usual = np.quantile([values[i].size for i in indices] or [0], 0.25)
+    matches = [
+        (values[i], x) for i in indices if values[i].size >= usual and (x := twins.nearest(i))
+    ]
+    stretches = np.array_split(
+        np.arange(len(matches)), np.clip(len(matches) // 12, 8, _MOST_POINTS)
+    )
+    points = []
+    for stretch in filter(
+        len, [*(x[x < len(matches) - 1] for x in stretches), range(len(matches))[-1:]]
+    ):
+        options = (matches[number] for number in stretch[::-1])
+        value, match = min(options, key=lambda x: max(x[1].distance / x[1].tolerance, 1))
+        place = value.place.module or f"{Path(value.place.file).name}:{value.place.line}"
+        points.append(Depth(place, match.distance, match.tolerance))
+    return tuple(points)

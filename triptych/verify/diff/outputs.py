@@ -1,0 +1,171 @@
+"""Whether two sides agree: what of their outputs is compared, and the judgement on each."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Bool
+
+from triptych.models.running.backends import HostArray
+from triptych.system.terminal import Progress, quiet
+from triptych.verify.diff.captures import Capture, Output
+from triptych.verify.diff.judging import Judgement, is_random, judge
+from triptych.verify.diff.pairing import Choice, Pairing, pair_outputs, unbatched
+from triptych.verify.diff.patterns import grid_shape
+from triptych.verify.diff.result import Pattern
+from triptych.verify.recording.rounding import HALVES, coarsest, epsilon
+from triptych.verify.recording.values import widened
+from triptych.verify.user_models.arrays import is_float
+from triptych_specs.errors import first_few
+
+Mask = Bool[np.ndarray, "batch len"]
+Padding = int | Mask | None  # a pad id, or True at the tokens to leave out
+Names = tuple[str, str]  # an output's, in the original and in the port
+
+# The noise of float32 includes that of long sums, which half precision accumulates in float32.
+_BORROWED_SHARE = 1 / 3
+
+
+@dataclass(frozen=True)
+class Request:
+    outputs: Choice = None
+    padding: Padding = None
+    gradients: bool = False
+    progress: Progress = quiet
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The two captures with only what was compared of their outputs, and what came of that."""
+
+    original: Capture
+    port: Capture
+    precision: str
+    judged: dict[Names, Judgement]
+    scope: str  # which tokens were compared, if not all
+    randomness: list[Pattern]
+    uncovered: list[Pattern]
+    notes: list[str]
+
+    @property
+    def wrong(self) -> dict[Names, Judgement]:
+        return {names: x for names, x in self.judged.items() if not x.agrees}
+
+    @property
+    def worst(self) -> tuple[Names, Judgement]:
+        nothing = ("", ""), Judgement(self.precision)
+        return max((self.wrong or self.judged).items(), key=lambda x: x[1].error, default=nothing)
+
+
+def judge_outputs(
+    original: Capture, port: Capture, choice: Choice, padding: Mask | None
+) -> Outcome:
+    mine, theirs = ({k: x.array.shape for k, x in s.outputs.items()} for s in (original, port))
+    pairing = pair_outputs(mine, theirs, choice)
+    notes = list(_left_out(original, port, pairing))
+    scope = "" if padding is None or not padding.any() else "outside the padding"
+    grids = {unbatched(grid_shape(x)) for side in (original, port) for x in side.inputs.values()}
+    kept: tuple[dict[str, Output], ...] = {}, {}
+    for name, other in pairing.pairs:
+        pair, hidden = [original.outputs[name], port.outputs[other]], padding
+        short, long = sorted((unbatched(mine[name]), unbatched(theirs[other])), key=np.prod)
+        last = {unbatched((*long[:-2], *one, *long[-1:])) for one in ((), (1,))}
+        if short != long and short in last and long[:-1] in grids:
+            rows = (long[0] if len(long) == 3 else 1), -1, long[-1]
+            pair = [edited(x, lambda array, rows=rows: array.reshape(rows)[:, -1:]) for x in pair]
+            scope, hidden = "at the last position", None if padding is None else padding[:, -1:]
+        kept[0][name], kept[1][other] = (_without(hidden, x) for x in pair)
+    original, port = replace(original, outputs=kept[0]), replace(port, outputs=kept[1])
+
+    advice = "as when dropout is on, or state is kept from one call to the next"
+    randomness = [
+        Pattern("random", f"The {name} is random between calls, {advice}.")
+        for name, side in (("original", original), ("port", port))
+        if any(is_random(output, side.precision) for output in side.outputs.values())
+    ]
+    original, port = _with_fair_noise(original, port), _with_fair_noise(port, original)
+    precision = coarsest((original.precision, port.precision))
+    judged = {
+        (a, b): judge(original.outputs[a], port.outputs[b], precision) for a, b in pairing.pairs
+    }
+    uncovered = list(_uncovered(pairing, [name for (name, _), x in judged.items() if x.is_vacuous]))
+    judged = {names: x for names, x in judged.items() if not x.is_vacuous}
+    if (masked := sum(x.masked for x in judged.values())) and not scope:
+        notes.append(f"Both sides mask the same {masked:,} values, whose fill was not compared.")
+    return Outcome(original, port, precision, judged, scope, randomness, uncovered, notes)
+
+
+def edited(output: Output, edit: Callable[[HostArray], HostArray]) -> Output:
+    return replace(output, array=edit(output.array), rerounded=tuple(map(edit, output.rerounded)))
+
+
+def _without(padding: Mask | None, output: Output) -> Output:
+    """Padding gets a mask's fill, which is not compared."""
+
+    def fill(array: HostArray) -> HostArray:
+        array = array.copy()
+        for where in () if padding is None else (padding, *padding[: len(padding) == 1]):
+            if array.shape[: where.ndim] == where.shape:
+                array[where] = -np.inf if is_float(array) else 0
+        return array
+
+    return output if padding is None else edited(output, fill)
+
+
+def _with_fair_noise(side: Capture, other: Capture) -> Capture:
+    """Noise that is no honest rounding would hide the difference that it is.
+
+    That is the noise of a random side, or of a step in half precision that one side alone takes.
+    A coarser side that could not be measured rounds as this one would in that precision.
+    """
+
+    def is_noisy(side: Capture) -> bool:
+        is_stray = side.precision not in HALVES and any(v.dtype in HALVES for v in side.values)
+        return is_stray or any(is_random(x, side.precision) for x in side.outputs.values())
+
+    factor, most = 1.0, np.inf
+    if is_noisy(side) and not is_noisy(other):
+        factor, most = 0.0, max((value.noise for value in other.values), default=0)
+    elif epsilon(side.precision) and not any(x.rerounded for x in other.outputs.values()):
+        factor = max(1, _BORROWED_SHARE * epsilon(other.precision) / epsilon(side.precision))
+    if factor == 1:
+        return side
+
+    def scaled(output: Output) -> Output:
+        if not factor or not is_float(output.array):
+            return output if factor else replace(output, rerounded=())
+        array = widened(output.array)
+        moves = (np.nan_to_num(widened(x) - array) for x in output.rerounded)
+        return replace(output, rerounded=tuple(array + factor * move for move in moves))
+
+    values = [replace(v, noise=min(v.noise * (factor or 1), most)) for v in side.values]
+    return replace(side, values=values, outputs={k: scaled(x) for k, x in side.outputs.items()})
+
+
+def _uncovered(pairing: Pairing, empty: list[str]) -> Iterator[Pattern]:
+    """What was returned and could not be compared, so that "agree" cannot be said."""
+    sides = ("original", pairing.only_original), ("port", pairing.only_port)
+    alone = " and ".join(f"the {side}'s {_listed(names)}" for side, names in sides if names)
+    if alone and pairing.is_ambiguous:
+        advice = "Say which is which with outputs={original's: port's}, or --outputs A=B."
+        yield Pattern("ambiguous", f"Names and shapes do not tell how to pair {alone}. {advice}")
+    elif alone:
+        example = next((name or other for name, other in pairing.pairs), "NAME")
+        advice = f"To compare less, choose with outputs={example!r}, or --outputs {example}."
+        yield Pattern("unpaired", f"The other side returns nothing for {alone}. {advice}")
+    if empty or not (alone or pairing.pairs):
+        yield Pattern("empty", f"Every value of the {_listed(empty)} is masked, or there is none.")
+
+
+def _listed(names: list[str]) -> str:
+    return f"output {first_few(map(repr, names))}" if any(names) else "output"
+
+
+def _left_out(original: Capture, port: Capture, pairing: Pairing) -> Iterator[str]:
+    sides = ("original", original, pairing.only_original), ("port", port, pairing.only_port)
+    for number, (name, side, unpaired) in enumerate(sides):
+        covered = {*unpaired, *(pair[number] for pair in pairing.pairs)}
+        if stems := {x.partition(".")[0]: None for x in side.outputs if x not in covered}:
+            yield f"Left out of the comparison: the {name}'s {first_few(stems)}."
+        if side.unrecorded:
+            yield f"The {name} was judged by its outputs alone, because {side.unrecorded}."
