@@ -165,9 +165,107 @@ def test_the_verdict_comes_first_and_the_pairing_on_request():
     assert "mlp.0.weight" not in str(result)
 
 
+class Norm(nn.LayerNorm):
+    """Its epsilon is in its code, where no attribute gives it away."""
+
+    def forward(self, x):
+        return nn.functional.layer_norm(x, (WIDTH,), self.weight, self.bias, 1.0)
+
+
+def with_norms(first, second):
+    model = Plain()
+    model.first, model.second = first, second
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (with_norms(nn.LayerNorm(WIDTH, 1e5), nn.LayerNorm(WIDTH, 1e5)), "layer-norm-eps"),
+        (with_norms(nn.LayerNorm(WIDTH, WIDTH), nn.LayerNorm(WIDTH)), "layer-norm-eps"),
+        (with_norms(Norm(WIDTH), Norm(WIDTH)), "layer-norm-eps"),
+        (altered(end=lambda m, x: m.top(x) * 1e6), "logit-scale"),
+        (
+            altered(heads=lambda m, f, x: Plain.heads(m, f, x) / 1000 ** (f is m.a)),
+            "attention-scale",
+        ),
+    ],
+)
+def test_a_grossly_wrong_constant_is_a_mistake(model, cause):
+    result = check_module(model)
+    assert (result.ok, findings(result)) == (False, [(cause, "mistake")])
+
+
+@pytest.mark.parametrize(("logit", "ok"), [(-torch.inf, True), (torch.inf, False)])
+def test_a_token_may_be_banned_but_not_made_certain(logit, ok):
+    result = check_module(altered(end=lambda m, x: m.top(x).index_fill(2, torch.tensor(3), logit)))
+    assert result.ok == ok
+    assert ok == ("Logits that are always -inf were not compared: 3." in result.notes)
+
+
+class ByLength(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(VOCAB, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.encoder = nn.TransformerEncoderLayer(WIDTH, HEADS, 40, batch_first=True)
+        self.decoder = nn.TransformerDecoderLayer(WIDTH, HEADS, 40, batch_first=True)
+
+    def forward(self, src, tgt):
+        x, y = (self.words(ids) + self.places.weight[: ids.shape[1]] for ids in (src, tgt))
+        padding = by_length(src)[:, 0, 0] * -1e6
+        memory = self.encoder(x, src_key_padding_mask=padding)
+        return self.decoder(y, memory, Plain.hidden(self, tgt), memory_key_padding_mask=padding)
+
+
+def test_an_encoder_decoder_may_mask_by_length():
+    result = check_module(ByLength())
+    assert result.ok and ("padding-mask", "choice") in findings(result)
+
+
+def test_segment_ids_are_filled_in_and_a_crash_says_how_the_model_was_called():
+    def segmented(model, ids, segment_ids):
+        return Plain.forward(model, ids + segment_ids)
+
+    def tagged(model, ids, tags):
+        return Plain.forward(model, ids + torch.zeros(3, dtype=torch.long)[tags[:, :1]])
+
+    assert check_module(altered(forward=segmented)).ok
+    with pytest.raises(InputError, match=r"IndexError.*model\(src, tgt\).*call=lambda"):
+        check_module(altered(forward=tagged))
+
+
+def test_norms_on_the_results_alone_are_a_choice_if_a_final_norm_follows():
+    config = LLAMA.replace(
+        norm_first=False, norm_after_sublayer=True, qk_norm=True, qk_norm_across_heads=True
+    )
+    result = check_module(impl_torch.Transformer(config), lambda m, _, tgt: m(tgt=tgt))
+    assert result.ok and result.settings["norm_after_sublayer"]
+    assert result.settings["qk_norm_across_heads"]
+
+
+UNPAIRED = {
+    "attention_gate": False,
+    "attention_sinks": False,
+    "d_latent": None,
+    "mixer_pattern": "a",
+    "d_shared_expert": None,
+    "task_head": "none",
+}
+
+
+@pytest.mark.parametrize(
+    "part",
+    [{"attention_sinks": True}, {"mixer_pattern": "d"}, {"num_experts": 4, "d_shared_expert": 8}],
+)
+def test_a_part_that_cannot_be_paired_is_refused(part):
+    with pytest.raises(InputError, match="a part that cannot be paired"):
+        check_module(impl_torch.Transformer(LLAMA.replace(**part)), lambda m, _, tgt: m(tgt=tgt))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("config", [config for config, _ in COVERING])
 def test_any_combination_of_parts_is_recognised(config):
+    config = config.replace(**UNPAIRED)
     # A source without a padding mask is a mistake, unless it is said to be meant.
     unpadded = {"src_pad_id": None} if config.src_pad_id is None else {}
     result = check_module(

@@ -8,7 +8,8 @@ import transformers as T
 from flax import linen, nnx
 
 from tests.check.zoo import CONTEXT, HEADS, VOCAB, WIDTH
-from triptych import check_module
+from tests.support import TINY
+from triptych import check_module, load
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +46,7 @@ T5 = {"vocab_size": 60, "d_model": 32, "d_kv": 6, "d_ff": 48, "num_layers": 2, "
             GROUPED | {"head_dim": 8, "sliding_window": 40},
             {"sandwich_norm": True, "window": 40, "window_pattern": "wf", "logit_cap": 30.0},
         ),
+        (T.Olmo2ForCausalLM, GROUPED, {"norm_after_sublayer": True, "qk_norm_across_heads": True}),
         (T.GPTNeoXForCausalLM, SIZES, {"parallel_sublayers": True, "rotary_fraction": 0.25}),
         (T.MixtralForCausalLM, GROUPED | {"num_local_experts": 4}, {"num_experts": 4}),
         (T.T5ForConditionalGeneration, T5, {"positions": "relative", "attention_scale": 1.0}),
@@ -117,6 +119,11 @@ def test_an_equinox_model_is_correct():
     result = check_module(EquinoxLlama(jax.random.key(0)))
     assert result.ok, result
     assert (result.config.positions, result.config.norm) == ("rotary_halves", "rms")
+
+
+def test_our_own_flax_model_is_correct():
+    result = check_module(load(TINY, "flax", optimize=False).model)
+    assert (result.ok, result.causes) == (True, ())
 
 
 class NoisyEncoder(nnx.Module):

@@ -38,10 +38,10 @@ def test_a_copy_runs_on_other_weights_and_the_model_keeps_its_own(paths):
     before = subject(X).tolist()
     matrix, bias = paths.split()
     assert set(subject.weights()) == {matrix, bias}
-    twin = subject.test_copy()
+    twin = subject.private_copy()
     twin.rewrite(matrix, lambda array: np.copyto(array, 2 * np.eye(2)))
     twin.rewrite(bias, lambda array: array.fill(1))
-    assert twin.run_test(operator.call, X).tolist() == [3, 5]
+    assert twin.run_rewritten(operator.call, X).tolist() == [3, 5]
     assert subject(X).tolist() == before
 
 

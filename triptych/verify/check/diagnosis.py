@@ -21,7 +21,7 @@ from triptych.verify.check.faults import changed
 from triptych.verify.check.faults.fault import Key, Variant
 from triptych.verify.check.isolation import ProbeSet
 from triptych.verify.check.length import LongSearch, first_wrong_position, long_rows
-from triptych.verify.check.nans import nan_cause, nan_probes
+from triptych.verify.check.nans import banned, nan_cause, nan_probes
 from triptych.verify.check.port import Port, Trace
 from triptych.verify.check.probes import TOLERANCE, Probe, repeated
 from triptych.verify.check.result import Cause, Diagnosis, Unexplained
@@ -97,6 +97,7 @@ def diagnose(
     probes, trace, failure = first_call(port, config, seed)
     raw, ordinary = Comparison(port, probes), probes.ordinary
     expected = repeated(Altered({}, ordinary, np.float64).output(), trace["output"].shape)
+    trace["output"] = np.where(banned(port, trace["output"]), expected, trace["output"])
     error = relative_error(trace["output"][ordinary.real], expected[ordinary.real])
     step, step_error = first_divergence(ordinary, trace)
     result = Diagnosis(True, config, error, TOLERANCE, step, step_error)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from triptych.verify.check.sites import Site, scopes
 MOST_DIGITS = 7  # all that float32 holds
 NEWTON_STEPS, SLOPE_STEP, CONVERGED = 8, 1e-4, 1e-7
 LONGEST_STEP = 1.5  # in the logarithm: far from the answer, the slope is a poor guide
+NEAR, FAR = 0.5, 10.0  # likewise
 FIRST_GUESS = 10.0  # for a number that is switched off, such as a cap
 
 
@@ -49,9 +51,13 @@ def _fit(
 ) -> float:
     """Gauss-Newton on the logarithm of one number."""
 
+    @cache
     def residual(log: float) -> np.ndarray:
         variant = {**start, **at(sites, {fault: math.exp(log)})}
         return comparison.residual(Altered(variant, probe, np.float64)).ravel()
+
+    def miss(log: float) -> float:
+        return float(np.linalg.norm(residual(log)))
 
     key = (fault, sites[0])
     log = math.log(start.get(key, defaults(comparison.config)[key]) or FIRST_GUESS)
@@ -62,5 +68,9 @@ def _fit(
             step = -(slope @ here) / (slope @ slope)
         if not abs(step) > CONVERGED:
             break
-        log += float(np.clip(step, -LONGEST_STEP, LONGEST_STEP))
+        step = float(np.clip(step, -LONGEST_STEP, LONGEST_STEP))
+        # A grossly wrong number lies many such steps away, so the step doubles while that helps.
+        while NEAR < abs(step) < FAR and miss(log + 2 * step) < miss(log + step):
+            step *= 2
+        log += step
     return math.exp(log)

@@ -11,11 +11,18 @@ from triptych.verify.check.comparison import Comparison
 from triptych.verify.check.faults import masks
 from triptych.verify.check.faults.fault import Variant, at, everywhere
 from triptych.verify.check.faults.place import Impossible
-from triptych.verify.check.probes import TOLERANCE, Probe
+from triptych.verify.check.port import Port
+from triptych.verify.check.probes import TOLERANCE, Output, Probe
 from triptych.verify.check.result import Cause
 from triptych_specs.config import TransformerConfig
 
 Places = dict[Probe, Bool[np.ndarray, "batch len"]]
+
+
+def banned(port: Port, output: Output) -> Bool[np.ndarray, " width"]:
+    """The tokens that a model rules out by design, with a logit that is always -inf."""
+    columns = np.isneginf(output).all(axis=(0, 1))
+    return columns & (port.is_model and not columns.all())
 
 
 def nan_probes(comparison: Comparison, probes: Iterable[Probe] | None = None) -> Places:
@@ -26,7 +33,8 @@ def nan_probes(comparison: Comparison, probes: Iterable[Probe] | None = None) ->
         probes = (probe for probe in whole if probe.tolerance == TOLERANCE)
     for probe in probes:
         if (output := comparison.output(probe)) is not None:
-            found[probe] = probe.real & ~np.isfinite(output).all(axis=2)
+            kept = output[..., ~banned(comparison.port, output)]
+            found[probe] = probe.real & ~np.isfinite(kept).all(axis=2)
     return {probe: where for probe, where in found.items() if where.any()}
 
 

@@ -15,7 +15,7 @@ from triptych.verify.diff.inputs import inputs_for, own_config
 from triptych.verify.diff.judging import token_errors
 from triptych.verify.recording.rounding import HALVES, epsilon, working_precision
 from triptych.verify.recording.runs import Inputs, Run, run_plainly, run_recorded
-from triptych.verify.recording.tape import COPIES, ROOM, Jitter, Steer, TapeFull
+from triptych.verify.recording.tape import COPIES, KEPT_BYTES, Jitter, Steer, TapeFull
 from triptych.verify.recording.values import Value, ancestors, widened
 from triptych.verify.user_models.arrays import is_float, to_numpy
 from triptych.verify.user_models.crashes import Crash, their_code
@@ -29,7 +29,7 @@ _OUTPUT_COPIES = 20
 
 def require_memory_to_start(calls: list[tuple[Subject, Inputs]], gradients: bool) -> None:
     """Before anything runs. Only a MODEL's shapes are known without a call."""
-    needed = ROOM * len(calls)
+    needed = KEPT_BYTES * len(calls)
     for subject, given in calls:
         if gradients:
             needed += 3 * sum(to_numpy(w.array).nbytes for w in subject.weights().values())
@@ -56,7 +56,7 @@ def plain_capture(subject: Subject, given: Inputs, name: str) -> Capture:
         if not first:
             raise InputError(f"{name} returned no array")
         size = sum(widened(array).nbytes for array in first.values())
-        require_memory(ROOM + _OUTPUT_COPIES * size, _ADVICE)
+        require_memory(KEPT_BYTES + _OUTPUT_COPIES * size, _ADVICE)
         with their_code(name):
             second = run_plainly(subject, inputs)
     outputs = {

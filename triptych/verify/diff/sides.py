@@ -48,7 +48,9 @@ def subject_of(side: object, framework: str | None) -> tuple[Subject, str]:
         found, reason = source_or_files(side, by_transformers=framework == "transformers")
         if not isinstance(found, Source):
             return hold(foreign.load_files(found)), reason
-        backend = get_backend({"jax": "flax", "mlx": "torch"}.get(framework or "", framework or "torch"))
+        backend = get_backend(
+            {"jax": "flax", "mlx": "torch"}.get(framework or "", framework or "torch")
+        )
         side = load_source(found, backend, optimize=False)
     if isinstance(side, LoadedModel):
         side = side.model

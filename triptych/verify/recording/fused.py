@@ -4,7 +4,6 @@ Without them, the first line of a hand-written norm would be blamed for a slip i
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 from scipy.special import softmax
@@ -62,12 +61,12 @@ def _layer_norm(
     return _with_gain(_normalised(x, tuple(range(-len(shape), 0)), eps), gain)
 
 
-def _group_norm(_: HostArray, x: HostArray, *options: Any) -> Steps:
+def _group_norm(_: HostArray, x: HostArray, *options: float) -> Steps:
     *_, groups, eps = options
-    return _normalised(x.reshape(len(x), groups, -1), (2,), eps)
+    return _normalised(x.reshape(len(x), int(groups), -1), (2,), eps)
 
 
-def _batch_norm(_: HostArray, x: HostArray, *options: Any) -> Steps:
+def _batch_norm(_: HostArray, x: HostArray, *options: Array) -> Steps:
     channels = (-1,) + (1,) * (x.ndim - 2)
     gain, _, mean, variance = (None if a is None else a.reshape(channels) for a in options[:4])
     training, _, eps = options[4:]

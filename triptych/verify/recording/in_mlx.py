@@ -1,22 +1,18 @@
 """Recording MLX, which has no hook: its functions and its arrays' methods are wrapped meanwhile."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextvars import ContextVar
-from unittest import mock
+from collections.abc import Iterable, Iterator
 
 import mlx.core as mx
 
 from triptych.verify.recording.fused import MLX_STEPS, steps_of
 from triptych.verify.recording.tape import Tape
-from triptych.verify.user_models.arrays import map_arrays, named_arrays
+from triptych.verify.recording.wrapping import Function, Patch, operation, wrapped
+from triptych.verify.user_models.arrays import Arguments, Keywords, map_arrays, named_arrays
 from triptych.verify.user_models.contents import Item
-
-Function = Callable[..., object]
 
 plainly = contextlib.nullcontext
 
-_TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
 _FUNCTION, _METHOD = type(mx.add), type(vars(mx.array)["sum"])
 _OPERATORS = {
     f"__{form}{name}__": name.removeprefix("true")
@@ -32,14 +28,11 @@ def recording(tape: Tape, contents: Iterable[Item]) -> Iterator[None]:
         if _is_compiling():
             stack.callback(mx.enable_compile)
             mx.disable_compile()
-        for item in contents:  # such as what `from mlx.core import exp` left them
-            if item.put and isinstance(item.value, _FUNCTION):
-                stack.callback(item.put, item.value)
-                item.put(_watching(item.value.__name__, item.value))
-        for home, name, wrapper in list(_wrappers()):
-            stack.enter_context(mock.patch.object(home, name, wrapper))
-        stack.callback(_TAPE.reset, _TAPE.set(tape))
-        yield
+        # Such as what `from mlx.core import exp` left them.
+        functions = (item for item in contents if isinstance(item.value, _FUNCTION))
+        held = ((item, _watching(item.value.__name__, item.value)) for item in functions)
+        with wrapped(tape, _wrappers(), held):
+            yield
 
 
 def _is_compiling() -> bool:
@@ -50,7 +43,7 @@ def _is_compiling() -> bool:
     return len(calls) == 1
 
 
-def _wrappers() -> Iterator[tuple[object, str, object]]:
+def _wrappers() -> Iterator[Patch]:
     for home in (mx, mx.fast, mx.fft, mx.linalg):
         for name, function in vars(home).items():
             if isinstance(function, _FUNCTION):
@@ -82,13 +75,10 @@ class _At:
 
 def _watching(name: str, function: Function) -> Function:
     def watched(*args: object, **kwargs: object) -> object:
-        if (tape := _TAPE.get()) is None:
-            return function(*args, **kwargs)
-        token = _TAPE.set(None)
-        try:
+        with operation() as tape:
+            if tape is None:
+                return function(*args, **kwargs)
             return _perform(tape, name, function, args, kwargs)
-        finally:
-            _TAPE.reset(token)
 
     return watched
 
@@ -97,8 +87,8 @@ def _perform(
     tape: Tape,
     name: str,
     function: Function,
-    args: tuple[object, ...],
-    kwargs: Mapping[str, object],
+    args: Arguments,
+    kwargs: Keywords,
 ) -> object:
     operands = [x for _, x in named_arrays((args, kwargs)) if isinstance(x, mx.array)]
     try:

@@ -7,20 +7,17 @@ recorded, the arrays that it holds and those that it makes are views of that sub
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
-from typing import Any
-from unittest import mock
+from collections.abc import Iterable
 
 import numpy as np
 
 from triptych.verify.recording.tape import Tape
-from triptych.verify.user_models.arrays import Array, map_arrays, named_arrays
+from triptych.verify.recording.wrapping import Function, operation, wrapped
+from triptych.verify.user_models.arrays import Arguments, Array, Keywords, map_arrays, named_arrays
 from triptych.verify.user_models.contents import Item, is_library_file
 
 plainly = contextlib.nullcontext
 
-_TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
 _MAKERS = """arange array asanyarray asarray ascontiguousarray empty eye full linspace ones
     zeros""".split()  # noqa: SIM905
 # The other methods, such as `sum`, go through ufuncs.
@@ -31,29 +28,29 @@ _IN_PLACE_METHODS = ("fill", "partition", "put", "sort")
 
 
 class Watched(np.ndarray):
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Array, **kwargs: Array) -> Array:
         name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
         written = args[0] if method == "at" else kwargs.get("out", [None])[0]
         return _perform(name, getattr(ufunc, method), args, kwargs, written)
 
     def __array_function__(
-        self, func: Callable[..., object], types: object, args: Any, kwargs: Any
-    ) -> Any:
+        self, func: Function, types: object, args: Arguments, kwargs: Keywords
+    ) -> Array:
         written = args[0] if func in (np.copyto, np.put_along_axis) else kwargs.get("out")
         return _perform(func.__name__, func, args, kwargs, written)
 
-    def __getitem__(self, key: object) -> Any:
+    def __getitem__(self, key: object) -> Array:
         return _perform("getitem", np.ndarray.__getitem__, (self, key), {})
 
     def __setitem__(self, key: object, value: object) -> None:
         _perform("setitem", np.ndarray.__setitem__, (self, key, value), {}, self)
 
     @property
-    def T(self) -> Any:
+    def T(self) -> Array:
         return self.transpose()
 
 
-def _method(name: str) -> Callable[..., Any]:
+def _method(name: str) -> Function:
     def method(*args: object, **kwargs: object) -> object:
         written = args[0] if name in _IN_PLACE_METHODS else kwargs.get("out")
         return _perform(name, getattr(np.ndarray, name), args, kwargs, written)
@@ -69,20 +66,13 @@ def watched(array: Array) -> Array:
     return array.view(Watched) if type(array) is np.ndarray else array
 
 
-@contextlib.contextmanager
-def recording(tape: Tape, contents: Iterable[Item]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for item in contents:
-            if item.put and type(item.value) is np.ndarray:
-                stack.callback(item.put, item.value)
-                item.put(watched(item.value))
-        for name in _MAKERS:
-            stack.enter_context(mock.patch.object(np, name, _watching(getattr(np, name))))
-        stack.callback(_TAPE.reset, _TAPE.set(tape))
-        yield
+def recording(tape: Tape, contents: Iterable[Item]) -> contextlib.AbstractContextManager[None]:
+    makers = ((np, name, _watching(getattr(np, name))) for name in _MAKERS)
+    arrays = (item for item in contents if type(item.value) is np.ndarray)
+    return wrapped(tape, makers, ((item, watched(item.value)) for item in arrays))
 
 
-def _watching(maker: Callable[..., object]) -> Callable[..., Any]:
+def _watching(maker: Function) -> Function:
     @functools.wraps(maker)
     def make(*args: object, **kwargs: object) -> object:
         if is_library_file(sys._getframe(1).f_code.co_filename):
@@ -93,16 +83,14 @@ def _watching(maker: Callable[..., object]) -> Callable[..., Any]:
 
 
 def _perform(
-    name: str, function: Callable[..., object], args: Any, kwargs: Any, written: Any = None
-) -> Any:
+    name: str, function: Function, args: Arguments, kwargs: Keywords, written: Array = None
+) -> Array:
     target = written
     args, kwargs, written = map_arrays(_plain, (args, kwargs, written))
-    tape = _TAPE.get()
-    if tape is None:
-        result = function(*args, **kwargs)
-        return result if target is None or result is None else target
-    token = _TAPE.set(None)
-    try:
+    with operation() as tape:
+        if tape is None:
+            result = function(*args, **kwargs)
+            return result if target is None or result is None else target
         seen = tape.locator.here()
         read = () if name.endswith("_like") else (args, {**kwargs, "out": None})
         parents = tape.operands(_arrays(read), seen)
@@ -112,8 +100,6 @@ def _perform(
             if moved is not None and (written is not None or _is_fresh(array, (args, kwargs))):
                 array[...] = moved
             tape.record(name, parents, array, seen, in_place=written is not None)
-    finally:
-        _TAPE.reset(token)
     return map_arrays(watched, result) if target is None or result is None else watched(target)
 
 

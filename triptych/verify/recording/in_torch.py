@@ -3,9 +3,9 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -15,7 +15,7 @@ from triptych.verify.recording.operations import kind_of
 from triptych.verify.recording.places import Sighting
 from triptych.verify.recording.tape import Tape
 from triptych.verify.recording.values import Detail
-from triptych.verify.user_models.arrays import from_numpy
+from triptych.verify.user_models.arrays import Arguments, Keywords, from_numpy
 
 # These take an array for its shape or dtype alone.
 _TAKE_NO_VALUES = ("new_", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like")
@@ -60,8 +60,8 @@ class _Recorder(TorchDispatchMode):
         return False  # or the first operation would spend seconds importing the compiler
 
     def __torch_dispatch__(
-        self, func: torch._ops.OpOverload, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: OpOverload, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         kwargs, tape = kwargs or {}, self.tape
         if torch.is_inference_mode_enabled():  # where composite operations arrive whole
             with self:
@@ -93,7 +93,7 @@ class _Recorder(TorchDispatchMode):
         return seen if is_in_their_backward else self.made_at.get(node._sequence_nr(), seen)
 
 
-def _detail(name: str, args: tuple[torch.Tensor, ...]) -> Detail | None:
+def _detail(name: str, args: Arguments) -> Detail | None:
     if name == "convolution":  # whose kernel is (out, in, ...)
         return Detail(sums_last_axis=(False, True))
     if kind_of(name) != "product":

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any
 
 from triptych.verify.recording.values import Place
 from triptych.verify.user_models.arrays import is_a
 from triptych.verify.user_models.contents import Item, is_library_file, is_module
+from triptych.verify.user_models.subjects import Model, Result
 
 Line = tuple[CodeType, int]
 
@@ -99,7 +99,7 @@ class Locator:
 
     def _called(self, caller: Call, frame: FrameType) -> Call:
         code = frame.f_code
-        owner: Any = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+        owner: Model = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
         if is_a(owner, "flax.linen", "Module"):
             return Call(module=".".join(owner.path)) if owner.scope else caller
         if id(owner) in self._paths:
@@ -131,7 +131,7 @@ class Locator:
         return None
 
 
-def outermost(function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+def outermost(function: Callable[..., Result], *args: object, **kwargs: object) -> Result:
     """Call their model. Frames outside this call are no part of it."""
     return function(*args, **kwargs)
 

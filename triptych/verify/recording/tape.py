@@ -15,7 +15,7 @@ from triptych.verify.recording.values import Detail, Kind, Value, sketch
 from triptych.verify.user_models.arrays import Array, to_numpy
 from triptych_specs.errors import InputError
 
-ROOM = 400_000_000  # bytes of whole arrays; past that, only sketches are kept
+KEPT_BYTES = 400_000_000  # of whole arrays; past that, only sketches are kept
 MOST_VALUES = 200_000
 COPIES = 6  # of a result, at the peak of sorting it or of rounding it differently
 _LARGE = 1 << 24  # elements; below this, asking how much memory is left costs more than it saves
@@ -51,7 +51,7 @@ class Tape:
         self._steer = steer
         self._sightings: list[Sighting] = []
         self._memories = Memories()
-        self._room = 0 if jitter else ROOM
+        self._bytes_left = 0 if jitter else KEPT_BYTES
 
     def name_weight(self, path: str, array: Array) -> None:
         memory, view = self._memories.find(array)
@@ -97,7 +97,7 @@ class Tape:
         dtypes = {host.dtype.name, *(operand.dtype for operand in operands)}
         if "float" not in host.dtype.name or not host.size or (kind == "cast" and len(dtypes) == 1):
             return None
-        _require_room(host)
+        _require_memory_for(host)
         dtype = coarsest(dtypes)
         # Sums in half precision are accumulated in float32.
         terms = 1 if dtype in HALVES else _terms(kind, operands, host.size)
@@ -157,18 +157,19 @@ class Tape:
         if epsilon(value.dtype) and (is_small or not weight):
             is_same = operation in REORDERING and len(operands) == 1
             is_same = is_same and (operands[0].size, operands[0].dtype) == (host.size, value.dtype)
-            _require_room(host)
+            _require_memory_for(host)
             value.sketch = operands[0].sketch if is_same else sketch(host)
-            is_worth_room = is_small or not (is_same or operation == "step")
-            if is_worth_room and not weight and host.nbytes <= self._room:
-                value.data, self._room = np.array(host), self._room - host.nbytes
+            is_worth_keeping = is_small or not (is_same or operation == "step")
+            if is_worth_keeping and not weight and host.nbytes <= self._bytes_left:
+                value.data = np.array(host)
+                self._bytes_left -= host.nbytes
         self.values.append(value)
         self._sightings.append(seen)
         self._on_count(len(self.values))
         return len(self.values) - 1
 
 
-def _require_room(result: HostArray) -> None:
+def _require_memory_for(result: HostArray) -> None:
     """A call that fits may not fit when it is recorded, as when fused attention is opened up."""
     if result.size >= _LARGE:
         try:

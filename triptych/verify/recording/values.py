@@ -73,7 +73,7 @@ class Value:
     weight: str | None = None  # the weight that it is, or is made from alone
     sketch: Sketch | None = None
     noise: float = 0.0  # how far rounding moves its sketch
-    data: HostArray | None = None  # the array itself, while there is room
+    data: HostArray | None = None  # the array itself, until enough are kept
     detail: Detail = Detail()
 
     @property

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
@@ -13,6 +13,8 @@ from triptych.models.running.backends import HostArray
 
 # An array of whichever framework their model is in. No static type can say which that is.
 Array: TypeAlias = Any
+Arguments = Sequence[Array]
+Keywords = Mapping[str, Array]
 Framework = Literal["torch", "jax", "mlx", "numpy"]
 FRAMEWORKS: tuple[Framework, ...] = ("torch", "jax", "mlx", "numpy")
 
@@ -87,9 +89,9 @@ def map_arrays(function: Callable[[Array], object], tree: Any) -> Any:
     return tree
 
 
-def named_arrays(tree: Any, path: str = "") -> Iterator[tuple[str, Array]]:
+def named_arrays(tree: object, path: str = "") -> Iterator[tuple[str, Array]]:
     """Each array or number in nested containers, under a path such as "states.0"."""
-    items: Any = ()
+    items: Iterable[tuple[object, object]] = ()
     if framework_of(tree) or isinstance(tree, int | float):
         yield path, tree
     elif isinstance(tree, Mapping):

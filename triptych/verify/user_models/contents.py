@@ -24,7 +24,7 @@ _OURS = str(Path(__file__).parents[2]) + os.sep
 _DEEPEST = 24
 
 Put = Callable[[Any], None]
-Part = tuple[Any, Any, Put | None]
+Part = tuple[object, object, Put | None]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Item:
     put: Put | None = None  # replaces it where it is held, if that can be done
 
 
-def is_module(value: Any) -> bool:
+def is_module(value: object) -> bool:
     homes = ("torch.nn", "flax.nnx", "flax.linen", "equinox", "mlx.nn")
     return any(is_a(value, home, "Module") for home in homes)
 
@@ -50,7 +50,7 @@ def is_library_file(file: str) -> bool:
     return file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
 
 
-def contents(root: Any) -> list[Item]:
+def contents(root: object) -> list[Item]:
     """Each object within reach, once, under its first path. Arrays come once for each path."""
     found: list[Item] = []
     seen: set[int] = set()
@@ -106,7 +106,7 @@ def _parts(value: Any, put: Put | None) -> Iterator[Part]:
         yield from _attributes(value)
 
 
-def _attributes(value: Any) -> Iterator[Part]:
+def _attributes(value: object) -> Iterator[Part]:
     attributes = getattr(value, "__dict__", None)
     if not isinstance(attributes, dict):
         return
@@ -138,11 +138,13 @@ def _closure(function: types.FunctionType) -> Iterator[Part]:
         yield from (part for part in _entries(function.__globals__) if part[0] in mentioned)
 
 
-def _members(members: tuple[Any, ...], keys: Iterable[Any], put: Put | None) -> Iterator[Part]:
+def _members(
+    members: tuple[object, ...], keys: Iterable[object], put: Put | None
+) -> Iterator[Part]:
     """A member of a tuple is replaced by replacing the tuple."""
     current = list(members)
 
-    def put_member(index: int, member: Any) -> None:
+    def put_member(index: int, member: object) -> None:
         assert put is not None
         current[index] = member
         is_as_it_was = all(map(operator.is_, current, members))
@@ -152,7 +154,7 @@ def _members(members: tuple[Any, ...], keys: Iterable[Any], put: Put | None) -> 
         yield key, members[index], functools.partial(put_member, index) if put else None
 
 
-def _put_arguments(partial: Any, arguments: tuple[Any, ...]) -> None:
+def _put_arguments(partial: Any, arguments: tuple[object, ...]) -> None:
     partial.__setstate__((partial.func, arguments, partial.keywords, vars(partial)))
 
 

@@ -21,7 +21,7 @@ from triptych.verify.user_models.subjects import Call, Model
 
 
 class JaxModule(Module):
-    """A test runs it as a function of its parameters, so the model itself keeps its own."""
+    """It is run as a function of its parameters, so the model itself keeps its own."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model, "jax")
@@ -37,7 +37,7 @@ class JaxModule(Module):
     def _call(self, tree: PyTree, call: Call, *inputs: Array | None) -> Array:
         """Build the model from a tree like its own, and call it."""
 
-    def run_test(self, call: Call, *inputs: HostArray | None) -> Array:
+    def run_rewritten(self, call: Call, *inputs: HostArray | None) -> Array:
         # Compiling the whole call takes a fraction of the time that compiling each step does.
         function, key = partial(self._apply, call), (call, self._has_dropout)
         arguments = self._values, *(None if x is None else jnp.asarray(x) for x in inputs)
@@ -52,9 +52,6 @@ class JaxModule(Module):
         array = np.array(self._values[path])
         write(array)
         self._values[path] = jnp.asarray(array)
-
-    def forget_compiled_calls(self) -> None:
-        self._compiled.clear()
 
     @property
     def ways_to_stop_dropout(self) -> Mapping[str, Mode]:
@@ -96,7 +93,7 @@ class NnxModule(JaxModule):
 
         return type(self)(nnx.clone(self.model))
 
-    def test_copy(self) -> Self:
+    def private_copy(self) -> Self:
         twin = self.copy()
         twin.model.eval()
         return twin
@@ -117,23 +114,23 @@ class NnxModule(JaxModule):
 
 
 class LinenModule(JaxModule):
-    """Paths leave out the collection's name. An unbound module gets variables from a first test."""
+    """Paths leave out the collection's name. An unbound module gets variables from a first call."""
 
     kind = "linen"
 
-    def test_copy(self) -> Self:
+    def private_copy(self) -> Self:
         if self.model.scope is None:
             return type(self)(self.model)
         return type(self)(self.model.bind(self._tree(), rngs=self._keys))
 
-    def run_test(self, call: Call, *inputs: HostArray | None) -> Array:
+    def run_rewritten(self, call: Call, *inputs: HostArray | None) -> Array:
         from flax import linen
 
         if self.model.scope is None:
             arrays = [None if x is None else jnp.asarray(x) for x in inputs]
             variables = linen.init(call, self.model)(self._keys, *arrays)
             self.model = self.model.bind(variables, rngs=self._keys)
-        return super().run_test(call, *inputs)
+        return super().run_rewritten(call, *inputs)
 
     @cached_property
     def _keys(self) -> dict[str, jax.Array]:
@@ -162,7 +159,7 @@ class LinenModule(JaxModule):
 class EquinoxModule(JaxModule):
     kind = "equinox"
 
-    def test_copy(self) -> Self:
+    def private_copy(self) -> Self:
         import equinox
 
         rebuilt = jax.tree.map(lambda leaf: leaf, self.model)  # so that no submodule is shared

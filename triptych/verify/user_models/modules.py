@@ -16,16 +16,16 @@ Mode = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class Module(Subject, ABC):
-    """Whatever changes the model is meant for a `test_copy()`."""
+    """Whatever changes the model is meant for a `private_copy()`."""
 
     half_precision: str | None = None  # the dtype of the model that this is a copy of, if it is one
 
     @abstractmethod
-    def test_copy(self) -> Self:
+    def private_copy(self) -> Self:
         """A private copy, which runs in evaluation mode and in at least float32."""
 
     @abstractmethod
-    def run_test(self, call: Call, *inputs: HostArray | None) -> Array:
+    def run_rewritten(self, call: Call, *inputs: HostArray | None) -> Array:
         """`run`, without gradients and on the rewritten weights. `call` must return one array."""
 
     @abstractmethod
@@ -53,9 +53,6 @@ class Module(Subject, ABC):
 
     def require_own_parameters(self, call: Call, *inputs: HostArray | None) -> None:
         """Refuse a call that uses a parameter which training the model would never reach."""
-
-    def forget_compiled_calls(self) -> None:
-        """To be called after an attribute has changed."""
 
     def set_training(self, training: bool) -> bool:
         """Switch to the code that runs in training, less dropout. False if there is no switch."""

@@ -1,16 +1,15 @@
 """Watching PyTorch code from outside, or switching off one fault so that others can be seen."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-Function = Callable[..., Any]
-Arguments = Sequence[object]
-Keywords = dict[str, object] | None
+from triptych.verify.user_models.arrays import Arguments, Array, Keywords
+
+Function = Callable[..., Array]
 
 HALVES = (torch.bfloat16, torch.float16)
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, torch.dropout)
@@ -23,8 +22,8 @@ class ParameterLog(TorchFunctionMode):
         self.used: dict[int, torch.nn.Parameter] = {}  # by id
 
     def __torch_function__(
-        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords = None
-    ) -> Any:
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Array:
         operands = tree_leaves((args, kwargs))
         self.used |= {id(x): x for x in operands if isinstance(x, torch.nn.Parameter)}
         return func(*args, **(kwargs or {}))
@@ -32,8 +31,8 @@ class ParameterLog(TorchFunctionMode):
 
 class WithoutDropout(TorchFunctionMode):
     def __torch_function__(
-        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords = None
-    ) -> Any:
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Array:
         args, kwargs = list(args), dict(kwargs or {})
         if func in _DROPOUTS:
             return args[0]
@@ -49,8 +48,8 @@ class WithoutNaN(WithoutDropout):
     """Gives zeros to a query that sees no key."""
 
     def __torch_function__(
-        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords = None
-    ) -> Any:
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Array:
         result = super().__torch_function__(func, types, args, kwargs)
         if getattr(func, "__name__", "") == "softmax":
             return result.nan_to_num()
@@ -61,8 +60,8 @@ class WithoutHalves(TorchFunctionMode):
     """Turns every cast to half precision into one to float32."""
 
     def __torch_function__(
-        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords = None
-    ) -> Any:
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Array:
         def widened(value: object) -> object:
             return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
 

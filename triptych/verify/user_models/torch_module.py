@@ -68,7 +68,7 @@ class TorchModule(Module):
         twin._original, twin._copies = self, copies
         return twin
 
-    def test_copy(self) -> Self:
+    def private_copy(self) -> Self:
         twin = self.copy()
         twin.model.eval()
         if halves := [x.dtype for x in twin.model.parameters() if x.dtype in HALVES]:
@@ -76,7 +76,7 @@ class TorchModule(Module):
             twin.model.float()
         return twin
 
-    def run_test(self, call: Call, *inputs: HostArray | None) -> Array:
+    def run_rewritten(self, call: Call, *inputs: HostArray | None) -> Array:
         with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             return self.run(call, *inputs)
 
@@ -95,7 +95,7 @@ class TorchModule(Module):
 
     def require_own_parameters(self, call: Call, *inputs: HostArray | None) -> None:
         with ParameterLog() as log:
-            self.run_test(call, *inputs)
+            self.run_rewritten(call, *inputs)
         strangers = {key: x for key, x in log.used.items() if not self._is_learned(x)}
         if not strangers:
             return

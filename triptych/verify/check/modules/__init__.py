@@ -8,7 +8,7 @@ import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, get_args
+from typing import get_args
 
 from triptych.models.sources import ModelName, load_config
 from triptych.system.terminal import Progress, quiet
@@ -24,7 +24,6 @@ from triptych.verify.check.modules.calling import (
     with_length_first,
 )
 from triptych.verify.check.modules.discovery import Discovery, Intent, discover
-from triptych.verify.check.modules.epsilons import mend_epsilons
 from triptych.verify.check.modules.experiments import repaired
 from triptych.verify.check.modules.hints import Hints
 from triptych.verify.check.modules.report import report
@@ -53,7 +52,7 @@ def check_module(
     pairing: Mapping[str, str] | None = None,
     seed: int = 0,
     progress: Progress | None = None,
-    **fields: Any,
+    **fields: object,
 ) -> Diagnosis:
     """Check a PyTorch, Flax or Equinox model. It is left as it was: a copy runs, on random weights.
 
@@ -75,21 +74,15 @@ def check_module(
     with same_randomness(), contextlib.ExitStack() as stack:
         copy = _copy_of(model)
         caller = find_caller(copy, call, Hints(copy.model))
-        wrong_epsilons = mend_epsilons(caller, intent)
         if progress is None:
             size = sum(math.prod(x.shape) for x in copy.parameters.values())
             progress = stack.enter_context(on_standard_error()) if size > SLOW_PARAMETERS else quiet
         try:
-            result = _checked(caller, intent, seed, progress)
+            return _checked(caller, intent, seed, progress)
         except Crash as crash:
             if caller.spelled:  # which may have run only because its first ids were so small
                 crash.args = (f"{crash} (it was called as {caller.spelled}; {CALL_ADVICE})",)
             raise
-    if not wrong_epsilons:
-        return result
-    return replace(
-        result, ok=False, first_divergence="output", causes=(wrong_epsilons, *result.causes)
-    )
 
 
 def _checked(caller: Caller, intent: Intent, seed: int, progress: Progress) -> Diagnosis:
@@ -100,7 +93,7 @@ def _checked(caller: Caller, intent: Intent, seed: int, progress: Progress) -> D
     return report(*_examined(caller, hints, intent, seed, progress), hints, intent)
 
 
-def _spelled_out(given: Mapping[str, Any]) -> dict[str, Any]:
+def _spelled_out(given: Mapping[str, object]) -> dict[str, object]:
     """With None for "none", where a field may be either."""
     is_optional = {
         name: type(None) in get_args(x.annotation)
@@ -122,7 +115,7 @@ def _copy_of(model: Model) -> Module:
             "model must be a torch.nn.Module, or a module of Flax NNX, Flax Linen or Equinox, "
             f"not {what}"
         )
-    return hold_module(model).test_copy()
+    return hold_module(model).private_copy()
 
 
 def _length_first(

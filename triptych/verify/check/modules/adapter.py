@@ -1,28 +1,30 @@
 """A built model as a port: our weights go into its tensors, and then it is called."""
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
 from triptych.models.running.batches import Ids
 from triptych.verify.check import sites
-from triptych.verify.check.faults import attention, tensors, wiring
+from triptych.verify.check.faults import tensors, wiring
 from triptych.verify.check.faults.fault import Key, Variant
 from triptych.verify.check.modules.calling import BOTH, Caller
+from triptych.verify.check.modules.flow import Tensor
 from triptych.verify.check.modules.placement import Piece, Placement, size
 from triptych.verify.check.port import SIZES, Port, as_numpy
 from triptych.verify.check.probes import is_blank, neutral, repeated
 from triptych.verify.check.sites import Site
+from triptych.verify.user_models.arrays import Array
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount, part_of
 from triptych_specs.shapes import weight_shapes
 from triptych_specs.weights import Weight, Weights
+
+_ZERO = np.zeros(1, np.float32)
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Adapter:
 
     def forward(
         self, config: TransformerConfig, weights: Weights, src: Ids | None, tgt: Ids | None
-    ) -> Any:
+    ) -> Array:
         self._load(weights)
         if len(config.stacks) == 1:
             ids = tgt if src is None else src
@@ -118,20 +120,14 @@ class Adapter:
         return repeated(logits, (*logits.shape[:2], config.vocab_size("decoder")))
 
     def _load(self, weights: Weights) -> None:
+        """A tensor is rewritten only if it is to hold other weights than it does."""
+        spare = [name for name in self.placements if name.endswith("bias") and name not in weights]
         wanted: dict[str, dict[Piece, Weight]] = {}
-        spare = {
-            n: np.zeros(1, np.float32)
-            for n in self.placements
-            if n.endswith("bias") and n not in weights
-        }
-        for name, weight in (weights | spare).items():
+        for name, weight in (weights | dict.fromkeys(spare, _ZERO)).items():
             for piece in self.placements.get(name, ()) if name not in self.aliases else ():
                 wanted.setdefault(piece.tensor.path, {})[piece] = weight
-        shares = {
-            piece: (i, len(place))
-            for place in self.placements.values()
-            for i, piece in enumerate(place)
-        }
+        places = self.placements.values()
+        shares = {piece: (i, len(place)) for place in places for i, piece in enumerate(place)}
         for path, pieces in wanted.items():
             old = self.written.get(path, {})
             if old.keys() != pieces.keys() or any(old[x] is not pieces[x] for x in pieces):
@@ -142,7 +138,7 @@ class Adapter:
         """What the pairing shows with no experiment: repeated modules, and norms that one lacks."""
         config, paired = self.config, self.paired
         aliases = {name: owner for name, owner in self.aliases.items() if name not in self.tied}
-        variant: dict[Key, Any] = {}
+        variant: dict[Key, object] = {}
         for stack in config.stacks:
             for first, layer in itertools.combinations(sites.layers_of(config, stack), 2):
                 own = [name for name in paired if name.startswith(f"{layer}.")]
@@ -153,9 +149,6 @@ class Adapter:
             lacking = [site for site in fault.sites(config) if f"{site}.weight" not in paired]
             if len(lacking) < len(config.stacks):
                 variant |= {(fault, site): False for site in lacking}
-        for site in sites.attentions(config):
-            if size(paired.get(f"{site}.query_norm.weight", ())) > config.d_head:
-                variant[attention.QK_NORM, site] = "whole"
         return variant | {(tensors.SOURCE, Site(n)): Site(owner) for n, owner in aliases.items()}
 
     def with_placements(self, changes: Mapping[str, Placement]) -> "Adapter":
@@ -163,18 +156,18 @@ class Adapter:
             self, placements={n: x for n, x in (self.placements | {**changes}).items() if x}
         )
 
-    def with_settings(self, **settings: Any) -> "Adapter":
+    def with_settings(self, **settings: object) -> "Adapter":
         return replace(self, config=self.config.replace(**settings))
 
     def count(self) -> ParameterCount:
         """Their parameters that the call uses, by part. A shared tensor counts once."""
-        first_names: dict[Any, str] = {}
+        first_names: dict[Tensor, str] = {}
         for name, placement in (self.paired | self.placements).items():
             for piece in placement:
                 first_names.setdefault(piece.tensor, name)
         parts: Counter[str] = Counter()
         for tensor, name in first_names.items():
-            parts[part_of(name.rpartition(".")[0])] += math.prod(tensor.shape)
+            parts[part_of(name.rpartition(".")[0])] += tensor.size
         return ParameterCount(**parts)
 
 
@@ -183,7 +176,5 @@ def _write(
 ) -> None:
     for piece, weight in pieces.items():
         index, count = shares[piece]
-        piece.write(
-            array,
-            np.array_split(weight, min(count, weight.shape[-1]), axis=-1)[index % weight.shape[-1]],
-        )
+        columns = weight.shape[-1]
+        piece.write(array, np.array_split(weight, min(count, columns), axis=-1)[index % columns])

@@ -102,7 +102,7 @@ class Caller:
 
     def _run(self, src: Ids | None, tgt: Ids | None) -> Array:
         with contextlib.nullcontext() if self.fused else plainly(self.model):
-            return self.model.run_test(self.call, src, tgt)
+            return self.model.run_rewritten(self.call, src, tgt)
 
 
 def find_caller(model: Module, call: Call | None, hints: Hints) -> Caller:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from triptych.verify.check import sites
 from triptych.verify.check.causes import evidence, witness
@@ -10,9 +9,8 @@ from triptych.verify.check.diagnosis import Findings
 from triptych.verify.check.faults import FAULTS, defaults, masks, tensors
 from triptych.verify.check.faults.fault import Key, Settings, at
 from triptych.verify.check.modules.adapter import Adapter
-from triptych.verify.check.modules.hints import LARGEST_EPSILON
 from triptych.verify.check.modules.placement import describe
-from triptych.verify.check.result import NO_FIX, Cause, CauseId
+from triptych.verify.check.result import Cause, CauseId
 from triptych.verify.check.spelling import keywords
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import first_few
@@ -26,14 +24,12 @@ SIZES = frozenset(
     )
 )
 
+_OUTPUT_NORM = "output_norm.weight"
 # Choices that the tensors show: the cause, the part, and the end of one such weight's name.
 SHAPED: dict[str, tuple[CauseId, str, str]] = {
     "gated_feed_forward": ("gate", "a gate in its feed-forward layers", "gate.weight"),
-    "sandwich_norm": (
-        "norm-order",
-        "a second norm on each sublayer's result",
-        "output_norm.weight",
-    ),
+    "sandwich_norm": ("norm-order", "a second norm on each sublayer's result", _OUTPUT_NORM),
+    "norm_after_sublayer": ("norm-order", "its norms on each sublayer's result", _OUTPUT_NORM),
     "attention_bias": ("missing-bias", "biases on queries, keys and values", "query.bias"),
     "attention_output_bias": (
         "missing-bias",
@@ -42,6 +38,7 @@ SHAPED: dict[str, tuple[CauseId, str, str]] = {
     ),
     "feed_forward_bias": ("missing-bias", "biases in its feed-forward layers", "hidden.bias"),
     "output_bias": ("missing-bias", "a bias on its logits", "output.bias"),
+    "router_bias": ("missing-bias", "a bias in its routers", "router.bias"),
     "norm_bias": ("missing-bias", "biases in its norms", "norm.bias"),
     "tie_embeddings": ("unused-weight", "another tying of its tables", "tokens.weight"),
     "expert_pattern": ("routing", "its experts in other layers", "router.weight"),
@@ -55,10 +52,13 @@ _ANNOUNCED: dict[str, tuple[CauseId, str, str]] = {
     ),
     "head_size": ("head-split", "a head size of its own", "query.weight"),
     "num_experts": ("routing", "a mixture of experts", "router.weight"),
-    **{field: SHAPED[field] for field in ("gated_feed_forward", "sandwich_norm")},
+    **{
+        field: SHAPED[field]
+        for field in ("gated_feed_forward", "sandwich_norm", "norm_after_sublayer")
+    },
 }
-# Fields that make one choice together.
-_TOGETHER = {
+# Fields that are a part of the choice that another makes.
+_DEPENDENT = {
     "rotary_scaling": (
         "rotary_factor",
         "rotary_original_len",
@@ -66,6 +66,7 @@ _TOGETHER = {
         "rotary_fast_turns",
         "rotary_truncate",
     ),
+    "qk_norm": ("qk_norm_across_heads",),
     "window": ("window_pattern",),
 }
 _USUAL = {name: field.default for name, field in TransformerConfig.model_fields.items()}
@@ -74,27 +75,20 @@ _USUAL = {name: field.default for name, field in TransformerConfig.model_fields.
 class Choices:
     """`config` is the one that was found, less guesses that turned out to have no effect."""
 
-    def __init__(
-        self, adapter: Adapter, findings: Findings, meant: Settings, is_declared: bool
-    ) -> None:
-        self.is_declared = is_declared  # whether the model holds a config of ours
+    def __init__(self, adapter: Adapter, findings: Findings, meant: Settings) -> None:
         self.adapter, self.findings, self.meant = adapter, findings, meant
         self.config, self.usual = adapter.config, _USUAL | meant
         self.causes = [*self._from_tensors(), *self._from_padding()]
-        followers = {field for fields in _TOGETHER.values() for field in fields}
+        followers = {field for fields in _DEPENDENT.values() for field in fields}
         for field in _USUAL:
             if field not in (*SIZES, *SHAPED, *followers) or (
                 field == "num_heads" and field in meant
             ):
-                self._from_behaviour((field, *_TOGETHER.get(field, ())))
+                self._from_behaviour((field, *_DEPENDENT.get(field, ())))
         if self.config.norm == "rms":
             self.config = self.config.replace(norm_bias=True)
 
     def _cause(self, cause: Cause, fix: str) -> Cause:
-        if cause.settings.get("layer_norm_eps", 0) > LARGEST_EPSILON and not self.is_declared:
-            return replace(cause, fix=fix, settings={})  # which makes it a mistake
-        if self.meant.keys().isdisjoint(cause.settings):
-            return replace(cause, fix=NO_FIX)
         return replace(
             cause, fix=f"pass {keywords(cause.settings)} if that is meant. Otherwise: {fix}"
         )
@@ -141,7 +135,8 @@ class Choices:
         settings = {f: getattr(config, f) for f in fields if getattr(config, f) != self.usual[f]}
         if not settings:
             return
-        usual = config.model_copy(update={field: self.usual[field] for field in settings})
+        as_usual = {field: self.usual[field] for field in settings}
+        usual = config.model_copy(update=as_usual)
         own = defaults(config)
         undone = {
             (fault, site): value
@@ -151,15 +146,11 @@ class Choices:
             and fault is not tensors.SOURCE
             and (value := fault.default_at(usual, site)) != own[fault, site]
         }
-        if "positions" in settings and {config.positions, usual.positions} & {
-            "learned",
-            "relative",
-        }:
+        has_table = not {config.positions, usual.positions}.isdisjoint(("learned", "relative"))
+        if "positions" in settings and has_table:
             self._from_table(config.positions, usual.positions)
         elif not undone:
-            self.config = self.config.model_copy(
-                update={field: self.usual[field] for field in settings}
-            )
+            self.config = self.config.model_copy(update=as_usual)
         elif findings.is_needed(undone):
             if "position_offset" in settings:
                 settings["max_len"] = config.max_len
@@ -180,7 +171,7 @@ class Choices:
         self.causes.append(self._cause(found, f"build it with positions={usual!r}"))
 
     def _measured(
-        self, undone: dict[Key, Any], usual: TransformerConfig, settings: Settings
+        self, undone: dict[Key, object], usual: TransformerConfig, settings: Settings
     ) -> Cause:
         findings, config = self.findings, self.adapter.config
         fault, site = min(
@@ -200,7 +191,7 @@ class Choices:
         )
 
 
-def _effective(config: TransformerConfig, field: str) -> Any:
+def _effective(config: TransformerConfig, field: str) -> object:
     """A field's value, in the one spelling that says what the model has."""
     value = getattr(config, field)
     if field == "attention_output_bias":
@@ -210,6 +201,6 @@ def _effective(config: TransformerConfig, field: str) -> Any:
     is_absent = {
         "norm_bias": config.norm == "rms",
         "output_bias": not config.has_decoder,
-        "expert_pattern": not config.num_experts,
+        **dict.fromkeys(("expert_pattern", "router_bias"), not config.num_experts),
     }
     return None if is_absent.get(field) else value

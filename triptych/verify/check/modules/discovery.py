@@ -70,7 +70,8 @@ class Discovery:
 
 def discover(caller: Caller, hints: Hints, intent: Intent) -> Discovery:
     model = caller.model
-    structure = Structure(caller.flow(), {p: tuple(x.shape) for p, x in model.parameters.items()})
+    declared = dict(hints.config or ()) | intent.meant
+    structure = Structure(caller.flow(), declared.get("norm_after_sublayer", False))
     is_encoder = intent.single_stack == "encoder" or "types" in structure.stacks["encoder"].tables
     if len(structure.stacks) == 1 and structure.head and is_encoder:
         raise InputError(f"it ends in a layer over the vocabulary. {ENCODER_ADVICE}")
@@ -98,9 +99,7 @@ def discover(caller: Caller, hints: Hints, intent: Intent) -> Discovery:
     if caller.unfilled_masks:
         pad_ids = {"src_pad_id": None} | pad_ids
     pad_ids = {"tgt_pad_id": None} | pad_ids
-    sides = [
-        "src_pad_id" if stack == "encoder" else "tgt_pad_id" for stack in adapter.config.stacks
-    ]
+    sides = ["src_pad_id" if x == "encoder" else "tgt_pad_id" for x in adapter.config.stacks]
     settings = {k: v for k, v in pad_ids.items() if k in sides and k not in intent.given}
     return Discovery(adapter.with_settings(**settings), pairing, needs_training_mode)
 
@@ -143,11 +142,8 @@ def _config(pairing: Pairing, hints: Hints, intent: Intent) -> TransformerConfig
         for field, value in declared.items():
             with contextlib.suppress(InputError):
                 other = config.replace(**{field: value})
-                if _holds_the_same(other, config, pairing) and field not in (
-                    *SHAPED,
-                    *shown,
-                    "norm_first",
-                ):
+                is_shown = field in (*SHAPED, *shown, "norm_first")
+                if not is_shown and _holds_the_same(other, config, pairing):
                     config = other
     if offset := declared.get("position_offset") if config.positions == "learned" else 0:
         config = config.replace(position_offset=offset, max_len=max(bare.max_len - offset, 1))
@@ -160,25 +156,15 @@ def _config(pairing: Pairing, hints: Hints, intent: Intent) -> TransformerConfig
                 )
             config = other if field != "norm_first" else config
     if "max_len" in given:
-        config = config.replace(
-            max_len=min(given["max_len"], config.max_len)
-            if "max_len" in shown
-            else given["max_len"]
-        )
+        longest = config.max_len if "max_len" in shown else math.inf
+        config = config.replace(max_len=min(given["max_len"], longest))
     return config
 
 
 def _holds_the_same(one: TransformerConfig, other: TransformerConfig, pairing: Pairing) -> bool:
     """Whether two configs have the same weights, but for norms' that the model lacks."""
-    shapes = [
-        {
-            n: s
-            for n, s in weight_shapes(config).items()
-            if "norm." not in n or n in pairing.placements
-        }
-        for config in (one, other)
-    ]
-    return shapes[0] == shapes[1]
+    differing = weight_shapes(one).items() ^ weight_shapes(other).items()
+    return all("norm." in name and name not in pairing.placements for name, _ in differing)
 
 
 def _placement(adapter: Adapter, name: str, theirs: str) -> Placement:

@@ -95,6 +95,7 @@ class Flow:
         self, run: Run, sides: Sequence[Stack], tensors: Mapping[str, Tensor], moves: bool
     ) -> None:
         self.uses: list[Use] = []
+        self.tensors = tensors
         self._values, self._moves = run.values, moves
         self._rows = {(value.parents, value.detail.row) for value in run.values}
         origins: list[Origin] = []

@@ -4,18 +4,15 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from triptych.verify.user_models.arrays import framework_of, is_a
 from triptych.verify.user_models.contents import contents
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError
 
-LARGEST_EPSILON = 1e-2  # ten times Keras's, which is the largest in common use
-EPSILON_NAMES = "eps|epsilon|variance_epsilon"
 # Config fields, and what models call them.
 _FIELDS = {
-    "layer_norm_eps": EPSILON_NAMES,
+    "layer_norm_eps": "eps|epsilon|variance_epsilon",
     "rotary_base": "rope_theta|rope_base|rotary_emb_base|theta",
     "rotary_fraction": "partial_rotary_factor|rotary_pct|rotary_percentage",
     "rotary_factor": "factor",
@@ -48,7 +45,7 @@ class Hints:
         self.classes = {type(holder).__name__ for holder in holders}
         self.config = next((x for x in holders if isinstance(x, TransformerConfig)), None)
 
-    def numbers(self, names: str) -> list[Any]:
+    def numbers(self, names: str) -> list[float]:
         found = (value for key, value in self._entries if re.fullmatch(names, key))
         return list(dict.fromkeys(value for value in found if type(value) in (int, float)))
 
@@ -78,6 +75,8 @@ class Hints:
         guesses = {
             field: found[0] for field, names in _FIELDS.items() if (found := self.numbers(names))
         }
+        if epsilons := self.numbers(_FIELDS["layer_norm_eps"]):  # of which a wrong one is larger
+            guesses["layer_norm_eps"] = min(epsilons)
         guesses = {field: x if field in _WHOLE else float(x) for field, x in guesses.items()}
         if scalars := self.numbers("query_pre_attn_scalar"):
             guesses["attention_scale"] = abs(scalars[0] or 1) ** -0.5

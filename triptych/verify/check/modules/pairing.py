@@ -4,8 +4,9 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import permutations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triptych.verify.check.faults.fault import Settings
 from triptych.verify.check.modules.flow import Tensor, Use
@@ -56,7 +57,7 @@ class Pairing:
         self._output()
         self._biases()
 
-    def _set(self, field: str, value: Any, where: Tensor) -> None:
+    def _set(self, field: str, value: object, where: Tensor) -> None:
         if self.fields.setdefault(field, value) != value:
             raise InputError(
                 f"its layers differ in {field}: {where} shows {value}, and an earlier one "
@@ -77,7 +78,8 @@ class Pairing:
         has = {
             "embedding_norm": parts.embedding_norm,
             "final_norm": parts.final_norm,
-            "sandwich_norm": parts.sublayers[0].output_norm,
+            "sandwich_norm": parts.norm_first and parts.sublayers[0].output_norm,
+            "norm_after_sublayer": not parts.norm_first and parts.sublayers[0].output_norm,
             "parallel_sublayers": parts.is_parallel,
         }
         self.fields |= {field: True for field, found in has.items() if found}
@@ -104,23 +106,20 @@ class Pairing:
     def _attention(self, site: Site, sublayer: Sublayer) -> None:
         assert sublayer.d_head is not None
         output, where = self.structure.part(sublayer.output), sublayer.output.tensor
-        maps, inner = (
-            _by_family([self.structure.part(use) for use in sublayer.inputs]),
-            output.size // self.width,
-        )
+        maps = _by_family([self.structure.part(use) for use in sublayer.inputs])
+        inner, inputs = output.size // self.width, sum(x.size for parts in maps for x in parts)
         heads = self.num_heads or max(inner // sublayer.d_head, 1)
         self._set("num_heads", heads, where)
         self._set("head_size", None if inner == self.width else inner // heads, where)
         width, d_head = self.width, inner // heads
-        if sum(part.size for parts in maps for part in parts) == 3 * d_head**2 < 3 * width**2:
+        if inputs == 3 * d_head**2 < 3 * width**2:
             self.shared_by_heads.append(site)
             width = inner = d_head
-        shared = (sum(part.size for parts in maps for part in parts) // width - inner) // 2
-        self._set(
-            "num_kv_heads", None if shared == inner else max(shared // max(d_head, 1), 1), where
-        )
+        shared = (inputs // width - inner) // 2
+        kv_heads = shared // max(d_head, 1)
+        self._set("num_kv_heads", None if shared == inner else max(kv_heads, 1), where)
         sizes = {"query": inner, "key": shared, "value": shared}
-        repeats = (1, shared // max(d_head, 1), inner) if width == self.width else (1,)
+        repeats = (1, kv_heads, inner) if width == self.width else (1,)
         self._linear_maps(site, maps, output, sizes, repeats, width)
         norms = sublayer.inner_norms
         if norms and (len(norms) != 2 or site in self.shared_by_heads):
@@ -129,6 +128,7 @@ class Pairing:
             )
         if norms:
             self.fields["qk_norm"] = True
+            self.fields["qk_norm_across_heads"] = max(x.tensor.size for x in norms) > d_head
             is_turned = _named_roles([str(norm.tensor) for norm in norms]) == ["key", "query"]
             for role, norm in zip(("query", "key"), norms[:: -1 if is_turned else 1], strict=True):
                 self._norm(site + f".{role}_norm", norm, (d_head, sizes[role]))
@@ -140,11 +140,8 @@ class Pairing:
                 f"{norms} is a norm between two linear maps, which our model lacks. {ADVICE}"
             )
         if sublayer.router is None:
-            self._dense(
-                site,
-                [self.structure.part(use) for use in (*sublayer.inputs, sublayer.output)],
-                "d_ff",
-            )
+            uses = (*sublayer.inputs, sublayer.output)
+            self._dense(site, [self.structure.part(use) for use in uses], "d_ff")
             return
         experts, router = self.structure.experts(sublayer), self.structure.part(sublayer.router)
         self._set("num_experts", len(experts), router.weight)
@@ -154,19 +151,14 @@ class Pairing:
 
     def _dense(self, site: Site, parts: list[Part], field: str) -> None:
         *inputs, output = parts
-        inner, is_gated = (
-            output.size // self.width,
-            sum(part.size for part in inputs) == 2 * output.size,
-        )
+        inner = output.size // self.width
+        is_gated = sum(part.size for part in inputs) == 2 * output.size
         self._set(field, inner, output.weight)
         self._set("gated_feed_forward", is_gated, output.weight)
         sizes = dict.fromkeys(("gate", "hidden")[not is_gated :], inner)
         self._linear_maps(site, [[part] for part in inputs], output, sizes, (1, inner), self.width)
-        if (
-            sum("gate" in part.weight.path.rpartition(".")[0].split(".")[-1] for part in inputs)
-            == 1
-            < len(inputs)
-        ):
+        modules = [part.weight.path.rpartition(".")[0].split(".")[-1] for part in inputs]
+        if len(modules) > 1 and sum("gate" in name for name in modules) == 1:
             self.named_gates.add(site)
 
     def _linear_maps(
@@ -182,19 +174,13 @@ class Pairing:
         orders = sorted(permutations(sizes), key=lambda order: list(order) != named)
         if [len(parts) for parts in maps] == [1, 1] and maps[0][0].size > maps[1][0].size:
             orders.sort(key=lambda order: order != ("key", "value", "query"))
-        layouts = (
-            Layout(order, n)
-            for n in dict.fromkeys(repeats if len(maps) < len(sizes) else (1,))
-            for order in orders
-        )
-        options = {
-            x: found for x in layouts if (found := self._laid_out(site, maps, sizes, x, width))
-        }
+        counts = dict.fromkeys(repeats if len(maps) < len(sizes) else (1,))
+        layouts = (Layout(order, groups) for groups in counts for order in orders)
+        options = {x: y for x in layouts if (y := self._laid_out(site, maps, sizes, x, width))}
         last = self._linear(site + ".output", [output], self.width, is_output=True)
         if not options or not last:
-            shapes = ", ".join(
-                f"{p.weight} {p.weight.shape}" for p in (*(m[0] for m in maps), output)
-            )
+            tensors = [*(parts[0].weight for parts in maps), output.weight]
+            shapes = ", ".join(f"{tensor} {tensor.shape}" for tensor in tensors)
             kind = "attention" if site.is_attention else "a feed-forward layer"
             raise InputError(
                 f"{shapes} run as {kind} of width {self.width}, but their shapes do not fit "
@@ -216,19 +202,16 @@ class Pairing:
             shares = tuple(sizes[role] for role in held)
             if (
                 sum(shares) != columns
-                or min(shares, default=0) < 1
-                or any(x % layout.groups for x in shares)
+                or not held
+                or any(x < 1 or x % layout.groups for x in shares)
             ):
                 return None
             for index, role in enumerate(held):
-                whole = self._linear(site + f".{role}", parts, width)
-                if not whole:
+                if not (whole := self._linear(site + f".{role}", parts, width)):
                     return None
-                packing: dict[str, Any] = {"shares": shares, "part": index, "groups": layout.groups}
+                packed = partial(replace, shares=shares, part=index, groups=layout.groups)
                 for name, pieces in whole.items():
-                    placements[name] = (
-                        tuple(replace(x, **packing) for x in pieces) if len(held) > 1 else pieces
-                    )
+                    placements[name] = tuple(map(packed, pieces)) if len(held) > 1 else pieces
         return None if roles else placements
 
     def _linear(
@@ -244,25 +227,18 @@ class Pairing:
         return {site + ".weight": matrices} | ({site + ".bias": biases} if biases else {})
 
     def _tables(self) -> None:
-        lengths = []
+        heads, lengths = self.fields["num_heads"], list[int]()
         for stack, parts in self.stacks.items():
             for role, tensor in parts.tables.items():
-                name = (
-                    relative_table(stack)
-                    if role == "relative"
-                    else STACKS[stack] + f".embedding.{role}.weight"
-                )
+                embedding = STACKS[stack] + f".embedding.{role}.weight"
+                name = relative_table(stack) if role == "relative" else embedding
                 self.placements[name] = (Piece(tensor, len(tensor.shape) - 1, is_transposed=True),)
                 rows = math.prod(tensor.shape[:-1])
                 if role == "tokens":
                     self.fields["src_vocab_size" if stack == "encoder" else "tgt_vocab_size"] = rows
                 elif role == "positions":
                     lengths.append(rows)
-                elif (
-                    role == "relative"
-                    and tensor.shape[1] == self.fields["num_heads"]
-                    and not lengths
-                ):
+                elif role == "relative" and tensor.shape[1] == heads and not lengths:
                     self.fields |= {"positions": "relative", "relative_buckets": rows}
                     self.fields["relative_max_distance"] = max(128, rows)
                 elif role == "types" and stack == "encoder":
@@ -274,23 +250,19 @@ class Pairing:
                     )
         if lengths:
             self.fields |= {"positions": "learned", "max_len": min(lengths)}
-        if (
-            len(self.stacks) == 2
-            and len({parts.tables["tokens"] for parts in self.stacks.values()}) == 1
-        ):
+        tokens = [parts.tables["tokens"] for parts in self.stacks.values()]
+        if len(tokens) == 2 and tokens[0] == tokens[1]:
             self.fields["tie_embeddings"] = "inputs"
 
     def _output(self) -> None:
         if self.structure.head is None:
             return
-        head, tokens = (
-            self.structure.part(self.structure.head),
-            self.stacks["decoder"].tables["tokens"],
-        )
+        head = self.structure.part(self.structure.head)
+        tokens = self.stacks["decoder"].tables["tokens"]
         self.placements |= (found := self._linear(Site("output"), [head], self.width))
         if head.weight == tokens:
             self.fields["tie_embeddings"] = "all" if "tie_embeddings" in self.fields else "decoder"
-        elif not found or head.size != math.prod(tokens.shape):
+        elif not found or head.size != tokens.size:
             raise InputError(
                 f"{head.weight} has {head.size // self.width} outputs, but the vocabulary has "
                 f"{tokens.shape[0]} tokens: have `call` return the states before that layer"
@@ -306,11 +278,9 @@ class Pairing:
             fields["attention_output_bias"] = not fields["attention_bias"]
         fields["feed_forward_bias"] = has(r"(gate|hidden|feed_forward.*\.output)\.bias")
         fields["output_bias"] = "output.bias" in self.placements or "decoder" not in self.stacks
+        fields["router_bias"] = has(r"router\.bias")
         fields["norm_bias"] = has(r"norm\.bias") or not has(r"norm\.weight")
-        if (
-            "d_expert" in fields
-            and fields.setdefault("d_ff", fields["d_expert"]) == fields["d_expert"]
-        ):
+        if (d_expert := fields.get("d_expert")) and fields.setdefault("d_ff", d_expert) == d_expert:
             del fields["d_expert"]
 
 

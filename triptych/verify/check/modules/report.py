@@ -14,34 +14,42 @@ from triptych.verify.check.modules.choices import Choices
 from triptych.verify.check.modules.discovery import ENCODER_ADVICE, Discovery, Intent
 from triptych.verify.check.modules.hints import Hints
 from triptych.verify.check.modules.placement import describe
+from triptych.verify.check.nans import banned
 from triptych.verify.check.result import NO_FIX, Cause, Diagnosis
 from triptych_specs.errors import InputError, first_few
 from triptych_specs.shapes import weight_shapes
 
+# A number outside its range is a mistake, though a config could express it. Each range is well
+# beyond what published models have.
+_PLAUSIBLE = {
+    "layer_norm_eps": (0, 1e-2),
+    "attention_scale": (1e-3, 16),
+    "embedding_scale": (1e-2, 1e3),
+    "logit_scale": (1e-3, 1e3),
+    "residual_scale": (1e-2, 10),
+}
+
 
 def report(found: Discovery, findings: Findings, hints: Hints, intent: Intent) -> Diagnosis:
     adapter, result = found.adapter, findings.result
-    choices = Choices(adapter, findings, intent.meant_at(adapter.config), hints.config is not None)
+    comparison, ordinary = findings.comparison, findings.comparison.probes.ordinary
+    choices = Choices(adapter, findings, intent.meant_at(adapter.config))
     causes = [_unused_positions(cause, adapter, findings, hints) for cause in choices.causes]
-    causes += [_reworded(cause, adapter, intent) for cause in result.causes]
+    causes = [_reworded(x, adapter, hints, intent) for x in (*causes, *result.causes)]
     causes += _seen_in_calling(found)
     ok = not result.unexplained and all(cause.fix == NO_FIX for cause in causes)
     if findings.variant and any(c.id == "softmax-output" and c.fix == NO_FIX for c in causes):
         # Log-probabilities are a choice, and would dwarf the error of the mistakes.
-        error = findings.comparison.error({}, findings.comparison.probes.ordinary)
+        error = comparison.error({}, ordinary)
         result = replace(result, error=error, divergence_error=error)
+    if ok:
+        tolerance = comparison.allowance(findings.variant, ordinary)
+        result = replace(result, error=findings.left, tolerance=tolerance, divergence_error=None)
     return replace(
         result,
         ok=ok,
         config=choices.config,
-        error=findings.left if ok else result.error,
-        tolerance=findings.comparison.allowance(
-            findings.variant, findings.comparison.probes.ordinary
-        )
-        if ok
-        else result.tolerance,
         first_divergence=None if ok else "output",
-        divergence_error=None if ok else result.divergence_error,
         causes=tuple(causes),
         notes=(*result.notes, *_notes(adapter, findings, causes)),
         pairing={name: describe(place) for name, place in adapter.paired.items()},
@@ -77,12 +85,15 @@ def _idle(adapter: Adapter) -> list[str]:
     return [path for path in adapter.caller.model.parameters if path not in paired]
 
 
-def _reworded(cause: Cause, adapter: Adapter, intent: Intent) -> Cause:
+def _reworded(cause: Cause, adapter: Adapter, hints: Hints, intent: Intent) -> Cause:
     """A correct model can look wrong through the wrong `call`, so that is mentioned first."""
     half = adapter.caller.model.half_precision
     rounds = any(isinstance(x, rotary.Rounding) and x.dtype == half for _, x in cause.faults)
     if half and (cause.id == "low-precision" or rounds):
         cause = replace(cause, deliberate=True)
+    for field, (least, most) in _PLAUSIBLE.items():
+        if hints.config is None and not least <= (cause.settings.get(field) or most) <= most:
+            cause = replace(cause, settings={}, deliberate=False)  # which makes it a mistake
     if cause.kind == "choice" and intent.meant.keys().isdisjoint(cause.settings):
         return replace(cause, fix=NO_FIX)
     if cause.id == "batch-mixing":
@@ -151,8 +162,9 @@ def _notes(adapter: Adapter, findings: Findings, causes: list[Cause]) -> Iterato
         yield "It returns a decoder's states, so it was compared up to the output layer."
     if lacking:
         yield f"It has no {first_few(lacking)}, so ours were held at 0, or at 1 for a norm's gain."
-    if spare := [describe(x) for n, x in adapter.placements.items() if n.endswith("router.bias")]:
-        yield f"Our routers have no bias, so these were held at 0: {first_few(spare)}."
+    output = findings.comparison.output(findings.comparison.probes.ordinary)
+    if output is not None and (tokens := np.flatnonzero(banned(adapter.port, output))).size:
+        yield f"Logits that are always -inf were not compared: {first_few(map(str, tokens))}."
     if adapter.scalars:
         yield (
             "Its norms have one gain and one bias for all features, so ours were held uniform. "

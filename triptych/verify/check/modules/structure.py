@@ -1,8 +1,7 @@
 """From the flow through a model to its tables, sublayers and norms."""
 
-import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from triptych.verify.check.modules.flow import Flow, Tensor, Use
@@ -10,8 +9,8 @@ from triptych_specs.config import Stack
 from triptych_specs.errors import InputError, first_few
 
 ADVICE = (
-    "If that is a task head, have `call` return the states before it. To compare a model of "
-    "another design with its original, use triptych.diff"
+    "For a task head, have `call` return the states before it. For a part that cannot be paired, "
+    "such as latent attention, sinks or a shared expert, use triptych.diff or triptych.check"
 )
 
 
@@ -25,7 +24,7 @@ class Part:
 
     @property
     def size(self) -> int:
-        return math.prod(self.weight.shape)
+        return self.weight.size
 
 
 @dataclass(eq=False)
@@ -65,10 +64,13 @@ class StackParts:
 
 
 class Structure:
-    """A single stack is filed under "encoder", whatever it turns out to be."""
+    """A single stack is filed under "encoder", whatever it turns out to be.
 
-    def __init__(self, flow: Flow, parameters: Mapping[str, tuple[int, ...]]) -> None:
-        self.parameters = parameters
+    `norms_follow` says that the model is meant to have a norm on each sublayer's result.
+    """
+
+    def __init__(self, flow: Flow, norms_follow: bool) -> None:
+        self.tensors, self._norms_follow = flow.tensors, norms_follow
         self.uses = _live_uses(flow)
         tables = self.of("table")
         if not tables:
@@ -102,9 +104,7 @@ class Structure:
         return Part(use.tensor, self.biases.get(use), use.out_first)
 
     def stack_of(self, use: Use) -> Stack:
-        return (
-            "decoder" if "decoder" in self.stacks and "decoder" in use.operand.sides else "encoder"
-        )
+        return "decoder" if "decoder" in self.stacks.keys() & use.operand.sides else "encoder"
 
     def describe(self, uses: Iterable[Use]) -> str:
         return first_few(dict.fromkeys(f"{use.tensor} {use.tensor.shape}" for use in uses), 4)
@@ -112,43 +112,36 @@ class Structure:
     def experts(self, sublayer: Sublayer) -> list[list[Part]]:
         """Each expert's input maps and then its output map, also of those that were not chosen."""
         assert sublayer.router is not None
-        count = math.prod(sublayer.router.tensor.shape) // self.width
+        count = sublayer.router.tensor.size // self.width
         first = [self.part(use) for use in (*sublayer.inputs, sublayer.output)]
+        is_stacked = len(first[-1].weight.shape) > 2
 
-        def sibling(tensor: Tensor | None, index: int) -> Tensor | None:
-            if tensor is None or (
-                len(tensor.shape) > 1
-                and tensor.shape[0] == count
-                and len(first[-1].weight.shape) > 2
-            ):
-                return tensor and tensor[index]
-            if tensor.index and not re.search(r"experts.\d", tensor.path):  # a loop over a stack
+        def sibling(tensor: Tensor, index: int) -> Tensor:
+            if is_stacked and len(tensor.shape) > 1 and tensor.shape[0] == count:
+                return tensor[index]
+            is_listed = re.search(r"experts.\d", tensor.path)
+            if tensor.index and not is_listed:  # a loop over a stack
                 return replace(tensor, index=(*tensor.index[:-1], index))
-            path = re.sub(r"(?<=[._])\d+(?=\.)(?!.*[._]\d+\.)", str(index), tensor.path)
-            listed = re.sub(r"(?<=experts.)\d+", str(index), tensor.path)
-            found = listed if re.search(r"experts.\d", tensor.path) else path
-            if self.parameters.get(found) != tensor.shape:
+            last_number = r"(?<=[._])\d+(?=\.)(?!.*[._]\d+\.)"
+            path = re.sub(
+                r"(?<=experts.)\d+" if is_listed else last_number, str(index), tensor.path
+            )
+            if path not in self.tensors or self.tensors[path].shape != tensor.shape:
                 raise InputError(f"found no expert {index} beside {tensor}. {ADVICE}")
-            return replace(tensor, path=found)
+            return replace(tensor, path=path)
 
         return [
-            [
-                replace(p, weight=sibling(p.weight, i) or p.weight, bias=sibling(p.bias, i))
-                for p in first
-            ]
+            [Part(sibling(x.weight, i), x.bias and sibling(x.bias, i), x.out_first) for x in first]
             for i in range(count)
         ]
 
     def _is_bias(self, added: Use) -> bool:
         """Whether it belongs to the map or the gain before it, to which it is then given."""
-        size, before = math.prod(added.tensor.shape), added.operand.nearest
-        if any(
-            use.operand.nearest == before and use.reaches(added.operand)
-            for use in self.of("scores")
-        ):
+        size, before = added.tensor.size, added.operand.nearest
+        if any(x.operand.nearest == before and x.reaches(added.operand) for x in self.of("scores")):
             return False
         for use in sorted(before, key=lambda use: -use.index):
-            whole = math.prod(use.tensor.shape)
+            whole = use.tensor.size
             fits = whole == size if use.job == "gain" else use.job == "matrix" and whole % size == 0
             if fits and use not in self.biases:
                 self.biases[use] = added.tensor
@@ -160,14 +153,9 @@ class Structure:
         readers: dict[Use, None] = {}  # of the residual stream
         sublayers, scores = [], self.of("scores")
         for use in self.of("matrix"):
-            norms = [
-                x
-                for x in use.operand.nearest
-                if x.job == "gain" and x.operand.nearest <= readers.keys()
-            ]
-            sources = use.operand.nearest.difference(norms).union(
-                *(x.operand.nearest for x in norms)
-            )
+            nearest = use.operand.nearest
+            norms = [x for x in nearest if x.job == "gain" and x.operand.nearest <= readers.keys()]
+            sources = nearest.difference(norms).union(*(x.operand.nearest for x in norms))
             if not sources or not sources <= readers.keys():
                 readers[use] = None
                 continue
@@ -202,15 +190,12 @@ class Structure:
             is_early = all(before.job == "table" for before in use.operand.nearest)
             if use.job == "added" and not (is_early and use.operand.nearest):
                 role = "relative"
-            elif re.search("type|segment", name) or math.prod(tensor.shape) < length * self.width:
+            elif re.search("type|segment", name) or tensor.size < length * self.width:
                 role = "types" if "tokens" in tables or use.job == "added" else "tokens"
             else:
                 is_named = re.search("pos|wpe", name) and "tok" not in name
-                role = (
-                    "positions"
-                    if use.job == "added" or is_named or "tokens" in tables
-                    else "tokens"
-                )
+                are_positions = use.job == "added" or is_named or "tokens" in tables
+                role = "positions" if are_positions else "tokens"
             fits = len(tensor.shape) == 2 if role == "relative" else tensor.shape[-1] == self.width
             if not fits or tables.setdefault(role, tensor) != tensor:
                 raise InputError(
@@ -226,9 +211,11 @@ class Structure:
         first, last = sublayers[0], sublayers[-1]
 
         def feeding(sublayer: Sublayer) -> Use | None:
-            return next(
-                (n for n in norms if any(x.operand.nearest == {n} for x in sublayer.entry)), None
-            )
+            operands = [use.operand.nearest for use in sublayer.entry]
+            return next((norm for norm in norms if {norm} in operands), None)
+
+        def following(sublayer: Sublayer) -> Use | None:
+            return next((x for x in norms if x.operand.nearest <= sublayer.results), None)
 
         # A first norm is a pre-norm if the stream goes round it, or if its layer holds it.
         if before := feeding(first):
@@ -239,16 +226,16 @@ class Structure:
                 or not any(last.output.reaches(norm.operand) for norm in norms)
                 or bool(layer and before.tensor.path.startswith(layer))
             )
-        if parts.norm_first:
-            seconds = [
-                next((n for n in norms if n.operand.nearest <= s.results), None) for s in sublayers
-            ]
-            is_sandwich = all(seconds) and not {*seconds} & {*map(feeding, sublayers)}
-            for sublayer, second in zip(sublayers, seconds, strict=True):
-                sublayer.norm, sublayer.output_norm = (
-                    feeding(sublayer),
-                    second if is_sandwich else None,
-                )
+        seconds = [norm for sublayer in sublayers if (norm := following(sublayer))]
+        has_seconds = len(seconds) == len(sublayers) and not {*seconds} & {*map(feeding, sublayers)}
+        # With no final norm, x + norm(sublayer(x)) is likelier a post-norm with a slip in it.
+        are_alone = has_seconds and (
+            self._norms_follow or any(seconds[-1].reaches(norm.operand) for norm in norms)
+        )
+        if parts.norm_first or are_alone:
+            for sublayer in sublayers:
+                sublayer.norm = feeding(sublayer) if parts.norm_first else None
+                sublayer.output_norm = following(sublayer) if has_seconds else None
         else:
             for norm in norms:
                 owners = [s for s in sublayers if s.results & norm.operand.nearest]
@@ -275,20 +262,15 @@ def _live_uses(flow: Flow) -> list[Use]:
 
 
 def _stacks(sublayers: list[Sublayer]) -> dict[Stack, StackParts]:
-    if (
-        len(sublayers) % 2 == 0
-        and not sublayers[0].d_head
-        and not sublayers[0].output.reaches(sublayers[1].output.operand)
-    ):
+    starts_with_feed_forward = len(sublayers) % 2 == 0 and not sublayers[0].d_head
+    if starts_with_feed_forward and not sublayers[0].output.reaches(sublayers[1].output.operand):
         # Parallel sublayers may run in either order.
         sublayers = [sublayers[index ^ 1] for index in range(len(sublayers))]
     pattern = "".join("A" if sublayer.d_head else "F" for sublayer in sublayers)
     found = re.match("((?:AF)+)((?:AAF)*)", pattern)
     if not found or found.end() < len(pattern):
         odd = sublayers[found.end() if found else 0]
-        order = first_few(
-            ("attention" if letter == "A" else "feed-forward" for letter in pattern), 8
-        )
+        order = first_few(("attention" if x.d_head else "feed-forward" for x in sublayers), 8)
         raise InputError(
             f"from {odd.inputs[0].tensor} on, its sublayers do not form layers of attention and "
             f"then feed-forward. They run as: {order}. {ADVICE}"
