@@ -1,7 +1,9 @@
 import pytest
 import torch
 
-import impl_torch
+import impl_flax.fast.packing
+import impl_numpy.fast.packing
+import impl_torch.fast.packing
 from impl_numpy.cache import Cache
 from tests.support import TINY, run_cli
 from triptych import InputError, compare, init_weights
@@ -52,11 +54,23 @@ def test_a_fault_in_the_cache_alone_is_found(monkeypatch):
     assert [x["first_divergence"] for x in outcomes.values()] == [None, None, "cached output"]
 
 
-def test_a_planted_fault_in_the_masks_is_found(monkeypatch):
-    right = impl_torch.create_masks
-    monkeypatch.setattr(impl_torch, "create_masks", lambda src, tgt, *_: right(src, tgt, 0, 0))
-    run = run_cli("compare", "tiny", "--set", "src_pad_id=4", "--json", *SIZES)
-    assert run.json["implementations"]["torch"]["first_divergence"] == "masks"
+def test_a_fault_in_taking_the_padding_out_is_found_however_small_the_batch(monkeypatch):
+    for impl in (impl_torch, impl_flax, impl_numpy):
+        packing = impl.fast.packing.Packing
+        monkeypatch.setattr(packing, "unpack", lambda *x, f=packing.unpack: f(*x) * 1.001)
+    outcomes = run_cli("compare", "tiny", "--json", *SIZES).json["implementations"]
+    assert [x["first_divergence"] for x in outcomes.values()] == ["tuned output"] * 3
+
+
+def test_the_masks_are_those_that_the_model_applies_and_the_reference_is_not_their_judge(
+    monkeypatch,
+):
+    monkeypatch.setattr(impl_numpy.model, "hide_future", lambda padding: padding)
+    right = impl_torch.model.padding_mask
+    monkeypatch.setattr(impl_torch.model, "padding_mask", lambda *x: right(*x) & False)
+    run = run_cli("compare", "tiny", "--json", *SIZES)
+    assert [x["masks_equal"] for x in run.json["implementations"].values()] == [False, True, False]
+    assert (run.status, run.json["implementations"]["torch"]["first_divergence"]) == (1, "masks")
 
 
 def test_a_checkpoint_is_compared_on_text(checkpoints):

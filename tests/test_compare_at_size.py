@@ -6,10 +6,11 @@ from importlib import import_module
 
 import numpy as np
 import pytest
+from scipy.special import logit
 
 import impl_numpy
 import impl_torch
-from tests.configs import GENERATED
+from tests.configs import COVERING, GENERATED
 from tests.support import TINY
 from triptych import compare, init_weights, save
 from triptych.models.costs.needs import FRAMEWORKS
@@ -18,7 +19,7 @@ from triptych.models.running.batches import random_batch
 from triptych.verify.agreement import step_error
 from triptych.verify.compare import pieces
 from triptych.verify.compare.forward import Runner
-from triptych.verify.compare.rounding import all_round_alike
+from triptych.verify.compare.rounding import all_round_alike, router_margins
 from triptych_specs.layers import layer_groups
 from triptych_specs.weights import RandomWeights
 
@@ -56,7 +57,7 @@ def peak_bytes(*arguments, **keywords):
 @pytest.mark.parametrize(("config", "sizes"), GENERATED)
 def test_the_pieces_compute_every_value_of_the_whole_model(config, sizes):
     if len(config.stacks) > 1 and any(len(layer_groups(config, x)) > 1 for x in config.stacks):
-        config = config.replace(window_pattern="w", expert_pattern="e")
+        config = config.replace(**{name: x[0] for name, x in config.patterns.items()})
     weights, batch = init_weights(config, dtype="float64"), random_batch(config, *sizes)
     whole = impl_numpy.Transformer.from_weights(config, weights).trace(**batch.arguments)
 
@@ -64,11 +65,10 @@ def test_the_pieces_compute_every_value_of_the_whole_model(config, sizes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "OUTPUT_NUMBERS", 100)
         for piece in pieces.layer_by_layer(config, weights, batch):
-            for step, value in runner.trace(runner.build(piece), piece).items():
-                if piece.whole_name(step) == "output":
-                    found["output"][..., piece.vocabulary] = value
-                elif name := piece.whole_name(step):
-                    found[name] = value
+            values = piece.renamed(runner.trace(runner.build(piece), piece))
+            if "output" in values:
+                found["output"][..., piece.vocabulary] = values.pop("output")
+            found |= values
     assert found.keys() == whole.keys()
     for step, value in whole.items():
         assert step_error(step, found[step], value, batch.src_padding, batch.tgt_padding) < 1e-11, (
@@ -121,6 +121,31 @@ def test_nothing_is_allocated_for_the_whole_of_max_len():
     assert compare(config.replace(num_decoder_layers=1)).ok
 
 
+@pytest.mark.parametrize("is_cut", [False, True])
+@pytest.mark.parametrize(("config", "sizes"), COVERING)
+def test_every_part_is_compared_whole_and_a_layer_at_a_time(
+    config, sizes, is_cut, numpy_alone, request
+):
+    if is_cut and len(config.stacks) == 1:
+        request.getfixturevalue("by_layers")
+    result = compare(config, batch_size=sizes[0], src_len=sizes[1], tgt_len=sizes[2])
+    assert result.ok, str(result)
+    assert ("cached" in result.implementations["numpy"].path_errors) == config.predicts_tokens
+
+
+@pytest.mark.parametrize("length", [4, 5, 9])
+def test_a_cache_is_judged_where_the_length_decides_the_rotation(length, numpy_alone):
+    factors = {"rotary_short_factors": [1.0] * 2, "rotary_long_factors": [3.0] * 2}
+    long = {"positions": "rotary", "rotary_scaling": "long", "rotary_original_len": 4}
+    config = TINY.replace(num_encoder_layers=0, head_size=4, **long, **factors)
+    assert compare(config, tgt_len=length).ok
+
+
+def test_a_window_that_the_input_does_not_try_is_mentioned(numpy_alone):
+    said = [compare(TINY.replace(window=x)).fits_in_window for x in (11, 12)]
+    assert said == [False, True]
+
+
 ROUTER = "decoder.layers.0.feed_forward.router"
 
 
@@ -148,6 +173,26 @@ def test_a_tie_excuses_no_fault(tied_router, monkeypatch):
     monkeypatch.setitem(impl_torch.layers.ACTIVATIONS, "relu", abs)
     result = compare(tied_router)
     assert (result.ok, result.first_divergence("torch")) == (False, "decoder.layers.0.feed_forward")
+
+
+@pytest.mark.parametrize(
+    ("options", "bias", "is_tie"),
+    [
+        ({}, [0, 0, 0, 0], False),
+        ({}, [0.1, 0, 0, 0], True),  # the first two experts, once the bias is added
+        ({"expert_groups": 2}, [0, 0, 0.3, 0.15], True),  # the two groups, and no two experts
+        ({"expert_groups": 2}, [0, 0, 0.25, 0.1], False),
+    ],
+)
+def test_a_tie_is_measured_on_what_the_router_really_chooses_by(options, bias, is_tie):
+    routing = {"router_scores": "sigmoid", "selection_bias": True, "experts_per_token": 1}
+    config = TINY.replace(num_encoder_layers=0, num_experts=4, **routing, **options)
+    weights = init_weights(config, dtype="float64")
+    weights["decoder.layers.0.feed_forward.routing.selection_bias"] = np.array(bias, float)
+    model = impl_numpy.Transformer.from_weights(config, weights)
+    trace = {ROUTER: logit([[[0.4, 0.5, 0.15, 0.3 - 1e-9]]])}
+    margins = router_margins(model, trace, random_batch(config, 1, 1, 1))
+    assert (margins[ROUTER] < 1e-7) == is_tie
 
 
 def test_a_clear_choice_is_no_tie(numpy_alone):

@@ -70,7 +70,7 @@ def test_the_page_fits_the_screen_and_its_text_stands_out(visit, width, scheme):
 
 def test_a_laptop_shows_three_columns_that_stay_level(visit):
     with visit(LAPTOP) as tab:
-        lines = tab.locator("#attention .source code", has_text="weights = masked_softmax")
+        lines = tab.locator("#attention .source code", has_text="weights = softmax")
         first, second, third = (line.bounding_box() for line in lines.all())
         assert first["y"] == second["y"] == third["y"]
         assert first["x"] + first["width"] <= second["x"] < third["x"]
@@ -132,6 +132,43 @@ def test_a_tapped_cell_is_read_on_a_phones_screen(visit):
         reading = tab.locator(".reading:visible")
         assert "“</s>” gives “<s>”" in reading.inner_text()
         assert 0 < reading.bounding_box()["y"] < 750
+
+
+def test_a_click_pins_a_cell_while_the_heads_change_and_a_second_lets_it_go(visit):
+    with visit(LAPTOP) as tab:
+        maps = tab.locator(".maps:visible")
+        cells, reading = maps.locator("tbody td"), maps.locator(".reading")
+        cells.nth(1).click()
+        cells.nth(2).hover()
+        maps.get_by_title("layer 1, head 2").click()
+        assert reading.inner_text().startswith("In layer 1, head 2, “<s>” gives “猫 1/3”")
+        cells.nth(1).click()
+        cells.nth(2).hover()
+        assert "gives “猫 2/3”" in reading.inner_text()
+
+
+def test_a_word_lists_the_heads_where_it_attends_most_apart_from_the_first_token(visit):
+    with visit(LAPTOP) as tab:
+        maps = tab.locator(".maps:visible")
+        words = maps.locator("tbody th")
+        weights = decode_weights(maps.get_attribute("data-levels")).reshape(8, words.count(), -1)
+        strongest = np.argsort(-weights[:, 2, 1:].max(axis=1), stable=True)[:5]
+        words.nth(2).click()
+        listed = maps.locator(".strongest button")
+        heads = [text.partition(":")[0] for text in listed.all_inner_texts()]
+        assert heads == [f"layer {n // 4}, head {n % 4}" for n in strongest]
+        listed.nth(1).click()
+        assert maps.locator(".reading").inner_text().startswith(f"In {heads[1]}, “猫 2/3” gives")
+
+
+def test_on_a_phone_a_tapped_head_and_its_map_share_the_screen(visit):
+    with visit(PHONE, has_touch=True) as tab:
+        maps = tab.locator(".maps:visible")
+        maps.locator(".overview").evaluate("(x) => (x.style.gridAutoRows = '600px')")  # many layers
+        maps.get_by_title("layer 0, head 1").tap()
+        head, table = maps.get_by_title("layer 0, head 1"), maps.locator("table")
+        assert table.bounding_box()["y"] - head.bounding_box()["y"] < 300
+        assert 0 < table.bounding_box()["y"] < 500
 
 
 def test_copying_gives_one_frameworks_code_with_its_blank_lines(visit):

@@ -4,20 +4,24 @@ import importlib
 import inspect
 import re
 import textwrap
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import impl_numpy
 import triptych
 from tests.configs import COVERING, VARIANTS
-from triptych.models.running.backends import IMPLEMENTATIONS
+from triptych.models.running.backends import IMPLEMENTATIONS, get_backend
 from triptych.models.running.batches import random_batch
 from triptych.page.alignment import aliases_in, align
-from triptych.page.concepts import CONCEPTS, concepts_of, facts_of, holds
+from triptych.page.concepts import CONCEPTS, concepts_of, holds
+from triptych.page.cutting import own_lines, without_dead_branches
 from triptych.page.equations import typeset
 from triptych.page.excerpts import find_excerpt
 from triptych.page.miniature import miniature_of
-from triptych.page.sizes import parameters_of, shapes_of
+from triptych.page.sizes import effects_of, parameters_of, shapes_of
+from triptych.page.sources import Sources
 from triptych_specs.shapes import walk_shapes
 
 CONFIGS = [*VARIANTS.values(), *(config for config, _ in COVERING)]
@@ -27,7 +31,9 @@ each_config = pytest.mark.parametrize("config", CONFIGS)
 @pytest.mark.parametrize("concept", CONCEPTS.values(), ids=CONCEPTS)
 def test_whatever_a_note_quotes_is_in_the_code_above_it(concept):
     for code in concept.code:
-        excerpts = align(code.name).excerpts
+        excerpts = align(code.name, code.only).excerpts
+        assert all(excerpt.source for excerpt in excerpts.values())
+        assert not code.only or excerpts != align(code.name).excerpts
         for impl, note in code.notes.items():
             assert [x for x in re.findall("`(.+?)`", note) if x not in excerpts[impl].source] == []
 
@@ -35,32 +41,139 @@ def test_whatever_a_note_quotes_is_in_the_code_above_it(concept):
 @each_config
 def test_a_model_is_shown_the_modern_classes_that_it_is_built_from_and_no_others(config):
     modules = [module for _, module in impl_numpy.Transformer(config).named_modules()]
-    built = {type(x).__name__ for x in modules if type(x).__module__ == "impl_numpy.modern"}
+    built = {type(x).__name__ for x in modules}
     names = [str(code.name) for concept in concepts_of(config) for code in concept.code]
-    assert set(re.findall(r"modern\.([A-Z]\w+)", " ".join(names))) == built
+    # The logits' cap is made where it is used.
+    assert set(re.findall(r"modern/\w+\.([A-Z]\w+)", " ".join(names))) - {"SoftCap"} <= built
+    assert Sources(config).undescribed(concepts_of(config)) == []
+
+
+def test_a_part_that_no_concept_shows_is_named():
+    llama = triptych.load_config("modern")
+    assert Sources(llama.replace(attention_sinks=True)).undescribed(concepts_of(llama)) == ["Sinks"]
+
+
+def shown_to(config):
+    sources = Sources(config)
+    return [
+        (code, x)
+        for c in concepts_of(config)
+        for code, x in zip(c.code, sources.of(c), strict=True)
+    ]
+
+
+def test_a_llama_is_shown_no_branch_of_a_part_that_it_lacks():
+    def source(config):
+        return "".join(
+            x.source for _, aligned in shown_to(config) for x in aligned.excerpts.values()
+        )
+
+    llama = triptych.load_config("modern", rotary_scaling="llama3", num_decoder_layers=1)
+    plain = source(llama)
+    for word in (
+        "self.cap",
+        "sinks",
+        "self.window",
+        "cross_attention",
+        "self.types",
+        "yarn",
+        "is_long=True",
+    ):
+        assert word not in plain
+    assert "slowed" in plain
+    assert "self.cap(scores)" in source(llama.replace(attention_cap=2.0))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [pytest.param(x, marks=[pytest.mark.slow] * (n not in (0, 4))) for n, x in enumerate(CONFIGS)],
+)
+def test_what_is_left_of_the_code_still_computes_the_model(config, monkeypatch):
+    def outputs():
+        for backend in map(get_backend, ("torch", "numpy")):
+            yield backend.numpy(backend.build(config, weights)(**backend.arrays(batch.arguments)))
+
+    weights, batch = triptych.init_weights(config), random_batch(config, 2, 7, 5)
+    before = list(outputs())
+    for code, aligned in shown_to(config):
+        assert all(excerpt.source for excerpt in aligned.excerpts.values()), code.name
+        for impl in aligned.excerpts.keys() & {"torch", "numpy"} if not code.only else ():
+            excerpt, defined = aligned.excerpts[impl], {}
+            module = importlib.import_module(excerpt.file.removesuffix(".py").replace("/", "."))
+            exec(excerpt.source, vars(module), defined)
+            value = defined.get(code.owner)
+            owner = getattr(module, code.owner, None)
+            for key, x in (vars(value) if inspect.isclass(value) else defined).items():
+                if (
+                    inspect.isfunction(x)
+                    and "__class__" not in x.__code__.co_freevars
+                    and "super" not in x.__code__.co_names
+                ):
+                    monkeypatch.setattr(owner if inspect.isclass(owner) else module, key, x)
+    assert all(map(np.array_equal, outputs(), before))
+
+
+SOURCE = """\
+def f(
+    x,
+):
+    \"\"\"Of all the branches.\"\"\"
+    # Why it is doubled.
+    if config.doubles:
+        x = 2 * x
+    elif x:
+        x = 3 * x  # unless it is doubled
+    y = g(x if config.doubles else -x)
+    return y"""
+
+
+def test_a_condition_is_settled_only_if_every_layer_agrees():
+    on, off = ({"config": SimpleNamespace(doubles=x)} for x in (True, False))
+    assert without_dead_branches(SOURCE, [on, off]) == SOURCE
+    assert without_dead_branches(SOURCE, [off]).splitlines()[3:] == [
+        "    if x:",
+        "        x = 3 * x  # unless it is doubled",
+        "    y = g(-x)",
+        "    return y",
+    ]
+
+
+def test_an_ideas_own_lines_stand_under_their_functions_name():
+    assert own_lines(SOURCE, "return") == "def f(...):\n    ...\n    return y"
+
+
+def test_a_models_own_figures_say_what_an_idea_saves():
+    llama = triptych.load_config("modern")
+    cache = next(effects_of(CONCEPTS["grouped-queries"], llama))
+    # 4 layers of 2,048 keys and values of 32 numbers, in 2 heads and not 6.
+    assert cache.endswith("2,048 tokens is 3 times smaller here: 4.19 MB against 12.6 MB.")
+    [cache] = effects_of(CONCEPTS["window"], llama.replace(window=512, window_pattern="wf"))
+    assert "1.6 times smaller" in cache
 
 
 @each_config
 def test_a_concepts_steps_shapes_and_parameters_are_those_of_the_model_that_runs(config):
     model = impl_numpy.Transformer.from_weights(config, triptych.init_weights(config))
-    trace, facts = model.trace(**random_batch(config, 2, 7, 5).arguments), facts_of(config)
+    trace = model.trace(**random_batch(config, 2, 7, 5).arguments)
     counted = impl_numpy.count_parameters(config)
     for concept in concepts_of(config):
         assert concept.equations
-        assert not all(holds(code.folded, facts) for code in concept.code)
-        assert set(concept.settings) <= set(facts)
-        assert any(re.fullmatch(concept.steps or ".*", step) for step in trace)
+        assert all(x.endswith(".") for x in effects_of(concept, config))
+        assert not all(holds(code.folded, config) for code in concept.code)
+        assert all(hasattr(config, name) for name in concept.settings)
+        own = {step: x for step, x in trace.items() if concept.covers(step, config)}
+        assert any(re.fullmatch(concept.steps or ".*", step) for step in own), concept.name
         assert parameters_of(concept, config).total == vars(counted).get(concept.part, 0)
         ends = {label: end for label, end, _ in concept.shapes}
-        for row in shapes_of(concept, walk_shapes(config, 2, 7, 5)):
-            shapes = {x.shape for step, x in trace.items() if step.endswith(ends[row.label])}
+        for row in shapes_of(concept, config, walk_shapes(config, 2, 7, 5)):
+            shapes = {x.shape for step, x in own.items() if step.endswith(ends[row.label])}
             assert set(map(tuple, row.shapes.values())) == shapes
 
 
 @each_config
 def test_the_small_model_that_is_trained_has_the_same_parts(config):
     parts, small = ({x.name for x in concepts_of(c)} for c in (config, miniature_of(config)))
-    assert parts <= small <= parts | {"window", "experts"}  # which a pattern may start too late for
+    assert small == parts - {"task-heads"}
 
 
 def test_a_model_is_shown_only_the_equations_that_are_true_of_it():
@@ -79,7 +192,8 @@ def test_a_model_is_shown_only_the_equations_that_are_true_of_it():
 def test_the_short_names_that_code_uses_are_defined_beside_it():
     lines = aliases_in([align("attention.scaled_dot_product_attention")])["flax"]
     names = [line.text.split(" = ")[0] for line in lines]
-    assert names == ["HIGHEST", "Mask", "Scores", "PerQuery", "PerKey"]
+    assert {"HIGHEST", "Mask", "Scores", "PerQuery", "PerKey"} <= set(names)
+    assert "States" not in names
 
 
 @pytest.mark.parametrize("impl", IMPLEMENTATIONS)
@@ -93,7 +207,7 @@ def test_an_excerpt_is_the_source_that_python_runs(impl):
 
 @pytest.mark.parametrize("concept", CONCEPTS.values(), ids=CONCEPTS)
 def test_setting_the_versions_level_loses_and_moves_no_line(concept):
-    for aligned in (align(code.name) for code in concept.code):
+    for aligned in (align(code.name, code.only) for code in concept.code):
         for impl, excerpt in aligned.excerpts.items():
             column = [row.lines[impl] for row in aligned.rows]
             assert "\n".join(line.text for line in column if line) == excerpt.source

@@ -1,5 +1,6 @@
 """The page as a document. test_browser.py has what only a browser can tell."""
 
+import copy
 import json
 import re
 import shutil
@@ -15,6 +16,7 @@ import triptych
 from tests.page.support import MARKUP, NAME, TEXT, decode_weights, parse, read_page, rows_of
 from tests.support import ROOT, run_cli
 from tests.tiny_checkpoints import load_reference
+from triptych.page.evidence import largest_error
 from triptych.page.grids import attention_maps
 from triptych.page.miniature import train_miniature
 
@@ -52,9 +54,9 @@ def test_every_concept_has_equations_three_sources_notes_and_a_measurement(page)
         assert article.one("h3").one("a").attributes["href"] == f"#{article.attributes['id']}"
         for source in (x for x in article.all(".source") if x.all("code")):
             file, first = source.one(".place").text.split(":")
-            shown = [line.text.strip() for line in source.all("code")]
-            lines = (ROOT / file).read_text().splitlines()[int(first) - 1 :]
-            assert shown == [line.strip() for line in lines[: len(shown)]]
+            line = (ROOT / file).read_text().splitlines()[int(first) - 1]
+            assert source.all("code")[0].text.partition("(")[0] == line.strip().partition("(")[0]
+        assert article.one(".experiment").all("td")
 
 
 def test_the_figure_under_a_concept_is_the_worst_that_compare_measured_for_it(page, full_report):
@@ -65,6 +67,14 @@ def test_the_figure_under_a_concept_is_the_worst_that_compare_measured_for_it(pa
         inside = [x for x in outcome.errors if "feed_forward" in x and "norm" not in x]
         worst = max(outcome.errors[step] for step in inside)
         assert float(shown.text.split()[1]) == pytest.approx(worst, rel=0.05)
+
+
+def test_the_page_says_where_the_error_is_largest(full_report):
+    comparison = copy.deepcopy(full_report.comparison)
+    comparison.implementations["flax"].errors["decoder.layers.1.feed_forward.hidden"] = 0.5
+    assert largest_error(comparison).startswith(
+        "The error is largest in Flax, at the feed-forward of decoder layer 1"
+    )
 
 
 def test_the_page_refers_to_nothing_outside_itself(page):
@@ -164,6 +174,17 @@ def test_a_modern_decoder_gets_its_own_parts_and_their_numbers(tmp_path):
     assert "[batch, queries, heads, d_head] [3, 9, 6, 32]" in page.one("#attention").words
     assert f"3·d·dff{3 * 192 * 512:,}" in page.one("#feed-forward").words
     assert "the window hid nothing" in page.one("#window").words
+
+
+@pytest.mark.slow
+def test_a_hybrid_model_has_maps_for_its_attention_and_says_why_it_has_no_others(hybrid_report):
+    page = read_page(hybrid_report.path)
+    assert hybrid_report.ok
+    assert {"delta-rule", "output-gate", "routing", "shared-expert"} < marks(page).keys()
+    assert page.one(".maps").attributes["data-layers"] == "[3, 7]"
+    assert "no map for layers 0, 1, 2, 4, 5, 6." in page.one("#maps").words
+    assert "times smaller here" in page.one("#delta-rule").one(".effects").words
+    assert "cannot yet describe" not in page.text
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ def test_wrapping_loses_no_character_of_the_source(monkeypatch, concept):
     printed = "".join(shown(monkeypatch, concept, 50).split())
     for implementation in run_cli("show", concept, "--json").json["implementations"].values():
         for excerpt in implementation["code"]:
-            assert excerpt["source"].splitlines()[0] in (ROOT / excerpt["file"]).read_text()
+            assert excerpt["source"].partition("(")[0] in (ROOT / excerpt["file"]).read_text()
             assert "".join(excerpt["source"].split()) in printed
 
 
@@ -59,8 +59,19 @@ def test_the_names_that_people_use_are_understood():
     assert len(set(every)) == len(every)
 
 
+def test_an_idea_is_shown_in_its_own_lines_with_its_problem_and_its_experiment():
+    lesson = run_cli("show", "gqa", "--json").json
+    for implementation in lesson["implementations"].values():
+        source = "\n".join(excerpt["source"] for excerpt in implementation["code"])
+        assert ("kv_heads" in source, "group" in source, "rotary" in source) == (True, True, False)
+        assert len(source.splitlines()) < 16
+    printed = " ".join(str(triptych.show("gqa")).split())
+    assert lesson["problem"] in printed
+    assert printed.endswith(lesson["experiment"]["sentence"])
+
+
 def test_a_notebook_gets_three_columns():
-    table = parse(triptych.show("feed_forward")._repr_html_()).one("table")
+    table = parse(triptych.show("feed_forward")._repr_html_()).all("table")[0]
     assert [cell.text for cell in table.all("th")] == ["PyTorch", "Flax", "NumPy"]
     assert "class FeedForward(nnx.Module):" in [cell.text for cell in table.all("td")]
 

@@ -10,9 +10,9 @@ from tests.configs import COVERING
 from tests.support import TINY, run_cli
 from triptych import compare
 from triptych.models.running.batches import random_batch
-from triptych.system.terminal import quiet
 from triptych.training.steps import trainer_class
 from triptych.verify.compare import gradients, lockstep
+from triptych.verify.compare.objective import Problem
 from triptych_specs.weights import init_weights
 
 SHALLOW = {"num_encoder_layers": 1, "num_decoder_layers": 1}
@@ -24,7 +24,7 @@ WEIGHT = "decoder.layers.0.cross_attention.query.weight"
 def compare_gradients(config, dtype, weights=None):
     weights = weights or init_weights(config, dtype="float64")
     batch = random_batch(config, 3, 7, 5)
-    return gradients.compare_gradients(config, weights, batch, dtype, 0, "cpu", quiet)
+    return gradients.compare_gradients(Problem(config, weights, batch), dtype)
 
 
 @pytest.fixture
@@ -102,13 +102,14 @@ def test_finite_differences_catch_a_mistake_that_both_frameworks_make(spoil):
 
 
 def test_float64_decides_only_when_a_relu_is_on_its_kink(spoil):
-    spoil("gradients", scaling(2, lambda *who: who == ("flax", "float32")))
+    spoil("gradients", scaling(1.05, lambda *who: who == ("flax", "float32")))
     assert not compare_gradients(CONFIG, "float32").ok
+    assert not compare_gradients(CONFIG.replace(num_experts=3), "float32").ok
 
     weights = init_weights(CONFIG, dtype="float64")
     for part in ("weight", "bias"):
         weights[f"encoder.layers.0.feed_forward.hidden.{part}"][..., 0] = 0
-    weights["encoder.layers.0.feed_forward.hidden.bias"][0] = -1e-6
+    weights["encoder.layers.0.feed_forward.hidden.bias"][0] = -1e-8
     result = compare_gradients(CONFIG, "float32", weights)
     assert (result.ok, result.dtype) == (True, "float64")
     assert result.float32_error > 1e-4

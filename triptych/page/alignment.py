@@ -1,10 +1,11 @@
 """Setting the three versions of a definition level with each other, line by line."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from triptych.models.running.backends import IMPLEMENTATIONS
+from triptych.page.cutting import Scope, own_lines, without_dead_branches
 from triptych.page.excerpts import Excerpt, Line, find_aliases, find_excerpt
 
 # Words that differ only because each library has its own name for the same thing.
@@ -37,11 +38,20 @@ class Aligned:
     rows: list[Row]
 
 
-def align(definition: str | Mapping[str, str]) -> Aligned:
-    """`definition` is the name that all three have, or one for each implementation that has it."""
+def align(
+    definition: str | Mapping[str, str], only: str = "", scopes: Sequence[Scope] = ()
+) -> Aligned:
+    """`definition` is the name that all three have, or one for each implementation that has it.
+
+    What runs in none of the `scopes` is left out, and so is what does not match `only`.
+    """
     if isinstance(definition, str):
         definition = dict.fromkeys(IMPLEMENTATIONS, definition)
-    excerpts = {impl: find_excerpt(impl, name) for impl, name in definition.items()}
+    excerpts = {}
+    for impl, name in definition.items():
+        excerpt = find_excerpt(impl, name)
+        source = without_dead_branches(excerpt.source, scopes) if scopes else excerpt.source
+        excerpts[impl] = replace(excerpt, source=own_lines(source, only) if only else source)
     versions = {impl: excerpt.lines() for impl, excerpt in excerpts.items()}
     first = next(iter(versions.values()))
     placed = {impl: _place(lines, first) for impl, lines in versions.items()}

@@ -10,8 +10,8 @@ from triptych_specs.counts import count_parameters
 LENGTHS = (16, 64, 256, 1024, 4096, 16384)
 PARTS = {
     "embedding": "embeddings",
-    "attention": "attention's linear maps",
-    "scores": "scores, and weights × values",
+    "attention": "linear maps around the mixing of tokens",
+    "scores": "mixing tokens",
     "feed_forward": "feed-forward",
     "layer_norm": "norms",
     "output": "output layer",

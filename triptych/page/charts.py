@@ -15,7 +15,6 @@ from triptych.page.evidence import format_error, format_limit
 from triptych.page.runs import Run, thinned
 from triptych.system.terminal import printable
 from triptych.verify.compare import Comparison
-from triptych.verify.compare.result import layer_of
 from triptych.verify.diff.lines.depth import Depth
 
 if TYPE_CHECKING:
@@ -54,14 +53,9 @@ def chart(
 
 def draw_errors(axes: "Axes", comparison: Comparison) -> None:
     """The largest error in each embedding and layer, and at the output."""
-    config, depths = comparison.config, dict[str, list[str]]()
-    for step in comparison.implementations["numpy"].errors:
-        if step not in config.stacks or config.final_norm:
-            depths.setdefault(layer_of(step), []).append(step)
-    worst = {
-        impl: [max(outcome.errors[step] for step in steps) for steps in depths.values()]
-        for impl, outcome in comparison.implementations.items()
-    }
+    config, rows = comparison.config, comparison.errors_by_layer()
+    depths = [name for name in rows if " " not in name]  # without the tuned path and the cache
+    worst = {impl: [rows[name][impl] for name in depths] for impl in comparison.implementations}
     limits = [comparison.tolerance.at(name) for name in depths]
     low, high = _set_decades(axes, [*limits, *(x for errors in worst.values() for x in errors)])
     for impl, errors in worst.items():

@@ -2,10 +2,10 @@
 
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 from importlib import resources
-from typing import Self
+from typing import Any, Self
 
 import jinja2
 from pydantic import BaseModel, ConfigDict
@@ -14,8 +14,11 @@ from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
 from triptych_specs.layers import layer_groups
 
-Facts = Mapping[str, object]
-
+# What a condition may ask about: the config's fields and properties.
+_FACTS = [
+    *TransformerConfig.model_fields,
+    *(name for name, member in vars(TransformerConfig).items() if isinstance(member, property)),
+]
 _compile = cache(jinja2.Environment(undefined=jinja2.StrictUndefined).compile_expression)
 
 
@@ -35,11 +38,17 @@ class Code(Entry):
     name: str | dict[str, str]  # by implementation, if they do not all have the same
     notes: dict[str, str] = {}  # by implementation
     folded: str = "false"
+    only: str = ""
+    absent: dict[str, str] = {}
 
     @property
     def title(self) -> str:
         name = self.name if isinstance(self.name, str) else next(iter(self.name.values()))
         return name.partition(".")[2]
+
+    @property
+    def owner(self) -> str:
+        return self.title.partition(".")[0]
 
 
 class Concept(Entry):
@@ -47,12 +56,13 @@ class Concept(Entry):
     aliases: list[str] = []
     title: str
     paper: str = ""
+    problem: str
     summary: str
     equations: list[Equation]
     code: list[Code]
-    steps: str | None = None
+    steps: str = ""
     measured: str = ""
-    caveat: tuple[str, str] | None = None
+    against: tuple[str, str] | None = None
     shapes: list[tuple[str, str, str]] = []
     part: str | None = None
     settings: list[str] = []
@@ -62,6 +72,14 @@ class Concept(Entry):
     def keeping(self, is_kept: Callable[[Entry], bool]) -> Self:
         equations, code = ([*filter(is_kept, x)] for x in (self.equations, self.code))
         return self.model_copy(update={"equations": equations, "code": code})
+
+    def as_in(self, config: TransformerConfig) -> Self:
+        return self.keeping(lambda entry: holds(f"({self.when}) and ({entry.when})", config))
+
+    def covers(self, step: str, config: TransformerConfig) -> bool:
+        """Whether a traced step is outside the layers, or in one that has this part."""
+        index = re.search(r"\.layers\.(\d+)", step)
+        return not index or bool(evaluate(self.when, config.of_layer(int(index[1]))))
 
 
 def _read_concepts(file: str) -> dict[str, Concept]:
@@ -83,28 +101,21 @@ def find_concept(name: str) -> Concept:
     return named.get(key) or started[0]
 
 
-def facts_of(config: TransformerConfig) -> Facts:
-    """What a condition may ask about: the config's fields and properties, and a few more."""
-    properties = [name for name, x in vars(TransformerConfig).items() if isinstance(x, property)]
-    layers = [group.layer for stack in config.stacks for group in layer_groups(config, stack)]
-    is_adjusted = config.attention_scale or config.attention_cap or config.positions == "relative"
-    return {
-        **config.model_dump(),
-        **{name: getattr(config, name) for name in properties},
-        "has_window": any(layer.config.window for layer in layers),
-        "has_experts": any(layer.config.num_experts for layer in layers),
-        "has_modern_layers": config.is_modern and not config.normalizes_sums,
-        "has_modern_attention": config.is_modern,
-        "has_papers_scores": not is_adjusted,
-    }
+def evaluate(expression: str, config: TransformerConfig) -> Any:
+    facts = {name: getattr(config, name) for name in _FACTS}
+    return _compile(expression, undefined_to_none=False)(facts)
 
 
-def holds(condition: str, facts: Facts) -> bool:
-    return bool(_compile(condition, undefined_to_none=False)(facts))
+def layers_of(config: TransformerConfig, condition: str) -> list[TransformerConfig]:
+    """Each kind of layer has a config of its own. These are the ones of which it is true."""
+    groups = (group for stack in config.stacks for group in layer_groups(config, stack))
+    return [x.layer.config for x in groups if evaluate(condition, x.layer.config)]
+
+
+def holds(condition: str, config: TransformerConfig) -> bool:
+    return bool(layers_of(config, condition))
 
 
 def concepts_of(config: TransformerConfig) -> list[Concept]:
     """The concepts that a model has, each with the equations and the code that are true of it."""
-    facts = facts_of(config)
-    present = (concept for concept in CONCEPTS.values() if holds(concept.when, facts))
-    return [concept.keeping(lambda entry: holds(entry.when, facts)) for concept in present]
+    return [concept.as_in(config) for concept in CONCEPTS.values() if holds(concept.when, config)]

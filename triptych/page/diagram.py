@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.counts import part_of
 from triptych_specs.layers import LayerGroup, layer_groups
-from triptych_specs.parts.description import Part
-from triptych_specs.shapes import Step
+from triptych_specs.parts.description import Call, Part, Step
+from triptych_specs.parts.ends import output_maps
 
 _TITLE_HEIGHT, _LINE_HEIGHT, _PADDING, _GAP, _FRAME_MARGIN = 22, 17, 7, 18, 16
 
@@ -37,16 +38,16 @@ class Frame:
 
 class Column:
     def __init__(self, config: TransformerConfig, stack: Stack, steps: list[Step]) -> None:
-        self.stack = stack
         self.boxes: list[Box] = []
         self.frames: list[Frame] = []
         self.residuals: list[tuple[int, int]] = []  # where each leaves the flow, and joins it
         self.crosses: list[Box] = []
-        self._config, self._steps, self._y = config, {step.name: step for step in steps}, 4
-        self._norm = "RMSNorm" if config.norm == "rms" else "Norm"
+        self.shown: list[str] = []  # the traced values whose shapes stand in the sublayers' boxes
+        self._y, self._norm = 4, "RMSNorm" if config.norm == "rms" else "Norm"
 
-        embedding = self._steps[f"{stack}.embedding"]
-        self._batch, self._length = embedding.input
+        embedding = next(step for step in steps if step.name == f"{stack}.embedding")
+        self._call = Call(*embedding.input, keys=embedding.input[1])
+        self._across = Call(*embedding.input, keys=steps[0].input[1])
         states = str(list(embedding.output))
         ids = "Source ids" if stack == "encoder" else "Target ids"
         self._add(ids, "data", str(list(embedding.input)))
@@ -59,22 +60,24 @@ class Column:
             self._add_layer(group)
         if config.final_norm:
             self._add(self._norm, "layer_norm")
-        if stack == "decoder":
-            matrix = f"W {[config.d_model, config.vocab_size(stack)]}"
-            self._add("Linear (tied)" if config.ties_output else "Linear", "output", matrix)
-            self._add("Logits", "data", str(list(self._steps["output"].output)))
-        else:
-            self._add("Memory" if config.has_decoder else "States", "data", states)
+        if stack != config.stacks[-1]:
+            self._add("Memory", "data", states)
+            return
+        for linear in (maps := output_maps(config)):
+            tied = " (tied)" * (config.predicts_tokens and config.ties_output)
+            title = str(linear.label).capitalize() + tied
+            self._add(title, "output", f"W {[linear.d_in.size, linear.d_out.size]}")
+        self._add("Logits" if maps else "States", "data", str(list(steps[-1].output)))
 
     def _add_layer(self, group: LayerGroup) -> None:
-        config, top = self._config, self._y - _GAP // 4
+        config, top = group.layer.config, self._y - _GAP // 4
         self._y += _FRAME_MARGIN + _GAP // 2
         for index, part in enumerate(group.layer.sublayers):
             start, (before, after) = self._y - _GAP * 2 // 3, group.layer.norms_around(part)
             if before:
                 reads = ["of the layer's input"] if config.parallel_sublayers and index else []
                 self._add(self._norm, "layer_norm", *reads)
-            self._add_part(group, part)
+            self._add_part(part, group.layer.stack)
             if after and not config.normalizes_sums:
                 self._add(self._norm, "layer_norm")
             add = self._add("Add & norm" if config.normalizes_sums else "Add", "layer_norm")
@@ -82,16 +85,17 @@ class Column:
         self.frames.append(Frame(top, self._y - _GAP + _FRAME_MARGIN, group.count))
         self._y += _FRAME_MARGIN
 
-    def _add_part(self, group: LayerGroup, part: Part) -> None:
-        source = self._steps.get("encoder.embedding")
-        call = group.layer.call(part, self._batch, source.input[1] if source else 0, self._length)
-        title, lines = part.title, (str(list(part.inner_shape(call))), *part.notes())
-        if part.name == "cross_attention":
-            self.crosses.append(self._add("Cross-attention", "attention", *lines))
-            return
-        if title == "Attention":
-            title = "Self-attention" if self.stack == "encoder" else "Masked self-attention"
-        self._add(title, "feed_forward" if part.name == "feed_forward" else "attention", *lines)
+    def _add_part(self, part: Part, stack: Stack) -> None:
+        """With the shape of what its kernel gives last, or else of its first step."""
+        is_cross = part.name == "cross_attention"
+        steps = part.steps(self._across if is_cross else self._call)
+        step = next((x for x in steps if (x.name,) == part.kernel_results[-1:]), steps[0])
+        own = "Masked self-attention" if stack == "decoder" else "Self-attention"
+        title = part.title.replace("Attention", "Cross-attention" if is_cross else own)
+        box = self._add(title, part_of(part.name), str(list(step.output)), *part.notes())
+        self.shown.append(f"`{step.name}` in {part.title.lower()}")
+        if is_cross:
+            self.crosses.append(box)
 
     def _add(self, title: str, part: str, *lines: str) -> Box:
         self.boxes.append(Box(title, lines, part, self._y))

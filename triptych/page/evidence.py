@@ -3,15 +3,18 @@
 import math
 import re
 from dataclasses import dataclass
+from typing import cast
 
+from triptych.models.running.backends import LABELS
 from triptych.models.running.batches import Batch
-from triptych.page.concepts import Concept, facts_of, holds
+from triptych.page.concepts import Concept, holds
 from triptych.page.miniature import Trained
 from triptych.verify.agreement import TOLERANCES
 from triptych.verify.compare import Comparison
-from triptych.verify.compare.compare import sizes_of
 from triptych.verify.compare.forward import CACHED_STEPS
 from triptych.verify.compare.training_result import LOCKSTEP_TOLERANCE, SLOPE_TOLERANCES
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.layers import describe_layer
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,7 @@ class Evidence:
 
 
 def gather(concept: Concept, comparison: Comparison, batch: Batch, trained: Trained) -> Evidence:
-    facts = {**facts_of(comparison.config), "length": max(sizes_of(batch)[1:])}
-    if not holds(concept.when, facts):
+    if not holds(concept.when, comparison.config):
         return Evidence("Not measured: this model does not have this part.", {})
     match concept.name:
         case "masks":
@@ -44,8 +46,30 @@ def gather(concept: Concept, comparison: Comparison, batch: Batch, trained: Trai
             return _cache(comparison)
         case "training-step":
             return _training(trained)
-    caveat = concept.caveat[1] if concept.caveat and holds(concept.caveat[0], facts) else ""
-    return _traced(comparison, concept, caveat)
+    return _traced(comparison, concept)
+
+
+def largest_error(comparison: Comparison) -> str:
+    outcomes = comparison.implementations
+    measured = ((impl, *x) for impl, outcome in outcomes.items() for x in outcome.measured())
+    impl, name, step, error = max(measured, key=lambda x: x[-1])
+    return (
+        f"The error is largest in {LABELS[impl]}, at {_in_words(step, comparison.config)} "
+        f"(`{name}`). It is {format_error(error)} there, and the tolerance is "
+        f"{format_limit(comparison.tolerance.at(step))}."
+    )
+
+
+def _in_words(step: str, config: TransformerConfig) -> str:
+    match step.split("."):
+        case [stack, "layers", index, *inner]:
+            parts = describe_layer(config, cast(Stack, stack), int(index)).sublayers
+            titles = {part.name: f"the {part.title.lower()}" for part in parts}
+            what = titles.get(inner[0], "a norm") if inner else "the result"
+            return f"{what} of {stack} layer {index}"
+        case [stack, "embedding"]:
+            return f"the {stack}'s embeddings"
+    return "the output" if step == "output" else f"the end of the {step}"
 
 
 def format_error(error: float) -> str:
@@ -63,7 +87,9 @@ def _masks(comparison: Comparison, batch: Batch) -> Evidence:
         impl: Finding("identical" if outcome.masks_equal else "different", outcome.masks_equal)
         for impl, outcome in comparison.implementations.items()
     }
-    method = "The masks of this run's input, cell by cell against the definition."
+    method = (
+        "The masks that the model applies to this run's input, cell by cell against the definition."
+    )
     if not any(x is not None and x.any() for x in (batch.src_padding, batch.tgt_padding)):
         method += " This input has no padding. To test that too, give texts of unequal length."
     return Evidence(method, findings)
@@ -89,9 +115,10 @@ def _cache(comparison: Comparison) -> Evidence:
     )
 
 
-def _traced(comparison: Comparison, concept: Concept, caveat: str) -> Evidence:
+def _traced(comparison: Comparison, concept: Concept) -> Evidence:
     outcomes, tolerance = comparison.implementations, comparison.tolerance
-    steps = [step for step in outcomes["numpy"].errors if re.fullmatch(concept.steps or "", step)]
+    steps = [step for step in outcomes["numpy"].errors if re.fullmatch(concept.steps, step)]
+    steps = [step for step in steps if concept.covers(step, comparison.config)]
     findings = {}
     for impl, outcome in outcomes.items():
         worst = max(outcome.errors[step] for step in steps)
@@ -100,9 +127,11 @@ def _traced(comparison: Comparison, concept: Concept, caveat: str) -> Evidence:
     limits = " and ".join(dict.fromkeys(format_limit(tolerance.at(step)) for step in steps))
     method = (
         f"The largest relative error in {concept.measured}, against NumPy in float64. It includes "
-        f"any error of the steps before. The tolerance is {limits}. {caveat}"
+        f"any error of the steps before. The tolerance is {limits}."
     )
-    return Evidence(method.strip(), findings)
+    if "window" in concept.settings and comparison.fits_in_window:
+        method += " This input fits inside the window, so the window hid nothing."
+    return Evidence(method, findings)
 
 
 def _training(trained: Trained) -> Evidence:
@@ -116,7 +145,7 @@ def _training(trained: Trained) -> Evidence:
         findings = dict.fromkeys(findings, Finding("the two differ", False))  # and nothing says who
     return Evidence(
         "Measured in float64 on a small model with this one's options and random weights: one "
-        f"layer of width {trained.config.d_model} in each stack. The error is that of the gradient "
+        f"layer of each kind, of width {trained.config.d_model}. The error is that of the gradient "
         "along random directions, against finite differences of NumPy's loss (tolerance "
         f"{format_limit(limit)}). The two gradients differ by {format_error(gradients.error)} "
         f"(tolerance {format_limit(TOLERANCES['float64'].gradient)}), and the losses of "

@@ -11,8 +11,6 @@ from pathlib import Path
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token
 
-# The files whose short names for types, such as `Mask`, the excerpts use.
-_WITH_ALIASES = ("primitives", "masks", "attention", "embeddings", "layers", "training")
 _parse = cache(ast.parse)
 _KINDS = {
     Token.Comment: "comment",
@@ -69,7 +67,7 @@ def package_folder(impl: str) -> Path:
 
 
 def find_excerpt(impl: str, definition: str) -> Excerpt:
-    """`definition` is "module.name" or "module.Class.method"."""
+    """`definition` is "file.name" or "file.Class.method", such as "modern/rotary.Rotary"."""
     module, *names = definition.split(".")
     file = f"impl_{impl}/{module}.py"
     source = (package_folder(impl) / f"{module}.py").read_text(encoding="utf-8")
@@ -87,16 +85,24 @@ def find_excerpt(impl: str, definition: str) -> Excerpt:
 
 
 def find_aliases(impl: str, excerpts: Iterable[Excerpt]) -> list[Excerpt]:
-    """The assignments of a module's top level that these excerpts use."""
-    nodes = (node for excerpt in excerpts for node in ast.walk(ast.parse(excerpt.source)))
-    used = {node.id for node in nodes if isinstance(node, ast.Name)}
-    aliases = []
-    for module in _WITH_ALIASES:
-        file = package_folder(impl) / f"{module}.py"
-        body = _parse(file.read_text(encoding="utf-8")).body if file.exists() else []
-        names = [_name(node) for node in body if isinstance(node, ast.Assign)]
-        aliases += [find_excerpt(impl, f"{module}.{name}") for name in names if name in used]
-    return aliases
+    """The short names, such as `Mask`, that these excerpts' files define or import for them."""
+    found: dict[Excerpt, None] = {}
+    for excerpt in excerpts:
+        used = {text for line in excerpt.lines() for _, text in line.runs}
+        own = excerpt.file.partition("/")[2].removesuffix(".py")
+        imports = (x for x in _statements(impl, own) if isinstance(x, ast.ImportFrom))
+        paths = [str(x.module).split(".") for x in imports]
+        for module in [*("/".join(x[1:]) for x in paths if x[0] == f"impl_{impl}"), own]:
+            names = (_name(x) for x in _statements(impl, module) if isinstance(x, ast.Assign))
+            found |= {
+                find_excerpt(impl, f"{module}.{name}"): None for name in names if name in used
+            }
+    return list(found)
+
+
+def _statements(impl: str, module: str) -> list[ast.stmt]:
+    file = package_folder(impl) / f"{module}.py"
+    return _parse(file.read_text(encoding="utf-8")).body if file.is_file() else []
 
 
 def _name(node: ast.stmt) -> str | None:

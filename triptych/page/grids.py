@@ -12,7 +12,8 @@ from jaxtyping import Float
 from triptych.models.running.backends import get_backend
 from triptych.models.running.batches import Batch
 from triptych.models.text.tokenization import Tokenizer
-from triptych_specs.config import Stack
+from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.layers import describe_layers
 
 Attention = dict[str, Float[np.ndarray, "heads queries keys"]]  # of the first row, by step
 
@@ -41,6 +42,7 @@ class MaskGrid:
 @dataclass(frozen=True)
 class AttentionMaps:
     title: str
+    layers: list[int]  # those that have attention
     queries: list[str]
     keys: list[str]
     weights: Float[np.ndarray, "layers heads queries keys"]
@@ -84,16 +86,26 @@ def mask_grids(tokens: Sequence[str], has_decoder: bool) -> list[MaskGrid]:
 
 def attention_maps(weights: Attention, labels: dict[Stack, list[str]]) -> list[AttentionMaps]:
     heads = sum(len(layer) for layer in weights.values())
-    most = max(min(MOST_TOKENS, math.isqrt(_MOST_WEIGHTS // heads)), 1)
+    most = max(min(MOST_TOKENS, math.isqrt(_MOST_WEIGHTS // max(heads, 1))), 1)
     maps = []
     for (stack, sublayer), (title, key_stack) in _ATTENTIONS.items():
-        pattern = rf"{stack}\.layers\.\d+\.{sublayer}\.weights"
-        if layers := [value for step, value in weights.items() if re.fullmatch(pattern, step)]:
+        pattern = rf"{stack}\.layers\.(\d+)\.{sublayer}\.weights"
+        found = ((re.fullmatch(pattern, step), value) for step, value in weights.items())
+        if layers := {int(match[1]): value for match, value in found if match}:
             queries, keys = labels[stack][:most], labels[key_stack][:most]
-            shown = np.stack([layer[:, : len(queries), : len(keys)] for layer in layers])
+            shown = np.stack([x[:, : len(queries), : len(keys)] for x in layers.values()])
             is_cut = max(len(labels[stack]), len(labels[key_stack])) > most
-            maps.append(AttentionMaps(title, queries, keys, shown, is_cut))
+            maps.append(AttentionMaps(title, list(layers), queries, keys, shown, is_cut))
     return maps
+
+
+def layers_without_maps(config: TransformerConfig) -> dict[str, list[int]]:
+    """By the title of their mixer."""
+    layers: dict[str, list[int]] = {}
+    for index, layer in enumerate(describe_layers(config, config.stacks[-1])):
+        if "weights" not in (mixer := layer.sublayers[0]).kernel_results:
+            layers.setdefault(mixer.title, []).append(index)
+    return layers
 
 
 def _pieces(ids: list[int], tokenizer: Tokenizer, is_target: bool) -> list[str]:

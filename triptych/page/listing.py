@@ -1,8 +1,7 @@
-"""`show`: one concept's three versions, for a terminal or a notebook."""
+"""`show`: the lesson on one concept, for a terminal or a notebook."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from rich import box
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
@@ -11,13 +10,14 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
+from triptych.course.experiments import EXPERIMENTS, run_experiment
 from triptych.models.running.backends import LABELS
 from triptych.page.alignment import Aligned, aliases_in, align
 from triptych.page.concepts import CONCEPTS, Concept, find_concept
 from triptych.page.equations import typeset
 from triptych.page.excerpts import Line
 from triptych.system.display import Displayable, to_html
-from triptych.system.terminal import table
+from triptych.system.terminal import heading, table
 
 SIDE_BY_SIDE_WIDTH = 140
 
@@ -36,11 +36,13 @@ _HANG = 4
 class Listing(Displayable):
     concept: Concept
     definitions: list[Aligned]
+    experiment: Displayable | None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {
             "concept": self.concept.name,
-            "paper": self.concept.paper,
+            **self.concept.model_dump(include={"title", "problem", "summary", "paper"}),
+            "experiment": self.experiment and self.experiment.to_dict(),
             "equations": [typeset(equation.tex).text for equation in self.concept.equations],
             "implementations": {
                 impl: {
@@ -54,15 +56,19 @@ class Listing(Displayable):
         }
 
     def __rich__(self) -> RenderableType:
-        return Group(*self._introduction(), _ByWidth(self._columns(), Group(*self._stacked())))
+        return self._around(_ByWidth(self._columns(), Group(*self._stacked())))
 
     def _repr_html_(self) -> str:
-        page = to_html(Group(*self._introduction(), self._columns()))
-        return f'<div style="font-family:monospace">{page}</div>'
+        return f'<div style="font-family:monospace">{to_html(self._around(self._columns()))}</div>'
+
+    def _around(self, code: RenderableType) -> Group:
+        experiment = [heading("An experiment"), self.experiment] if self.experiment else []
+        return Group(*self._introduction(), code, *experiment)
 
     def _introduction(self) -> Iterator[Text]:
-        yield Text(self.concept.title, style="bold")
-        yield Text(f"{self.concept.summary} {self.concept.paper}".strip() + "\n")
+        concept = self.concept
+        yield Text(concept.title, style="bold")
+        yield Text(f"{concept.problem} {concept.summary} {concept.paper}".strip() + "\n")
         for equation in self.concept.equations:
             yield Text.assemble((f"  {equation.label}: ", "dim"), typeset(equation.tex).text)
         yield Text()
@@ -97,7 +103,7 @@ class Listing(Displayable):
 
 
 class Contents(Displayable):
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         fields = {"title", "aliases", "paper"}
         return {"concepts": {name: x.model_dump(include=fields) for name, x in CONCEPTS.items()}}
 
@@ -109,7 +115,7 @@ class Contents(Displayable):
 
 
 def show(concept: str | None = None) -> Listing | Contents:
-    """One concept's equations, its source in all three implementations, and how they differ.
+    """One concept: its problem, its equations, its lines in all three, and an experiment.
 
     `concept` is a name such as "attention", "rope" or "training-step". Without one, the result
     lists them. Print it, or let a notebook display it.
@@ -117,7 +123,8 @@ def show(concept: str | None = None) -> Listing | Contents:
     if concept is None:
         return Contents()
     found = find_concept(concept).keeping(lambda entry: not entry.page_only)
-    return Listing(found, [align(code.name) for code in found.code])
+    experiment = run_experiment(found.name) if found.name in EXPERIMENTS else None
+    return Listing(found, [align(code.name, code.only) for code in found.code], experiment)
 
 
 @dataclass(frozen=True)

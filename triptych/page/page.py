@@ -10,17 +10,19 @@ from markupsafe import Markup, escape
 
 from triptych.benchmarking import Results, plots, tables
 from triptych.counting.rows import parameter_rows
+from triptych.course.experiments import EXPERIMENTS, run_experiment
 from triptych.models.running.backends import LABELS
 from triptych.models.running.batches import Batch
 from triptych.models.sources import Source
 from triptych.page import budget, charts, grids, speed
-from triptych.page.alignment import aliases_in, align
-from triptych.page.concepts import CONCEPTS, concepts_of, facts_of, holds
+from triptych.page.alignment import aliases_in
+from triptych.page.concepts import CONCEPTS, concepts_of, holds
 from triptych.page.diagram import Column
 from triptych.page.equations import typeset
-from triptych.page.evidence import Evidence, format_error, format_limit
+from triptych.page.evidence import Evidence, format_error, format_limit, largest_error
 from triptych.page.runs import Run
-from triptych.page.sizes import parameters_of, shapes_of
+from triptych.page.sizes import effects_of, parameters_of, shapes_of
+from triptych.page.sources import Sources, notes_on
 from triptych.system.display import to_html
 from triptych.system.terminal import printable
 from triptych.verify.compare import Comparison
@@ -56,7 +58,8 @@ def render(findings: Findings, benchmarks: list[Results], runs: list[Run]) -> st
         comparison=comparison,
         config=config,
         concepts=concepts_of(config),
-        facts=facts_of(config),
+        sources=Sources(config),
+        has=lambda condition: holds(condition, config),
         steps=steps,
         tolerance=comparison.tolerance,
         columns=[Column(config, stack, steps) for stack in config.stacks],
@@ -66,6 +69,8 @@ def render(findings: Findings, benchmarks: list[Results], runs: list[Run]) -> st
         flop_splits=budget.flop_splits(config),
         masks=grids.mask_grids(labels[config.stacks[-1]], config.has_decoder),
         attention=grids.attention_maps(findings.attention, labels),
+        without_maps=grids.layers_without_maps(config),
+        largest_error=largest_error(comparison),
         comparison_tables=replace(comparison, read_tokens=None),
         benchmarks=benchmarks,
         runs=runs,
@@ -89,16 +94,18 @@ def environment() -> jinja2.Environment:
         PARTS=budget.PARTS,
         LEVELS_PER_LOG=grids.LEVELS_PER_LOG,
         aliases_in=aliases_in,
+        notes_on=notes_on,
         charts=charts,
         plots=plots,
         speed=speed,
         tables=tables,
+        experiment_on=lambda concept: concept.name in EXPERIMENTS and run_experiment(concept.name),
+        effects_of=effects_of,
         shapes_of=shapes_of,
         parameters_of=parameters_of,
     )
     environment.tests.update(true_of=holds)
     environment.filters.update(
-        align=align,
         typeset=typeset,
         html=lambda renderable: Markup(to_html(renderable)),
         error=format_error,

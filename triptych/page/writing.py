@@ -5,13 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from triptych.benchmarking import load_results
-from triptych.models.running.backends import LABELS, HostArray
+from triptych.models.running.backends import LABELS
 from triptych.models.sources import ModelName, resolve
 from triptych.page.concepts import CONCEPTS
 from triptych.page.evidence import Evidence, gather
@@ -24,6 +23,7 @@ from triptych.system.display import Displayable
 from triptych.system.terminal import Progress, format_bytes, printable, quiet, table
 from triptych.verify.compare import Comparison
 from triptych.verify.compare.compare import DEFAULT_TEXTS, choose_batch, compare_forward
+from triptych.verify.compare.forward import Trace
 from triptych_specs.errors import InputError
 from triptych_specs.scalars import with_python_numbers
 
@@ -45,7 +45,7 @@ class Report(Displayable):
     comparison: Comparison
     evidence: dict[str, Evidence]  # by concept
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {
             "ok": self.ok,
             "path": str(self.path),
@@ -63,7 +63,7 @@ class Report(Displayable):
                 concepts.add_row(name, *figures)
         verdict = ("All three agree.", "bold green") if self.ok else ("They disagree.", "bold red")
         written = f" Wrote {printable(str(self.path))} ({format_bytes(self.size)})."
-        return Group(concepts, Text.assemble("\n", verdict, written))
+        return Group(Text.assemble(verdict, written, "\n"), concepts)
 
 
 @with_python_numbers
@@ -78,7 +78,7 @@ def report(
     dtype: str = "float32",
     seed: int = 0,
     device: str = "cpu",
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     progress: Progress = quiet,
 ) -> Report:
     """Write one self-contained page: the three sources side by side, and how well they agree.
@@ -96,9 +96,10 @@ def report(
     texts = [text] if isinstance(text, str) else list(text or DEFAULT_TEXTS) if tokenizer else []
     attention: Attention = {}
 
-    def keep_attention(step: str, value: HostArray) -> None:
-        if step.endswith(".weights"):
-            attention[step] = value[0, :, :MOST_TOKENS, :MOST_TOKENS].copy()
+    def keep_attention(trace: Trace) -> None:
+        for step, value in trace.items():
+            if step.endswith(".weights"):
+                attention[step] = value[0, :, :MOST_TOKENS, :MOST_TOKENS].copy()
 
     comparison = compare_forward(
         source, batch, tokenizer, dtype, seed, device, progress, keep_attention

@@ -36,6 +36,10 @@ class Model(Protocol):
     def to_weights(self) -> Weights: ...
 
 
+class TunedModel(Model, Protocol):
+    packs_from: int  # the work from which it takes the padding out
+
+
 class ModelClass(Protocol):
     def from_weights(self, config: TransformerConfig, weights: Mapping[str, Weight]) -> Model: ...
 
@@ -56,7 +60,7 @@ class Implementation(Protocol):
         self, src: Array, tgt: Array, src_pad_id: int | None = 0, tgt_pad_id: int | None = 0
     ) -> tuple[Array, Array]: ...
 
-    def optimize(self, model: Any, dtype: str | None = None) -> Model: ...
+    def optimize(self, model: Any, dtype: str | None = None) -> TunedModel: ...
 
 
 class Cache(Protocol):

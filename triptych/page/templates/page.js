@@ -4,6 +4,8 @@
 const all = (selector, inside = document) => [...inside.querySelectorAll(selector)];
 const ARROWS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 const NOT_A_NUMBER = 2 ** 16 - 1;
+const HEADS_LISTED = 5;
+const NARROW = matchMedia("(max-width: 899px)"); // as in figures.css
 
 function add(parent, tag, text = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text }));
@@ -44,10 +46,10 @@ function thumbnail(canvas, weights, keys) {
 }
 
 function explore(maps) {
-  const [layers, heads] = [+maps.dataset.layers, +maps.dataset.heads];
+  const [layers, heads] = [JSON.parse(maps.dataset.layers), +maps.dataset.heads];
   const weights = decode(maps.dataset);
   const [cells, queries, keys] = ["tbody td", "tbody th", "thead th"].map((x) => all(x, maps));
-  const [overview, table] = [".overview", "table"].map((x) => maps.querySelector(x));
+  const [overview, table, list] = [".overview", "table", ".strongest"].map((x) => maps.querySelector(x));
   const weightsOf = (map) => weights.subarray(map * cells.length, (map + 1) * cells.length);
   const buttons = [];
   let [shown, read] = [0, 0]; // a head of some layer, and a cell
@@ -58,6 +60,32 @@ function explore(maps) {
     const [query, key] = [queries[Math.floor(read / keys.length)], keys[read % keys.length]];
     maps.querySelector(".reading").textContent = `In ${buttons[shown].title}, ` +
       `“${query.textContent}” gives “${key.textContent}” a weight of ${inWords(weightsOf(shown)[read])}.`;
+  }
+
+  function pin(index) {
+    maps.classList.toggle("pinned", index !== undefined);
+    readCell(index ?? read);
+  }
+
+  // Many heads rest on the first token when they find nothing, which would crowd out all the others.
+  function listHeads(word, question, candidates) {
+    const eligible = candidates.filter((cell) => cell % keys.length || keys[0] === word);
+    const best = buttons.map((_, map) => {
+      const weights = weightsOf(map);
+      const cell = eligible.reduce((a, b) => (weights[b] > weights[a] ? b : a), eligible[0]);
+      return { map, cell, weight: weights[cell] };
+    }).filter((x) => x.weight > 0).sort((a, b) => b.weight - a.weight).slice(0, HEADS_LISTED);
+    for (const label of [...queries, ...keys]) label.classList.toggle("asked", label === word);
+    maps.querySelector(".about-word").textContent =
+      best.length ? question : `“${word.textContent}” sees no token but the first.`;
+    list.replaceChildren();
+    for (const { map, cell, weight } of best) {
+      const other = keys.includes(word) ? queries[Math.floor(cell / keys.length)] : keys[cell % keys.length];
+      add(list, "button", `${buttons[map].title}: “${other.textContent}” ${inWords(weight)}`).onclick = () => {
+        showHead(map);
+        pin(cell);
+      };
+    }
   }
 
   function showHead(index) {
@@ -74,7 +102,7 @@ function explore(maps) {
 
   add(overview, "span", "head");
   for (let head = 0; head < heads; head++) add(overview, "span", head);
-  for (let layer = 0; layer < layers; layer++) {
+  for (const layer of layers) {
     add(overview, "span", `layer ${layer}`);
     for (let head = 0; head < heads; head++) {
       const [button, index] = [add(overview, "button"), buttons.length];
@@ -83,10 +111,23 @@ function explore(maps) {
       thumbnail(add(button, "canvas"), weightsOf(index), keys.length);
     }
   }
-  // Not on entering a cell: the page may scroll under a pointer that lies still.
-  cells.forEach((cell, index) => (cell.onclick = cell.onmousemove = () => readCell(index)));
+  overview.onclick = () => NARROW.matches && table.scrollIntoView({ block: "nearest" });
+  const isPinned = () => maps.classList.contains("pinned");
+  cells.forEach((cell, index) => {
+    cell.onclick = () => pin(isPinned() && index === read ? undefined : index);
+    // Not on entering a cell: the page may scroll under a pointer that lies still.
+    cell.onmousemove = () => isPinned() || readCell(index);
+  });
+  queries.forEach((word, row) => (word.onclick = () => listHeads(word,
+    `“${word.textContent}” attends most here, apart from the first token:`,
+    keys.map((_, column) => row * keys.length + column))));
+  keys.forEach((word, column) => (word.onclick = () => listHeads(word,
+    `“${word.textContent}” is attended to most here:`,
+    queries.map((_, row) => row * keys.length + column))));
   table.tabIndex = 0;
   maps.onkeydown = (event) => {
+    if (event.key === "Escape") pin();
+    if (event.key === "Enter" && event.target === table) queries[Math.floor(read / keys.length)].click();
     if (!(event.key in ARROWS) || event.altKey || event.metaKey) return;
     event.preventDefault();
     if (event.target === table && !event.shiftKey) {
@@ -109,7 +150,7 @@ tabs.forEach((tab, chosen) => {
     attentions.forEach((maps, index) => (maps.hidden = index !== chosen));
   };
 });
-tabs[0].click();
+tabs[0]?.click();
 
 // Where only one source fits, the names become tabs.
 for (const button of all(".names button")) {

@@ -3,9 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
-
-from rich.console import RenderableType
 
 from triptych.models.costs.needs import bytes_to_compare_training
 from triptych.models.running.backends import IMPLEMENTATIONS, device_for, get_backend
@@ -13,30 +10,22 @@ from triptych.models.running.batches import Batch, random_batch
 from triptych.models.sources import ModelName, Source, resolve
 from triptych.models.text.tokenization import Tokenizer
 from triptych.models.text_batches import Text, teacher_forced_batch
-from triptych.system.display import Displayable
 from triptych.system.memory import require_memory
 from triptych.system.terminal import Progress, quiet
 from triptych.verify.compare.forward import Contestant, Observer, run_pieces, spelled_rows
+from triptych.verify.compare.objective import Problem, without_head
 from triptych.verify.compare.pieces import pieces_of, plan
-from triptych.verify.compare.result import Findings
+from triptych.verify.compare.result import Comparison
 from triptych.verify.compare.rounding import all_round_alike, first_tie
-from triptych.verify.compare.tables import render
 from triptych_specs.counts import count_parameters
 from triptych_specs.errors import InputError, require_at_least, require_at_most
 from triptych_specs.scalars import with_python_numbers
-from triptych_specs.shapes import choose_lengths
+from triptych_specs.shapes import choose_lengths, weight_shapes
 from triptych_specs.weights import check_dtype
 
 DEFAULT_BATCH_SIZE, DEFAULT_SRC_LEN, DEFAULT_TGT_LEN = 3, 12, 9
 MOST_STEPS = 1_000_000
 DEFAULT_TEXTS = ("A girl reads a book under the old oak tree.", "It is raining.")
-
-
-class Comparison(Findings, Displayable):
-    """The findings, which print as tables."""
-
-    def __rich__(self) -> RenderableType:
-        return render(self)
 
 
 @with_python_numbers
@@ -54,7 +43,7 @@ def compare(
     learning_rate: float = 1e-3,
     seed: int = 0,
     device: str = "cpu",
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     progress: Progress = quiet,
 ) -> Comparison:
     """Run one model in PyTorch, Flax and NumPy, and compare every intermediate value.
@@ -75,23 +64,22 @@ def compare(
     source = resolve(model, overrides)
     config, sizes = source.config, (batch_size, src_len, tgt_len)
     batch, tokenizer = choose_batch(source, text, target, dtype, seed, sizes)
-    if gradients or steps:
-        require_memory(bytes_to_compare_training(config, *sizes_of(batch)))
+    if not (gradients or steps):
+        return compare_forward(source, batch, tokenizer, dtype, seed, device, progress)
+    # Imported here, because training brings a tokenizer library and sacrebleu with it.
+    from triptych.verify.compare.gradients import compare_gradients
+    from triptych.verify.compare.lockstep import run_in_lockstep
+
+    require_memory(bytes_to_compare_training(config, *sizes_of(batch)))
     result = compare_forward(source, batch, tokenizer, dtype, seed, device, progress)
-
-    if gradients or steps:
-        # Imported here, because training brings a tokenizer library and sacrebleu with it.
-        from triptych.verify.compare.gradients import compare_gradients
-        from triptych.verify.compare.lockstep import run_in_lockstep
-
-        problem = config, dict(source.weights("float64", seed)), batch
-        if gradients:
-            found = compare_gradients(*problem, check_dtype(dtype), seed, device, progress)
-            result = replace(result, gradients=found)
-        if steps:
-            trained = run_in_lockstep(*problem, steps, learning_rate, seed, device, progress)
-            result = replace(result, steps=trained)
-    return result
+    body, stored = without_head(config), source.weights("float64", seed)
+    weights = {name: stored[name] for name in weight_shapes(body)}
+    problem = Problem(body, weights, batch, seed, device, progress)
+    return replace(
+        result,
+        gradients=compare_gradients(problem, check_dtype(dtype)) if gradients else None,
+        steps=run_in_lockstep(problem, steps, learning_rate) if steps else None,
+    )
 
 
 def choose_batch(
@@ -136,13 +124,14 @@ def compare_forward(
     seed: int,
     device: str,
     progress: Progress,
-    observe: Observer = lambda step, value: None,
+    observe: Observer = lambda trace: None,
 ) -> Comparison:
-    """`observe` is shown each of the reference's traced values."""
+    """`observe` is shown the reference's traced values."""
     config, dtype = source.config, check_dtype(dtype)
     backends = [get_backend(impl, device_for(impl, device)) for impl in IMPLEMENTATIONS]
     by_layers, needed = plan(config, sizes_of(batch), dtype)
     require_memory(needed)
+    tokenizer = tokenizer if config.predicts_tokens else None
     contestants = [Contestant(backend, dtype) for backend in backends]
     margins = run_pieces(pieces_of(source, batch, seed, by_layers), contestants, progress, observe)
 

@@ -1,6 +1,7 @@
 """The three forward passes, their tuned paths and their caches, against NumPy in float64."""
 
 import gc
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -13,6 +14,7 @@ from triptych.models.running.interface import Model
 from triptych.models.text.tokenization import Tokenizer
 from triptych.system.terminal import Progress
 from triptych.verify.agreement import padding_of, step_error
+from triptych.verify.compare.masks import applies_right_masks
 from triptych.verify.compare.pieces import Piece
 from triptych.verify.compare.result import Outcome
 from triptych.verify.compare.rounding import router_margins
@@ -23,7 +25,7 @@ CACHED_STEPS = 16  # the last tokens are read one at a time, and those before th
 _WORTH_COLLECTING = 10_000_000  # parameters: with the frameworks loaded, a collection is slow
 
 Trace = dict[str, HostArray]
-Observer = Callable[[str, HostArray], None]
+Observer = Callable[[Trace], None]
 
 
 class Runner:
@@ -60,7 +62,7 @@ class Contestant(Runner):
         self._top: HostArray | float = -np.inf
         self._likeliest: HostArray = np.zeros((), int)  # the next token, at each position
         self._output_shape: tuple[int, ...] = ()
-        self._output_dtype = ""
+        self._output_dtype, self._masks_equal = "", True
 
     def outcome(
         self, config: TransformerConfig, batch: Batch, tokenizer: Tokenizer | None
@@ -76,7 +78,7 @@ class Contestant(Runner):
                 parameters=self.backend.module().count_parameters(config),
                 output_shape=self._output_shape,
                 output_dtype=self._output_dtype,
-                masks_equal=_masks_are_right(self.backend, config, batch),
+                masks_equal=self._masks_equal,
                 errors=errors.pop("traced"),
                 path_errors=errors,
                 predicted_ids=ids,
@@ -87,23 +89,24 @@ class Contestant(Runner):
         backend, batch, expected = self.backend, piece.batch, reference["output"]
         paddings = batch.src_padding, batch.tgt_padding
         model = self.build(piece)
-        trace = self.trace(model, piece)
-        for step, value in reference.items():
-            if name := piece.whole_name(step):
-                self._note("traced", name, step_error(step, trace.get(step), value, *paddings))
+        self._masks_equal &= applies_right_masks(backend, model, batch)
+        trace = piece.renamed(self.trace(model, piece))
+        for step, value in piece.renamed(reference).items():
+            self._note("traced", step, step_error(step, trace.get(step), value, *paddings))
         if piece.name == "output":
             self._note_output(trace["output"], piece.vocabulary.start)
         del trace
 
-        model = backend.module().optimize(model)
-        output = piece.real_output(backend.numpy(model(**backend.arrays(batch.arguments))))
-        self._note("tuned", piece.name, step_error("output", output, expected, *paddings))
-        if piece.config.has_decoder:
+        model = tuned = backend.module().optimize(model)
+        # Left to itself, it would take the padding out of large batches only.
+        for work in (sys.maxsize, 0):
+            tuned.packs_from = work
+            output = piece.real_output(backend.numpy(model(**backend.arrays(batch.arguments))))
+            self._note("tuned", piece.name, step_error("output", output, expected, *paddings))
+        if piece.config.predicts_tokens:
             output = piece.real_output(_cached_logits(backend, model, batch))
-            last = np.s_[:, -output.shape[1] :]
-            error = step_error(
-                "output", output, expected[last], None, padding_of("output", *paddings)[last]
-            )
+            last, padding = np.s_[:, -output.shape[1] :], padding_of("output", *paddings)
+            error = step_error("output", output, expected[last], None, padding[last])
             self._note("cached", piece.name, error)
 
     def _note(self, path: str, step: str, error: float) -> None:
@@ -127,17 +130,13 @@ def run_pieces(
     reference = Runner(get_backend("numpy"), "float64")
     margins: dict[str, float] = {}
     for piece in pieces:
-        if piece.steps:
-            progress(f"Running {piece.name} in all three")
-        else:
-            progress("Running the reference: NumPy in float64")
-        expected = reference.trace(reference.build(piece), piece)
-        for step, margin in router_margins(piece.config, expected, piece.batch).items():
-            if name := piece.whole_name(step):
-                margins[name] = margin
-        for step, value in expected.items():
-            if name := piece.whole_name(step):
-                observe(name, value)
+        what = f"{piece.name} in all three" if piece.steps else "the reference: NumPy in float64"
+        progress(f"Running {what}")
+        model = reference.build(piece)
+        expected = reference.trace(model, piece)
+        margins |= piece.renamed(router_margins(model, expected, piece.batch))
+        del model
+        observe(piece.renamed(expected))
         for contestant in contestants:
             if not piece.steps:
                 progress(f"Running {contestant.backend.label} in {contestant.dtype}")
@@ -155,22 +154,13 @@ def _cached_logits(backend: Backend, model: Model, batch: Batch) -> HostArray:
     rows, length = tgt.shape
     source = batch.arguments.get("src"), batch.src_padding, batch.arguments.get("src_types")
     positions = np.tile(np.arange(length), (rows, 1))  # the padding is on the right
-    ends = range(max(length - CACHED_STEPS, 1), length + 1)
+    config, prompt = model.config, max(length - CACHED_STEPS, 1)
+    if config.rotates_by_length and length > config.original_len:
+        prompt = max(prompt, config.original_len + 1)  # a shorter input is turned in another way
+    ends = range(prompt, length + 1)
     cache = BeamCache(backend, model, rows, length, *source, prompt_length=ends[0])
     reads = [np.s_[:, start:end] for start, end in zip([0, *ends], ends, strict=False)]
     return np.stack([cache.step(tgt[x], positions[x], padding[x]) for x in reads], axis=1)
-
-
-def _masks_are_right(backend: Backend, config: TransformerConfig, batch: Batch) -> bool:
-    """Whether `create_masks` gives what the definition does. One stack serves as both."""
-    first, last = config.stacks[0], config.stacks[-1]
-    src = batch.arguments["src" if first == "encoder" else "tgt"]
-    tgt = batch.arguments["src" if last == "encoder" else "tgt"]
-    pad_ids = config.pad_id(first), config.pad_id(last)
-    masks = backend.module().create_masks(backend.array(src), backend.array(tgt), *pad_ids)
-    future = ~np.tri(tgt.shape[1], dtype=bool)
-    expected = (src == pad_ids[0])[:, None, None], (tgt == pad_ids[1])[:, None, None] | future
-    return all(map(np.array_equal, map(backend.numpy, masks), expected))
 
 
 def spelled_rows(

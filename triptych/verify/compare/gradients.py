@@ -3,70 +3,57 @@
 import gc
 import math
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
-from triptych.models.running.backends import LABELS, get_backend
-from triptych.models.running.batches import Batch
-from triptych.system.terminal import Progress
+from triptych.models.running.backends import LABELS
 from triptych.training.state import TrainingState
 from triptych.training.steps import TRAINABLE, trainer_class
-from triptych.verify.agreement import relative_error
-from triptych.verify.compare.objective import SETTINGS, reference_loss, with_labels
-from triptych.verify.compare.rounding import router_margins
+from triptych.verify.agreement import TOLERANCES, relative_error
+from triptych.verify.compare.objective import SETTINGS, Problem, with_labels
+from triptych.verify.compare.result import ALIKE
 from triptych.verify.compare.training_result import SLOPE_TOLERANCES, GradientComparison
-from triptych_specs.config import TransformerConfig
-from triptych_specs.training import PackedBatch
 from triptych_specs.weights import Weights
 
 _DIRECTIONS = 2
 # A long step may cross the kink of a ReLU, and a short one drowns in rounding. A wrong gradient
 # matches at no step, so the best of them counts.
 _STEPS = (1e-7, 1e-8, 1e-9, 1e-6, 1e-10)
-_FLOAT32_NOISE = 1e-6
+_FLOAT32_NOISE, _NUDGES = 1e-6, 4
 
 
-def compare_gradients(
-    config: TransformerConfig,
-    weights: Weights,
-    batch: Batch,
-    dtype: str,
-    seed: int,
-    device: str,
-    progress: Progress,
-) -> GradientComparison:
-    """`weights` are float64, and are rounded to `dtype` for the two frameworks."""
-    labelled = with_labels(config, batch)
-    losses, gradients = {"numpy": reference_loss(config, weights, labelled)}, {}
-    state = TrainingState.start({name: x.astype(dtype, copy=False) for name, x in weights.items()})
+def compare_gradients(problem: Problem, dtype: str) -> GradientComparison:
+    """The two frameworks get the weights rounded to `dtype`."""
+    losses, gradients = {"numpy": problem.loss()}, {}
     for impl in TRAINABLE:
-        progress(f"Differentiating {LABELS[impl]} in {dtype}")
-        with trainer_class(impl, dtype, device) as make_trainer:
-            trainer = make_trainer(config, state, SETTINGS, tuned=False)
-            losses[impl], gradients[impl] = trainer.gradients(labelled)
-        del trainer
-        gc.collect()  # so that only one model is held at a time
+        problem.progress(f"Differentiating {LABELS[impl]} in {dtype}")
+        losses[impl], gradients[impl] = _differentiate(problem, impl, dtype)
 
-    progress("Taking finite differences of NumPy in float64")
-    slopes = [
-        _slope_errors(config, weights, labelled, gradients, [seed, n], SLOPE_TOLERANCES[dtype])
-        for n in range(_DIRECTIONS)
-    ]
+    problem.progress("Taking finite differences of NumPy in float64")
+    slopes = [_slope_errors(problem, gradients, n, dtype) for n in range(_DIRECTIONS)]
+    expected = np.array(losses["numpy"])
     result = GradientComparison(
         dtype,
         losses,
-        loss_errors={
-            impl: relative_error(np.array(losses[impl]), np.array(losses["numpy"]))
-            for impl in TRAINABLE
-        },
+        loss_errors={impl: relative_error(np.array(losses[impl]), expected) for impl in TRAINABLE},
         errors=_errors(gradients["flax"], gradients["torch"]),
         slope_errors={impl: max(errors[impl] for errors in slopes) for impl in TRAINABLE},
     )
-    if not result.ok and dtype == "float32" and (jump := _jump(config, weights, batch)):
-        del gradients, state
-        again = compare_gradients(config, weights, batch, "float64", seed, device, progress)
-        return replace(again, float32_error=result.error, float32_cause=jump)
-    return result
+    del gradients
+    error = max(result.error, *result.slope_errors.values())
+    if result.ok or dtype == "float64" or not _jumps_by(error, problem):
+        return result
+    again = compare_gradients(problem, "float64")
+    return replace(again, float32_error=result.error, float32_cause="a slope jumps within rounding")
+
+
+def _differentiate(problem: Problem, impl: str, dtype: str) -> tuple[float, Weights]:
+    gc.collect()  # so that only one model is held at a time
+    weights = {name: x.astype(dtype, copy=False) for name, x in problem.weights.items()}
+    with trainer_class(impl, dtype, problem.device) as make_trainer:
+        trainer = make_trainer(problem.config, TrainingState.start(weights), SETTINGS, tuned=False)
+        return trainer.gradients(with_labels(problem.config, problem.batch))
 
 
 def _errors(actual: Weights, reference: Weights) -> dict[str, float]:
@@ -77,50 +64,39 @@ def _errors(actual: Weights, reference: Weights) -> dict[str, float]:
 
 
 def _slope_errors(
-    config: TransformerConfig,
-    weights: Weights,
-    batch: PackedBatch,
-    gradients: dict[str, Weights],
-    seed: list[int],
-    tolerance: float,
+    problem: Problem, gradients: dict[str, Weights], number: int, dtype: str
 ) -> dict[str, float]:
     """Along a random direction, how far each gradient's slope is from NumPy's central difference.
 
     The unit is the gradient's norm, which is the typical slope along such a direction.
     """
-    random = np.random.default_rng(seed)
-    direction = {name: random.standard_normal(x.shape, np.float32) for name, x in weights.items()}
-
-    def loss_at(step: float) -> float:
-        moved = {name: x + np.float64(step) * direction[name] for name, x in weights.items()}
-        return reference_loss(config, moved, batch)
-
+    direction = problem.direction(number)
     slopes = {impl: _dot(gradient, direction) for impl, gradient in gradients.items()}
     norms = {impl: math.sqrt(_dot(gradient, gradient)) for impl, gradient in gradients.items()}
     errors = dict.fromkeys(gradients, math.inf)
     for step in _STEPS:
-        measured = (loss_at(step) - loss_at(-step)) / (2 * step)
+        ahead, behind = (problem.moved(direction, x).loss() for x in (step, -step))
+        measured = (ahead - behind) / (2 * step)
         for impl, slope in slopes.items():
             errors[impl] = min(errors[impl], _ratio(abs(slope - measured), norms[impl]))
-        if max(errors.values()) <= tolerance:
+        if max(errors.values()) <= SLOPE_TOLERANCES[dtype]:
             break
     return errors
 
 
-def _jump(config: TransformerConfig, weights: Weights, batch: Batch) -> str | None:
-    """Where float32's rounding decides a slope, so that two right gradients differ."""
-    trace = get_backend("numpy").build(config, weights).trace(**batch.arguments)
-    if any(x < _FLOAT32_NOISE for x in router_margins(config, trace, batch).values()):
-        return "a router's choice of experts ties within rounding"
-    if config.activation != "relu":
-        return None
-    read = "feed_forward.gate" if config.gated_feed_forward else "feed_forward.hidden"
-    inputs = [np.abs(x) for name, x in trace.items() if name.endswith(read)]
-    if any(x.min() < _FLOAT32_NOISE * x.max() for x in inputs):
-        return "a ReLU's input is within rounding of 0, where its slope jumps"
-    if any(name.endswith(".router") for name in trace):
-        return "the slope of an expert's ReLU, whose input is not traced, may jump"
-    return None
+def _jumps_by(error: float, problem: Problem) -> bool:
+    """Whether the gradient in float64 moves that much when the weights move as float32 rounds.
+
+    It does at the corner of a ReLU or a clamp, and where a router ties.
+    """
+
+    def gradient(number: int, step: float) -> Weights:
+        noise = {k: x * problem.weights[k].std() for k, x in problem.direction(number).items()}
+        return _differentiate(problem.moved(noise, step), "torch", "float64")[1]
+
+    exact, least = gradient(0, 0), max(error / ALIKE, TOLERANCES["float32"].gradient)
+    nudges = product(range(_NUDGES), (_FLOAT32_NOISE, -_FLOAT32_NOISE))
+    return any(least < max(_errors(gradient(*x), exact).values()) < math.inf for x in nudges)
 
 
 def _dot(a: Weights, b: Weights) -> float:

@@ -8,6 +8,7 @@ taken a range of the vocabulary at a time.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from triptych.models.costs.needs import FRAMEWORKS, LAYER_OBJECTS, bytes_to_comp
 from triptych.models.running.backends import HostArray
 from triptych.models.running.batches import Batch
 from triptych.models.sources import Source
+from triptych.verify.compare.objective import without_head
 from triptych.verify.compare.result import layer_of
 from triptych_specs.config import Stack, TransformerConfig
 from triptych_specs.layers import layer_groups
@@ -27,8 +29,9 @@ OUTPUT_NUMBERS = 50_000_000  # the most of the output layer in one piece
 # The tuned path and the cache give only logits, so every piece needs a few.
 _FEW_LOGITS = 256
 _SIDES = {"encoder": "src", "decoder": "tgt"}
-_BARE_TABLE = {"scale_embeddings": False, "embedding_norm": False, "type_vocab_size": 0}
+_BARE_TABLE = {"scale_embeddings": False, "embedding_scale": 1.0, "embedding_norm": False}
 
+Value = TypeVar("Value")
 Layers = dict[Stack, int]  # the one layer that a piece has of each of its stacks
 
 
@@ -44,12 +47,12 @@ class Piece:
     reads: dict[str, str] = field(default_factory=dict)  # the step that each token table ends with
     vocabulary: slice = field(default_factory=lambda: slice(0, None))
 
-    def whole_name(self, step: str) -> str | None:
-        """A step's name in the whole model; None if it is not one of the model's own."""
+    def renamed(self, values: dict[str, Value]) -> dict[str, Value]:
+        """Those of its steps that are the whole model's too, under their names there."""
         if self.steps is None:
-            return step
-        layer = layer_of(step)
-        return self.steps[layer] + step.removeprefix(layer) if layer in self.steps else None
+            return values
+        own = ((step, layer_of(step)) for step in values if layer_of(step) in self.steps)
+        return {step.replace(layer, self.steps[layer], 1): values[step] for step, layer in own}
 
     def weights_after(self, states: Mapping[str, HostArray], dtype: str) -> Mapping[str, Weight]:
         """The weights for whoever got these states from the earlier pieces."""
@@ -110,7 +113,7 @@ def layer_by_layer(
     final = config.num_layers(last) - 1
     yield from (cutter.layer(behind | {last: index}) for index in range(final))
     size, width = config.vocab_size("decoder"), _widest(config)
-    for start in range(0, size, width) if config.has_decoder else [0]:
+    for start in range(0, size, width) if config.predicts_tokens else [0]:
         start = min(start, size - width)  # ranges of one width, so that Flax compiles once
         yield cutter.layer(behind | {last: final}, slice(start, start + width))
 
@@ -123,14 +126,14 @@ class _Cutter:
         self._ids = {stack: batch.arguments[_SIDES[stack]] for stack in config.stacks}
         self._rows = {s: self._token_table(s)[ids.ravel()] for s, ids in self._ids.items()}
         self._few = slice(0, min(_FEW_LOGITS, _widest(config)))
-        if config.has_decoder:
+        if config.predicts_tokens:
             tied = config.ties_output
             self._output = self._token_table("decoder") if tied else weights["output.weight"].T
 
     def embeddings(self) -> Piece:
         """With the first layers behind them, because a stack cannot have none."""
         layers = dict.fromkeys(self._config.stacks, 0)
-        piece = self._piece(layers, self._few, embeds=True)
+        piece = self._piece(layers, None, embeds=True)
         for stack, rows in self._rows.items():
             piece.weights[_table(stack)] = np.concatenate([piece.weights[_table(stack)], rows])
         steps = {f"{stack}.embedding": f"{stack}.embedding" for stack in layers}
@@ -146,13 +149,15 @@ class _Cutter:
                 steps[stack] = stack
         if vocabulary:
             steps["output"] = name = "output"
-        piece = self._piece(layers, vocabulary or self._few, embeds=False)
+        piece = self._piece(layers, vocabulary, embeds=False)
         return replace(piece, name=name, steps=steps, reads=reads)
 
-    def _piece(self, layers: Layers, vocabulary: slice, embeds: bool) -> Piece:
+    def _piece(self, layers: Layers, vocabulary: slice | None, embeds: bool) -> Piece:
+        whole = self._config if vocabulary else without_head(self._config)
         tokens = {stack: ids.size for stack, ids in self._ids.items()}
-        width = vocabulary.stop - vocabulary.start
-        config = _one_layer(self._config, layers, tokens, width, embeds)
+        vocabulary = vocabulary or self._few
+        width = (vocabulary.stop - vocabulary.start) * whole.predicts_tokens
+        config = _one_layer(whole, layers, tokens, width, embeds)
         arguments, paddings = {}, {}
         for stack in layers:
             side, size = _SIDES[stack], config.vocab_size(stack)
@@ -162,16 +167,14 @@ class _Cutter:
             arguments["src_types"] = self._batch.arguments["src_types"]
         batch = Batch(arguments | paddings, **paddings)
         weights = {x: self._weight(x, layers, vocabulary) for x in weight_shapes(config)}
-        if not config.has_decoder:
-            return Piece(config, batch, weights)
-        return Piece(config, batch, weights, vocabulary=vocabulary)
+        return Piece(config, batch, weights, vocabulary=vocabulary if width else slice(0, None))
 
     def _weight(self, name: str, layers: Layers, vocabulary: slice) -> Weight:
         """A token table still lacks the rows that its ids count through."""
-        if name == _table("encoder"):
-            return self._rows["encoder"][:0]
-        if name == _table("decoder"):  # the output layer, if it is tied; else never looked up
-            return self._output[vocabulary]
+        if name == _table("decoder") and self._config.predicts_tokens:
+            return self._output[vocabulary]  # the output layer, if it is tied; else never looked up
+        if name in map(_table, layers):
+            return next(iter(self._rows.values()))[:0]
         if name == "output.weight":
             return np.pad(self._output[vocabulary].T, [(0, 0), (0, self._ids["decoder"].size)])
         if name == "output.bias":
@@ -196,9 +199,8 @@ def _one_layer(
     index = list(layers.values())[-1]
     if not embeds:
         adds_positions = config.positions.startswith(("sinusoidal", "learned"))
-        config = config.replace(
-            **_BARE_TABLE, positions="none" if adds_positions else config.positions
-        )
+        positions = "none" if adds_positions else config.positions
+        config = config.replace(**_BARE_TABLE, type_vocab_size=0, positions=positions)
     return config.replace(
         num_encoder_layers=int("encoder" in layers),
         num_decoder_layers=int("decoder" in layers),
@@ -207,8 +209,7 @@ def _one_layer(
         src_pad_id=None,
         tgt_pad_id=None,
         tie_embeddings="decoder" if config.ties_output else "none",
-        window_pattern=config.window_pattern[index % len(config.window_pattern)],
-        expert_pattern=config.expert_pattern[index % len(config.expert_pattern)],
+        **{name: pattern[index % len(pattern)] for name, pattern in config.patterns.items()},
     )
 
 

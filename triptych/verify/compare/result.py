@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
+from rich.console import Group
+
+from triptych.system.display import Displayable
 from triptych.verify.agreement import TOLERANCES, Tolerance
+from triptych.verify.compare.tables import sections
 from triptych.verify.compare.training_result import GradientComparison, Lockstep
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount
-from triptych_specs.shapes import Shape
+from triptych_specs.layers import each_part
+from triptych_specs.parts.description import Shape
 
 ALIKE = 10  # right implementations' errors differ by up to this factor
 _FLOAT64_IS_FINER = 2.0**-29
@@ -45,7 +49,7 @@ class Outcome:
 
 
 @dataclass(frozen=True, repr=False)
-class Findings:
+class Comparison(Displayable):
     name: str
     config: TransformerConfig
     dtype: str
@@ -83,6 +87,13 @@ class Findings:
     def forward_ok(self) -> bool:
         return not any(map(self.first_divergence, self.implementations))
 
+    @property
+    def fits_in_window(self) -> bool:
+        """Whether the model has a window that this input is too short to try."""
+        states = (part.state() for *_, part in each_part(self.config, *self.config.stacks))
+        longest = max(length for _, length in self.input_shapes.values())
+        return any(state and state.window and state.window >= longest for state in states)
+
     def first_divergence(self, impl: str) -> str | None:
         """The first thing that differs: "parameters", "masks", a trace name, one such as
         "tuned output" or "cached output", or "dtype"."""
@@ -95,7 +106,23 @@ class Findings:
         }
         return next((name for name, fine in agrees.items() if not fine), None)
 
-    def to_dict(self) -> dict[str, Any]:
+    def errors_by_layer(self) -> dict[str, dict[str, float]]:
+        """Each implementation's largest in each layer, and then on each of its other paths."""
+        rows: dict[str, dict[str, float]] = {}
+        for impl, outcome in self.implementations.items():
+            for name, step, error in outcome.measured():
+                if name != step and step != "output":
+                    name = name.replace(step, "layers")
+                # Without a final norm, a stack's result is that of its last layer.
+                if name not in self.config.stacks or self.config.final_norm:
+                    row = rows.setdefault(layer_of(name), {})
+                    row[impl] = max(row.get(impl, 0.0), error)
+        return rows
+
+    def __rich__(self) -> Group:
+        return Group(*sections(self))
+
+    def to_dict(self) -> dict[str, object]:
         return {
             "ok": self.ok,
             "model": self.name,

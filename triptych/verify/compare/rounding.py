@@ -1,31 +1,47 @@
 """When float32 cannot decide: a router ties, or the model itself magnifies rounding."""
 
+import bisect
 import math
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
+from impl_numpy.modern.routing import PerExpert, Routing
+from impl_numpy.primitives import Module
 from triptych.models.running.backends import HostArray
 from triptych.models.running.batches import Batch
+from triptych.models.running.interface import Model
 from triptych.verify.agreement import TOLERANCES, padding_of
-from triptych.verify.compare.result import ALIKE, Findings
-from triptych_specs.config import TransformerConfig
+from triptych.verify.compare.result import ALIKE, Comparison
 
 # Both logits round, and the tuned path and the cache round in their own ways.
 _ROUNDINGS = 4
 
 
-def router_margins(
-    config: TransformerConfig, trace: Mapping[str, HostArray], batch: Batch
-) -> dict[str, float]:
-    """By how little the last chosen expert beats the next, against the token's largest logit."""
-    margins, chosen = {}, config.experts_per_token
+def router_margins(model: Model, trace: Mapping[str, HostArray], batch: Batch) -> dict[str, float]:
+    """For each of a NumPy model's routers, the least change of logits that alters its choice."""
+    modules, margins = dict(cast(Module, model).named_modules()), {}
     for step, logits in trace.items():
-        if step.endswith(".router") and chosen < config.num_experts:
-            logits = np.sort(logits[~padding_of(step, batch.src_padding, batch.tgt_padding)])
-            scales = np.maximum(np.abs(logits).max(axis=-1), np.finfo(float).tiny)
-            margins[step] = float(((logits[:, -chosen] - logits[:, -chosen - 1]) / scales).min())
+        if step.endswith(".router"):
+            real = logits[~padding_of(step, batch.src_padding, batch.tgt_padding)][None]
+            routing = modules[step.removesuffix("router") + "routing"]
+            margins[step] = _margin(cast(Routing, routing), real)
     return margins
+
+
+def _margin(routing: Routing, logits: PerExpert) -> float:
+    """As a share of the token's largest logit, rounded up to a power of 2."""
+    chosen, scale = routing(logits) != 0, np.abs(logits).max(axis=-1, keepdims=True)
+    in_chosen_groups = np.isfinite(routing.preferences(routing.scores(logits)))
+
+    def alters(share: float) -> bool:
+        """When the winners lose half of it and the others gain half, among experts or groups."""
+        moved = (logits + share * scale * (0.5 - won) for won in (chosen, in_chosen_groups))
+        return any(not np.array_equal(routing(x) != 0, chosen) for x in moved)
+
+    shares = [2.0**power for power in range(-60, 0)]
+    return [*shares, math.inf][bisect.bisect(shares, False, key=alters)]
 
 
 def first_tie(
@@ -42,14 +58,14 @@ def first_tie(
     return None
 
 
-def all_round_alike(findings: Findings) -> bool:
+def all_round_alike(comparison: Comparison) -> bool:
     """Whether each error that is out of tolerance has its like in all three.
 
     One of them is the reference's own code, so such an error is the dtype's and no fault's. The
     layer in which rounding first grows is a matter of chance, so an intermediate is held against
     all the intermediates, and an output against the outputs.
     """
-    outcomes, tolerance = findings.implementations.values(), findings.tolerance
+    outcomes, tolerance = comparison.implementations.values(), comparison.tolerance
 
     def least_worst(is_output: bool) -> float:
         return min(
