@@ -84,7 +84,7 @@ def draw_depth(axes: "Axes", depth: Sequence[Depth]) -> None:
     low, high = _set_decades(axes, [x for point in depth for x in (point.error, point.rounding)])
     points = [(place, min(max(point.error, low), high)) for place, point in enumerate(depth)]
     notes = [f"{printable(point.place)}: {format_error(point.error)}" for point in depth]
-    _draw_line(axes, "error", _COLOURS["torch"], points, notes)
+    _draw_line(axes, "error", COLOURS["torch"], points, notes)
     edges, band = [place - 0.5 for place in range(len(depth) + 1)], [x.rounding for x in depth]
     axes.stairs(band, edges, baseline=low, fill=True, color="grey", alpha=0.25, label="rounding")
     ticks = range(len(depth))[:: math.ceil(len(depth) / _MOST_TICKS)]
