@@ -167,7 +167,7 @@ def test_a_sweep_times_each_size_of_a_model_whose_feed_forward_grows_with_it():
 @pytest.mark.slow
 def test_training_is_timed_compiled_and_in_bfloat16_too():
     layers = {"num_encoder_layers": 0, "num_decoder_layers": 2}
-    results = bench("tiny", train=True, bfloat16=True, rounds=1, overrides=layers)
+    results = bench("tiny", train=True, bfloat16=True, rounds=1, threads=1, overrides=layers)
     entries = {entry.name: entry for entry in results.workloads[0].entries}
     assert {x.detail for x in entries.values()} == {""}
     assert entries["torch-compiled"].error < 1e-6 < entries["flax-bfloat16"].error < 1e-2
