@@ -8,8 +8,7 @@ from tests.benchmarking.support import output_of
 from tests.support import run_cli
 from triptych.benchmarking.compiling import jitted
 from triptych.benchmarking.contest import choose
-from triptych.benchmarking.own_models import own_models
-from triptych.system.terminal import quiet
+from triptych.benchmarking.own_models import OwnModels, opened, read_inputs
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(2, 3, 4)
 CODE = """
@@ -36,6 +35,11 @@ def files(tmp_path, monkeypatch):
     np.savez("inputs.npz", x=X)
 
 
+def job_for(model, inputs):
+    with opened([model], None) as sides:
+        return OwnModels(sides, read_inputs([model], inputs, None, None), triptych.diff)
+
+
 def test_two_models_that_agree_are_timed():
     options = "--inputs", "inputs.npz", "--rounds", 1, "--sweep", "batch=5", "--json"
     run = run_cli("bench", "mine.py:model", "mine.py:port", *options)
@@ -56,13 +60,12 @@ def test_models_that_differ_get_diffs_answer_and_no_time():
 
 def test_only_the_inputs_sizes_can_be_swept():
     run = run_cli("bench", "mine.py:model", "--inputs", "inputs.npz", "--sweep", "width=8")
-    run.assert_refused("a batch and a length", "'width'")
+    run.assert_refused("no width to sweep", "length")
 
 
 def test_a_sweep_resizes_every_input_that_shares_the_axis():
-    inputs = X, np.ones((2, 3), bool), np.ones(4)
-    with own_models([np.add], inputs, None, None, None, None, quiet) as job:
-        x, mask, other = job.at({"batch": 3, "length": 2}).inputs.args
+    job = job_for(lambda x, mask, other: x * other, (X, np.ones((2, 3), bool), np.ones(4)))
+    x, mask, other = job.at({"batch": 3, "length": 2}, []).inputs.args
     assert (mask.shape, other.shape) == ((3, 2), (4,))
     np.testing.assert_array_equal(x, X[[0, 1, 0], :2])
 
@@ -76,10 +79,9 @@ def test_a_compiled_call_gets_the_weights_and_inputs_as_arguments():
         seen.append(x)
         return {"y": x @ weight * (2 if twice else 1)}
 
-    call = jitted(model, (jax.numpy.asarray(X),), {"twice": True})
-    assert not seen  # compiling belongs to the first call
+    call, x = jitted(model), jax.numpy.asarray(X)
     for _ in range(2):
-        np.testing.assert_allclose(call()["y"], 2 * X @ np.ones((4, 5)), rtol=1e-6)
+        np.testing.assert_allclose(call(x, twice=True)["y"], 2 * X @ np.ones((4, 5)), rtol=1e-6)
     assert [isinstance(x, jax.core.Tracer) for x in seen] == [True]
 
 
@@ -96,8 +98,8 @@ def test_a_module_of_any_jax_library_is_pickled_and_compiled(library, tmp_path):
         "linen": lambda: dense.bind(dense.init(key, X[0])),
         "equinox": lambda: equinox.nn.Linear(3, 5, use_bias=False, key=key),
     }[library]()
-    with own_models([model], X[0], None, None, None, None, quiet) as job:
-        workload, (compiled,) = job.workload(tmp_path), choose(job.contestants(), ["compiled"])
+    job = job_for(model, X[0]).at({}, [])
+    workload, (compiled,) = job.workload(tmp_path), choose(job.contestants(), ["compiled"])
     assert output_of(compiled.build, workload.task) < 1e-6
 
 
@@ -108,6 +110,8 @@ def test_objects_of_two_frameworks_are_timed_from_python():
 
     model = torch.nn.Linear(4, 5, bias=False)
     weight = jax.numpy.asarray(model.weight.detach().numpy())
-    results = triptych.bench(model, lambda x: x @ weight.T, X, only="written,jax", rounds=1)
+    results = triptych.bench(
+        model, lambda x: x @ weight.T, X, only="written,jax", rounds=1, threads=1
+    )
     labels = {entry.label for entry in results.workloads[0].timed()}
     assert labels == {"PyTorch, as written", "JAX, as written", "JAX, compiled"}

@@ -1,20 +1,22 @@
 """`bench`: which framework is fastest, for the user's own model and machine."""
 
 import inspect
-import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
+from typing import cast
 
 from triptych.benchmarking.arena import Arena
 from triptych.benchmarking.contest import choose, parse_only
 from triptych.benchmarking.machine import start_results
-from triptych.benchmarking.own_models import OwnModels, own_models
+from triptych.benchmarking.own_models import OwnModels, name_of, opened, read_inputs
 from triptych.benchmarking.random_tokens import RandomTokens
 from triptych.benchmarking.results import Results
 from triptych.benchmarking.sweeps import points_of
 from triptych.models.sources import ModelName, resolve
 from triptych.system.terminal import Progress, quiet
+from triptych.verify.diff import diff
 from triptych.verify.diff.command_inputs import is_code
 from triptych.verify.diff.pairing import Choice
 from triptych_specs.errors import InputError
@@ -22,7 +24,7 @@ from triptych_specs.scalars import python_values
 
 _WORK = ("batch_size", "src_len", "tgt_len", "padded", "new_tokens", "num_beams", "train", "seed")
 _FOR_OURS = (*_WORK, "bfloat16", "overrides")
-_FOR_OWN = ("inputs", "text", "tokenizer", "frameworks", "outputs")
+_FOR_OWN = ("inputs", "text", "tokenizer", "frameworks", "outputs", "pad_id")
 
 
 def bench(
@@ -41,6 +43,7 @@ def bench(
     tokenizer: str | None = None,
     frameworks: Sequence[str | None] | None = None,
     outputs: Choice = None,
+    pad_id: int | None = None,
     sweep: Mapping[str, Sequence[int]] | None = None,
     only: str | Iterable[str] | None = None,
     bfloat16: bool = False,
@@ -63,15 +66,12 @@ def bench(
     """
     only = only if only is None or isinstance(only, str) else ",".join(only) or None
     options = {name: value for name, value in locals().items() if name in _DEFAULTS}
-    options = python_values(options | {"inputs": None if inputs is None else _name(inputs)})
+    options = python_values(options | {"inputs": None if inputs is None else _spelled(inputs)})
     asked = {name: x for name, x in options.items() if x != _DEFAULTS[name] and x != {}}
     conditions = {name: options[name] for name in ("threads", "device", "rounds", "time_limit")}
-    arena, points = (
-        Arena(**conditions, profile=profile, progress=progress),
-        points_of(options["sweep"] or {}),
-    )
-    models = [model] if port is None else [model, port]
-    is_ours = port is None and isinstance(model, ModelName) and not is_code(_name(model))
+    arena = Arena(**conditions, profile=profile, progress=progress)
+    points, models = points_of(asked.get("sweep", {})), [model] if port is None else [model, port]
+    is_ours = port is None and isinstance(model, ModelName) and not is_code(name_of(model))
     if misfits := [name for name in (_FOR_OWN if is_ours else _FOR_OURS) if name in asked]:
         kind = "your own models" if is_ours else "a lone MODEL, which runs on random tokens"
         raise InputError(f"{misfits[0]} is only for {kind}")
@@ -79,34 +79,29 @@ def bench(
     with ExitStack() as stack:
         job: RandomTokens | OwnModels
         if is_ours:
-            job = RandomTokens(
-                resolve(model, options["overrides"]), **{x: options[x] for x in _WORK}
-            )
+            source = resolve(cast(ModelName, model), options["overrides"])
+            job = RandomTokens(source, **{name: options[name] for name in _WORK})
         else:
-            given = inputs, text, tokenizer, frameworks, outputs
-            job = stack.enter_context(own_models(models, *given, progress))
+            given = read_inputs(models, inputs, text, tokenizer)
+            compare = partial(diff, outputs=outputs, padding=pad_id, progress=progress)
+            job = OwnModels(stack.enter_context(opened(models, frameworks)), given, compare)
         words = parse_only(only, job.contestants())
         if sweep and is_ours and not words:  # every size would be compiled anew
             words = ["tuned", *["bfloat16"] * bfloat16]
-        wants_16_bits = bfloat16 or any("bfloat16" in word for word in words)
-        chosen = [
-            x for x in choose(job.contestants(), words) if wants_16_bits or x.kind != "bfloat16"
-        ]
-        jobs = [job.at(point) for point in points]
-        for one in jobs:
-            if isinstance(one, RandomTokens):
-                one.check(chosen)
+        chosen = choose(job.contestants(), words)
+        if not bfloat16 and not any("bfloat16" in word for word in words):
+            chosen = [one for one in chosen if one.kind != "bfloat16"]
+        # Every size is checked before any is timed, so that a bad one costs no measurements.
+        jobs = [job.at(point, chosen) for point in points]
 
-        stack.enter_context(arena)
-        progress("Running the reference")
-        # All are prepared before any is timed, so that one which cannot run costs no measurements.
-        workloads = [one.workload(arena.scratch) for one in jobs]
-        results = start_results(arena, _command(models, asked))
-        for point, workload in zip(points, workloads, strict=True):
+        results = start_results(stack.enter_context(arena), _command(models, asked))
+        for point, one in zip(points, jobs, strict=True):
+            progress("Preparing the reference")
+            workload = one.workload(arena.scratch)
             race = workload.race
             race.point, race.command = point, results.command
-            fields = workload.config.model_dump(mode="json") if workload.config else {}
-            race.overrides = {name: fields[name] for name in overrides or {}}
+            if workload.config and overrides:
+                race.overrides = workload.config.model_dump(mode="json", include=set(overrides))
             results.workloads.append(race if race.entries else arena.race(workload, chosen))
     return results
 
@@ -119,26 +114,23 @@ _DEFAULTS = {
 }
 
 
-def _name(given: object) -> str:
-    return os.fspath(given) if isinstance(given, str | os.PathLike) else type(given).__name__
-
-
 def _command(models: list[object], asked: Mapping[str, object]) -> str:
     """The command that asks for the same run."""
-    words = ["triptych", "bench", *map(_name, models)]
+    words = ["triptych", "bench", *map(_spelled, models)]
     for name, value in asked.items():
         option = "--set" if name == "overrides" else f"--{name.replace('_', '-')}"
-        if isinstance(value, Mapping):
-            pairs = [f"{key}={_spelled(x)}" for key, x in value.items()]
-            words += [
-                word
-                for x in ([",".join(pairs)] if name == "outputs" else pairs)
-                for word in (option, x)
-            ]
-        else:
-            words += [option] if value is True else [option, _spelled(value)]
+        parts = [value]
+        if isinstance(value, dict) and name != "outputs":
+            parts = [{key: x} for key, x in value.items()]
+        for part in parts:
+            words += [option] if part is True else [option, _spelled(part)]
     return shlex.join(words)
 
 
 def _spelled(value: object) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}={_spelled(x)}" for key, x in value.items())
+    if isinstance(value, list | tuple | range):
+        return ",".join(map(_spelled, value))
+    is_plain = isinstance(value, int | float | None)
+    return str(value) if is_plain else name_of(value) or type(value).__name__

@@ -1,8 +1,8 @@
 """Running a model under its framework's compiler, and training it in mixed precision."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache, partial
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from triptych.benchmarking.contest import Returned, Seat
@@ -21,31 +21,32 @@ def torch_compiled(
     return torch.compile(function, options=dict(options))
 
 
-def jitted(
-    model: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]
-) -> Callable[[], object]:
-    """One call under `jax.jit`, compiled when it is first made.
+def jitted(model: Callable[..., object]) -> Callable[..., object]:
+    """The model under `jax.jit`, for arguments that are the same at every call.
 
     The weights become arguments too, wherever the model keeps them: XLA would copy captured arrays
     into its program, which costs time and memory.
     """
     import jax
 
-    arrays = [x for _, x in named_arrays((args, kwargs)) if framework_of(x)]
+    compiled: list[Callable[[], object]] = []
 
-    def call(*traced: jax.Array) -> object:
-        rest = iter(traced)
-        mine, named = map_arrays(lambda _: next(rest), (args, dict(kwargs)))
-        return model(*mine, **named)
+    def call(*args: object, **kwargs: object) -> object:
+        if not compiled:
+            arrays = [x for _, x in named_arrays((args, kwargs)) if framework_of(x)]
+            traced = partial(_call_with, model, (args, kwargs))
+            program, shapes = jax.make_jaxpr(traced, return_shape=True)(arrays)
+            run = jax.jit(partial(jax.core.eval_jaxpr, program.jaxpr))
+            weights, structure = jax.device_put(program.consts), jax.tree.structure(shapes)
+            compiled.append(lambda: jax.tree.unflatten(structure, run(weights, *arrays)))
+        return compiled[0]()
 
-    @cache
-    def compiled() -> Callable[[], object]:
-        program, shapes = jax.make_jaxpr(call, return_shape=True)(*arrays)
-        run = jax.jit(partial(jax.core.eval_jaxpr, program.jaxpr))
-        weights, structure = jax.device_put(program.consts), jax.tree.structure(shapes)
-        return lambda: jax.tree.unflatten(structure, run(weights, *arrays))
+    return call
 
-    return lambda: compiled()()
+
+def _call_with(model: Callable[..., object], inputs: object, arrays: list[object]) -> object:
+    args, kwargs = map_arrays(lambda _: arrays.pop(0), inputs)
+    return model(*args, **kwargs)
 
 
 def compile_training(layers: Iterable[Layer], seat: Seat) -> None:

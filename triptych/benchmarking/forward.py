@@ -56,12 +56,14 @@ def useful_flops(config: TransformerConfig, batch: Batch) -> int:
 def build_forward(impl: str, kind: Kind, task: Forward, seat: Seat) -> Runner:
     backend = seat.backend(impl)
     model = task.model.load(impl, kind, seat.device).model
-    call = partial(model, **backend.arrays(task.batch.arguments))
+    arguments, call = backend.arrays(task.batch.arguments), model
     if (impl, kind) == ("flax", "written"):
-        call = jitted(model, (), call.keywords)
+        call = jitted(model)
     elif kind == "compiled":
         # Layers that are alike share one compilation, where the whole model's takes minutes.
         for stack in model.config.stacks:
             for layer in getattr(model, stack).layers:
                 layer.forward = torch_compiled(layer.forward, seat)
-    return Runner(lambda: seat.finished(call()), lambda x: task.real(backend.numpy(x)), model)
+    return Runner(
+        lambda: seat.finished(call(**arguments)), lambda x: task.real(backend.numpy(x)), model
+    )

@@ -53,11 +53,12 @@ def plot_results(results: Run) -> "Figure":
     heights = [*map(height_of, rows)] or [1]
     with new_figure(9, sum(heights) + 0.3) as figure:
         panels = figure.subplots(len(heights), 2, squeeze=False, height_ratios=heights)
+        figure.set_layout_engine("constrained", h_pad=0.1)
         for pair, races in zip(panels, rows, strict=False):
             title = textwrap.fill(printable(title_of(races)), 80)
             pair[0].set_title(title, loc="left", fontweight="bold", fontsize=10)
             draw_row(pair, races)
-        add_legend(figure, results.workloads)
+        _add_legend(figure, [x for races in rows if not _is_line(races) for x in races[0].entries])
     return figure
 
 
@@ -75,16 +76,16 @@ def draw_row(pair: Sequence["Axes"], races: list[Race]) -> None:
     for axes, measure in zip(pair, (first, _PEAK), strict=True):
         (_draw_lines if _is_line(races) else _draw_bars)(axes, races, measure)
     if _is_line(races):
-        pair[1].legend(pair[1].lines, [line.get_label() for line in pair[1].lines])
+        names = [str(line.get_label()) for line in pair[1].lines]
+        pair[1].legend(pair[1].lines, names, loc="center left", bbox_to_anchor=(1, 0.5))
     else:
         pair[1].tick_params(labelleft=False)
 
 
-def add_legend(figure: "Figure", races: list[Race]) -> None:
+def _add_legend(figure: "Figure", bars: list[Entry]) -> None:
     """For the bars. Lines have a legend of their own."""
     from matplotlib.patches import Patch
 
-    bars = [x for race in races for x in race.entries if not race.point and not x.length]
     sides = {"peers" if x.kind == "peer" else printable(x.side): _colour(x) for x in bars}
     patches = [Patch(color=colour) for colour in sides.values()]
     figure.legend(patches, sides, loc="outside upper right", ncols=len(sides) or 1)
@@ -111,7 +112,6 @@ def _draw_bars(axes: "Axes", races: list[Race], measure: Measure) -> None:
 
 
 def _draw_lines(axes: "Axes", races: list[Race], measure: Measure) -> None:
-    """The range in which a ranking flips is shaded."""
     axis, (label, value_of) = _axis(races), measure
     lines: dict[str, list[tuple[int, float]]] = {}
     styles = {}
@@ -123,13 +123,15 @@ def _draw_lines(axes: "Axes", races: list[Race], measure: Measure) -> None:
         colour, dashes = styles[name]
         sizes, values = zip(*sorted(points), strict=True)
         axes.plot(sizes, values, marker + dashes, color=colour, label=printable(name))
-    for between in {(*x.between,) for x in crossovers(races) if measure is not _PEAK}:
+    flips = {(*x.between,) for x in crossovers(races) if measure is not _PEAK}
+    for between in flips:
         axes.axvspan(*between, color="grey", alpha=0.12, linewidth=0)
     ticks = sorted({size for points in lines.values() for size, _ in points})
     axes.set_xscale("log" if races[0].measure == "time" and ticks else "linear")
     axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()
-    axes.set(xlabel=printable(axis), ylabel=printable(label), ylim=(0, 1.05 * axes.get_ylim()[1]))
+    across = printable(axis) + " (shaded where the ranking flips)" * bool(flips)
+    axes.set(xlabel=across, ylabel=printable(label), ylim=(0, 1.05 * axes.get_ylim()[1]))
 
 
 def _is_line(races: list[Race]) -> bool:

@@ -36,7 +36,6 @@ class RandomTokens:
     num_beams: int = 1
     train: bool = False
     seed: int = 0
-    changed: str = ""  # what a sweep has made of the model
 
     def contestants(self) -> list[Contestant]:
         if self.train:
@@ -45,21 +44,22 @@ class RandomTokens:
             return ours(build_forward, "written", "compiled", "tuned", "bfloat16")
         return ours(build_generation, "written", "tuned", "bfloat16")
 
-    def at(self, point: Point) -> Self:
+    def at(self, point: Point, contestants: list[Contestant]) -> Self:
         """A model of another size has random weights, and a wider one a wider feed-forward."""
         config, fields = self.source.config, dict(point)
         job = replace(self, batch_size=fields.pop("batch", self.batch_size))
         if length := fields.pop("length", None):
             is_generated = self.new_tokens is not None and config.has_encoder
             job = replace(job, src_len=length, tgt_len=self.tgt_len if is_generated else length)
-        if not (changed := spell(fields)):
-            return job
-        if width := fields.pop("width", None):
-            fields = {"d_model": width, "d_ff": config.d_ff * width // config.d_model} | fields
-        source = Source(self.source.name, make_config(dict(config) | fields))
-        return replace(job, source=source, changed=f", {changed}")
+        if changed := spell(fields):
+            if width := fields.pop("width", None):
+                fields = {"d_model": width, "d_ff": config.d_ff * width // config.d_model} | fields
+            name = f"{self.source.name}, {changed}"
+            job = replace(job, source=Source(name, make_config(dict(config) | fields)))
+        job._check(contestants)
+        return job
 
-    def check(self, contestants: list[Contestant]) -> None:
+    def _check(self, contestants: list[Contestant]) -> None:
         """Refuse what cannot run, before anything has."""
         config, rows, beams = self.source.config, self.batch_size, self.num_beams
         require_at_least(1, batch_size=rows, new_tokens=self.new_tokens, num_beams=beams)
@@ -88,7 +88,7 @@ class RandomTokens:
         sides = sides if self.new_tokens is None else sides[:1]
         lengths = " + ".join(str(batch.arguments[side].shape[1]) for side in sides)
         size = f"batch {self.batch_size} × length {lengths}" + ", padded" * self.padded
-        name = self.source.name + self.changed
+        name = self.source.name
         if self.train:
             batches = [with_labels(config, batch)]
             task = Training(stored, batches, batches)

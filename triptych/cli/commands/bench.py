@@ -27,6 +27,7 @@ def bench(
     tokenizer: Annotated[str | None, typer.Option(metavar="MODEL", help=_AS_FOR_DIFF)] = None,
     frameworks: Annotated[str | None, typer.Option(metavar="A,B", help=_AS_FOR_DIFF)] = None,
     outputs: Annotated[str | None, typer.Option(metavar="A,B=C", help=_AS_FOR_DIFF)] = None,
+    pad_id: Annotated[int | None, typer.Option(metavar="ID", help=_AS_FOR_DIFF)] = None,
     sweep: Annotated[
         list[str] | None,
         typer.Option(
@@ -113,6 +114,7 @@ def bench(
                 tokenizer=tokenizer,
                 frameworks=None if frameworks is None else frameworks.replace(",", " ").split(),
                 outputs={item[0]: item[-1] for item in items} or None,
+                pad_id=pad_id,
                 sweep=_parse_sweep(sweep or []),
                 only=only,
                 bfloat16=bfloat16,
