@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypeGuard
 
 import tokenizers
 
@@ -14,6 +14,7 @@ from triptych.models.checkpoints.origin import Origin
 from triptych.models.checkpoints.tokenizer import find_tokenizer
 from triptych.models.generation.settings import GenerationSettings
 from triptych.models.load import LoadedModel
+from triptych.models.running.interface import Model
 from triptych.models.sources import Source, resolve
 from triptych.models.text.tokenization import JsonTokenizer, Tokenizer
 from triptych.models.text.tokenizer_files import SETTINGS_FILES, VOCABULARY_FILES
@@ -32,7 +33,7 @@ class Parts:
     origin: Origin | None = None
 
     @classmethod
-    def of_model(cls, model: Any, refusal: str) -> Self:
+    def of_model(cls, model: LoadedModel | Model, refusal: str) -> Self:
         """Of what `load` returned, or of any implementation's `Transformer`."""
         if isinstance(model, LoadedModel):
             origin = model._origin() if model._origin else None
@@ -48,7 +49,7 @@ class Parts:
 
         return cls(source.config, weights, source.tokenizer, source.settings(), source.origin())
 
-    def with_tokenizer(self, given: Any) -> Self:
+    def with_tokenizer(self, given: object) -> Self:
         """A whole model that is given lends its generation settings too, if this one has none."""
         if given is None:
             return self
@@ -66,14 +67,16 @@ class Parts:
         return replace(self, tokenizer=tokenizer, settings=self.settings if has_own else settings)
 
 
-def _tokenizer_and_settings(given: Any) -> tuple[Tokenizer | None, GenerationSettings | None]:
+def _tokenizer_and_settings(given: object) -> tuple[Tokenizer | None, GenerationSettings | None]:
     if isinstance(given, Tokenizer):
         return given, None
     if isinstance(given, LoadedModel):
         return given.tokenizer, given.settings
     if isinstance(given, tokenizers.Tokenizer):  # copied, because ours switches its padding off
         return JsonTokenizer(tokenizers.Tokenizer.from_str(given.to_str())), None
-    if hasattr(given, "convert_ids_to_tokens"):  # transformers'
+    if hasattr(given, "convert_ids_to_tokens") and hasattr(
+        given, "save_pretrained"
+    ):  # transformers'
         with tempfile.TemporaryDirectory() as folder:
             given.save_pretrained(folder)
             return find_tokenizer(Folder(Path(folder)), {}), None
@@ -94,5 +97,5 @@ def _tokenizer_and_settings(given: Any) -> tuple[Tokenizer | None, GenerationSet
     return source.tokenizer, source.settings()
 
 
-def _is_name(given: object) -> bool:
+def _is_name(given: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(given, str | os.PathLike)

@@ -91,6 +91,7 @@ def export(
     notes += [
         f"Stored with {key} = {theirs!r} instead of {ours!r}, and weights that make up for it."
         for key, (ours, theirs) in differences(config, choice.config).items()
+        if key != "task_head"
     ]
     if config.dropout != choice.family.config.dropout:
         notes.append(f"This family has no dropout where ours has {config.dropout}.")

@@ -12,13 +12,15 @@ from triptych.models.generation.lines import Generated, Lines, Prompt, as_prompt
 from triptych.models.generation.memory_check import require_memory_for_batch
 from triptych.models.generation.request import Request
 from triptych.models.generation.settings import GenerationSettings
-from triptych.models.running.backends import Backend, get_backend
+from triptych.models.running.backends import Backend, HostArray, get_backend
+from triptych.models.running.interface import Array
 from triptych.models.sources import ModelName, Source, locate, resolve
-from triptych.models.text.tokenization import Tokenizer
-from triptych.models.text_batches import Text, input_batch
+from triptych.models.text.labels import Span, best_answer, label_scores, labelled_spans
+from triptych.models.text.tokenization import Encoding, Tokenizer
+from triptych.models.text_batches import Text, encode_texts, input_batch
 from triptych.system.memory import require_memory
 from triptych_specs.config import TransformerConfig
-from triptych_specs.errors import InputError
+from triptych_specs.errors import InputError, require_at_least
 from triptych_specs.weights import Weight, check_dtype
 
 
@@ -69,21 +71,41 @@ class LoadedModel:
 
     def tokenize(
         self, texts: str | Sequence[Text], *, truncate: bool | None = None
-    ) -> dict[str, Any]:
+    ) -> dict[str, Array]:
         """Keyword arguments for `self.model`, from texts or from pairs of texts.
 
-        An encoder-decoder's `tgt` is still to be added. With `truncate`, a text is cut to
-        `max_len`. A sentence-transformers model's texts are cut to its own limit, as in its
-        training, unless `truncate` is False.
+        Without a task head, an encoder-decoder's `tgt` is still to be added. With `truncate`, a
+        text is cut to `max_len`. A sentence-transformers model's texts are cut to its own limit, as
+        in its training, unless `truncate` is False.
         """
-        texts = [texts] if isinstance(texts, str) else texts
-        tokenizer, longest = self._require_tokenizer(), self.config.max_len
-        limit = None
-        if truncate or (truncate is None and tokenizer.trained_length):
-            limit = min(tokenizer.trained_length or longest, longest)
-        arguments = input_batch(self.config, tokenizer, texts, limit).arguments
         with self._backend.running(self._dtype):
-            return self._backend.arrays(arguments)
+            return self._arguments(self._encode(texts, truncate))
+
+    def classify(
+        self, texts: str | Sequence[Text], *, batch_size: int = 32, truncate: bool | None = None
+    ) -> list[dict[str, float]]:
+        """For each text or pair of texts, every label with its probability, the best first."""
+        self._require_head("classify", "sequence")
+        encodings, origin = self._encode(texts, truncate), self._origin and self._origin()
+        problem = origin.table.get("problem_type") if origin else None
+        for ids in (encoding.ids for encoding in encodings if not self.config.has_encoder):
+            while len(ids) > 1 and ids[-1] == self.config.tgt_pad_id:  # as it was in training
+                ids.pop()
+        logits = self._run_head(encodings, batch_size)
+        return [label_scores(each, self.config.labels, problem) for each in logits]
+
+    def find_spans(
+        self, texts: str | Sequence[Text], *, batch_size: int = 32, truncate: bool | None = None
+    ) -> list[list[Span]]:
+        """For each text, its labelled spans. For each (question, passage), the best answer."""
+        self._require_head("find_spans", "tokens", "spans")
+        texts = [texts] if isinstance(texts, str) else texts
+        encodings, answers = self._encode(texts, truncate), self.config.task_head == "spans"
+        if answers and any(isinstance(text, str) for text in texts):
+            raise InputError("this model answers questions: give a list of (question, passage)")
+        passages = [text if isinstance(text, str) else text[1] for text in texts]
+        find = best_answer if answers else partial(labelled_spans, self.config.labels)
+        return list(map(find, self._run_head(encodings, batch_size), encodings, passages))
 
     def generate(self, texts: Prompt | Iterable[Prompt], **options: Any) -> list[str]:
         """The new text for each input, in order. Takes the options of `stream`."""
@@ -97,7 +119,7 @@ class LoadedModel:
         truncate: bool = False,
         chat: bool = False,
         on_text: Callable[[str], None] | None = None,
-        **settings: Any,
+        **settings: object,
     ) -> Iterator[Generated]:
         """Each input's `text` and `tokens`, in order, reading only a few batches ahead.
 
@@ -112,7 +134,7 @@ class LoadedModel:
         return lines.generate(prompts, partial(self._decode, watch=watch), batch_size)
 
     def generate_tokens(
-        self, inputs: Iterable[Sequence[int]], *, batch_size: int = 32, **settings: Any
+        self, inputs: Iterable[Sequence[int]], *, batch_size: int = 32, **settings: object
     ) -> list[list[int]]:
         """As `generate`, from token ids to new token ids. It needs no tokenizer.
 
@@ -132,6 +154,38 @@ class LoadedModel:
         with self._backend.running(self._dtype):
             return decode(self._backend, self.model, requests, settings, watch)
 
+    def _encode(self, texts: str | Sequence[Text], truncate: bool | None) -> list[Encoding]:
+        tokenizer, longest = self._require_tokenizer(), self.config.max_len
+        limit = None
+        if truncate or (truncate is None and tokenizer.trained_length):
+            limit = min(tokenizer.trained_length or longest, longest)
+        texts = [texts] if isinstance(texts, str) else texts
+        return encode_texts(self.config, tokenizer, texts, limit)
+
+    def _arguments(self, encodings: Sequence[Encoding]) -> dict[str, Array]:
+        reads_twice = self.config.num_labels and len(self.config.stacks) == 2
+        start = self.settings.decoder_start_token_id if reads_twice else None
+        return self._backend.arrays(input_batch(self.config, encodings, start).arguments)
+
+    def _run_head(self, encodings: list[Encoding], batch_size: int) -> list[HostArray]:
+        """Texts of like length share a batch, which saves padding."""
+        require_at_least(1, batch_size=batch_size)
+        order = sorted(range(len(encodings)), key=lambda index: len(encodings[index].ids))
+        logits: dict[int, HostArray] = {}
+        with self._backend.running(self._dtype):
+            for first in range(0, len(order), batch_size):
+                batch = order[first : first + batch_size]
+                output = self.model(**self._arguments([encodings[index] for index in batch]))
+                logits |= zip(batch, self._backend.numpy(output), strict=True)
+        return [logits[index] for index in range(len(order))]
+
+    def _require_head(self, method: str, *tasks: str) -> None:
+        if self.config.task_head not in tasks:
+            raise InputError(
+                f"{method} needs a task_head of {' or '.join(map(repr, tasks))}, "
+                f"but this model's is {self.config.task_head!r}"
+            )
+
     def _weights(self) -> Mapping[str, Weight]:
         return self._read_weights() if self._read_weights else self.model.to_weights()
 
@@ -148,7 +202,7 @@ def load(
     dtype: str | None = None,
     device: str = "cpu",
     optimize: bool = True,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
 ) -> LoadedModel:

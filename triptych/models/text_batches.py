@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 from triptych.models.running.batches import Batch, make_batch, pad_rows
 from triptych.models.sources import Source
-from triptych.models.text.tokenization import Tokenizer
+from triptych.models.text.tokenization import Encoding, Tokenizer
 from triptych_specs.config import Stack, TransformerConfig
 from triptych_specs.errors import InputError
 
 Text = str | tuple[str, str]
 
 
-def input_batch(
+def encode_texts(
     config: TransformerConfig, tokenizer: Tokenizer, texts: Sequence[Text], limit: int | None = None
-) -> Batch:
-    """The texts as the first stack's arguments, each cut to `limit` tokens if there is one."""
+) -> list[Encoding]:
+    """Each is cut to `limit` tokens if there is one, and otherwise refused if it is too long."""
     if not texts:
         raise InputError("there are no texts")
     for text in texts:
@@ -28,7 +28,18 @@ def input_batch(
         if parts != whole:
             raise InputError(f"text {number} has far more than {config.max_len} tokens (max_len)")
         encodings.append(tokenizer.encode(parts[0], parts[1] if parts[1:] else None, limit))
-    batch = _checked_batch(config, config.stacks[0], [encoding.ids for encoding in encodings])
+    _check_rows(config, config.stacks[0], [encoding.ids for encoding in encodings])
+    return encodings
+
+
+def input_batch(
+    config: TransformerConfig, encodings: Sequence[Encoding], start: int | None = None
+) -> Batch:
+    """The first stack's arguments. With a `start` token, the decoder reads the same texts."""
+    rows: dict[Stack, Sequence[Sequence[int]]] = {config.stacks[0]: [x.ids for x in encodings]}
+    if start is not None:
+        rows["decoder"] = [[start, *encoding.ids[:-1]] for encoding in encodings]
+    batch = make_batch(config, rows)
     if config.has_encoder and config.type_vocab_size:
         batch.arguments["src_types"] = pad_rows([encoding.types for encoding in encodings])[0]
     return batch
@@ -41,7 +52,7 @@ def teacher_forced_batch(
     config, tokenizer = source.config, source.tokenizer
     if tokenizer is None:
         raise InputError(f"{source.name} has no tokenizer, so it cannot read text")
-    inputs = input_batch(config, tokenizer, texts)
+    inputs = input_batch(config, encode_texts(config, tokenizer, texts))
     if len(config.stacks) == 1:
         if targets:
             raise InputError(f"{source.name} has one stack, so it takes no target text")
@@ -51,11 +62,12 @@ def teacher_forced_batch(
         raise InputError(f"there are {len(texts)} texts, but {len(targets)} targets")
     start = source.start_token()
     rows = [[start, *tokenizer.encode_target(target)[:-1]] for target in targets]
-    outputs = _checked_batch(config, "decoder", rows)
+    _check_rows(config, "decoder", rows)
+    outputs = make_batch(config, {"decoder": rows})
     return Batch(inputs.arguments | outputs.arguments, inputs.src_padding, outputs.tgt_padding)
 
 
-def _checked_batch(config: TransformerConfig, stack: Stack, rows: list[list[int]]) -> Batch:
+def _check_rows(config: TransformerConfig, stack: Stack, rows: list[list[int]]) -> None:
     for number, ids in enumerate(rows, start=1):
         if not 0 < len(ids) <= config.max_len:
             raise InputError(
@@ -66,4 +78,3 @@ def _checked_batch(config: TransformerConfig, stack: Stack, rows: list[list[int]
             raise InputError(f"text {number} holds the pad token, which has no position here")
         if max(ids) >= (size := config.vocab_size(stack)):
             raise InputError(f"text {number} has the token id {max(ids)}, outside 0 to {size - 1}")
-    return make_batch(config, {stack: rows})

@@ -31,7 +31,11 @@ def choose_family(config: TransformerConfig, original: Table | None) -> Choice:
             # A head that is not run is carried along, so its class stays too.
             carries_head = family_of(original).config.num_labels and not config.num_labels
             aside = {"architectures": original["architectures"]} if carries_head else {}
-            choice = _try(config, partial(_amended, original | dict.fromkeys(aside)), True)
+            # A tied output layer has no weights that a model without it could lack.
+            is_tied = config.ties_output and not config.output_bias
+            is_whole = is_tied and config.task_head == "states"
+            whole = config.replace(task_head="none") if is_whole else config
+            choice = _try(whole, partial(_amended, original | dict.fromkeys(aside)), True)
             if not choice.obstacles:
                 return replace(choice, table=choice.table | aside)
     choices = list(_choices(config))

@@ -34,6 +34,8 @@ _FILES = {"config.json", "model.safetensors", RECORD}
 _DROPPED = ("quantization_config", "auto_map", "transformers_weights", "_name_or_path")
 # Published with all its experts in one tensor, which transformers would save one by one.
 _STACKED = ("qwen3_5_moe",)
+# How many heads, and whether they keep their size. Some models' code makes demands on either.
+_ATTEMPTS = ((6, False), (12, False), (6, True))
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,9 +72,9 @@ def shrink(
     )
     published = _published_config(model)
     failures = []
-    for keep_head in (False, True):  # some models' code assumes the size of a head
+    for heads, keep_head in _ATTEMPTS:
         try:
-            table = _shrunk(published, keep_head)
+            table = _shrunk(published, heads, keep_head)
             small = _random_model(table, seed)
             break
         except InputError as error:
@@ -97,10 +99,12 @@ def _published_config(model: ModelName) -> Table:
     return choose_family(resolve(model, need_weights=False).config, None).table
 
 
-def _shrunk(published: Table, keep_head: bool) -> Table:
+def _shrunk(published: Table, heads: int, keep_head: bool) -> Table:
     table = {key: x for key, x in copy.deepcopy(published).items() if key not in _DROPPED}
     with foreign.attempt("read"):
-        table = with_fewer_layers(with_small_sizes(table, foreign.read_config(table), keep_head))
+        table = with_fewer_layers(
+            with_small_sizes(table, foreign.read_config(table), heads, keep_head)
+        )
     sizes = {name: 4 * x.numel() for name, x in foreign.build_empty(table).state_dict().items()}
     if sum(sizes.values()) > LARGEST:
         raise InputError(

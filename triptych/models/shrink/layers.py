@@ -14,7 +14,7 @@ from triptych_specs.errors import InputError
 
 _DEPTH = r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers|depth"
 _LAYER_NUMBERS = r".*layers?(_ids|_idxs?|_indices|_indexes)?"
-_OF_ITS_PLACE = r"layer_(idx?|num|index)|store_full_length_kv"
+_OF_ITS_PLACE = r"layer_(idx?|num|index)|num_(hidden_)?layers|store_full_length_kv"
 _SHARING = "num_kv_shared_layers"
 
 Traits = dict[str, str]  # of a layer: the class, settings and shapes of each of its modules

@@ -18,7 +18,7 @@ VOCABULARY, CONTEXT, ORIGINAL_CONTEXT = 264, 256, 48
 LONG = 56  # tokens, which cross every window and the original context
 
 _WIDTH = r"hidden_size|d_model|n_embe?d|dim|emb(ed)?_dim|model_dim"
-_HEADS = r"(num|n)_(attention_|query_)?heads?|((en|de)coder_)?(num_)?attention_heads"
+_HEADS = r"(num|n)_(attention_|query_)?heads?|(num_)?((en|de)coder_)?(num_)?attention_heads"
 _KEY_HEADS = r".*(key_value|kv)_(n_)?heads?|num_query_groups|num_attention_groups"
 _HEAD_SIZE = r"(global_)?head_dim|d_kv|kv_channels|(attention_)?head_size"
 _CONTEXT = r"max_position_embeddings|n_positions|n_ctx|max_seq(uence)?_len(gth)?"
@@ -26,17 +26,17 @@ _ORIGINAL = "original_max_position_embeddings"
 _EXPERTS = r"(moe_)?(num|n)_(local_|routed_)?experts?"
 _CHOSEN = r".*experts_per_tok(en)?|top_k_experts|moe_(top_?)?k"
 _FEED_FORWARD = r".*(intermediate|ffn|d_ff|n_inner|hidden_dim|mlp_dim).*"
-_OF_IMAGES = r".*(image|patch|kernel|pool|merge|grid|conv|stride|feature_size).*"
+_OF_IMAGES = r".*(image|patch|kernel|pool|merge|grid|codebook|stride|feature_size).*"
 
 # The most that each of these may be.
 _LIMITS = {
-    r".*vocab(ulary)?_size.*": VOCABULARY,
+    r".*vocab(ulary)?(_size.*)?": VOCABULARY,
     r".*(sliding|local|attention)_window(_size)?|window_size|local_attention": 14,
     r"attention_chunk_size|relative_attention_max_distance": 22,
     r"floor_scale|(mamba_)?chunk_size": 8,
     r"linear_num_key_heads|(mamba_)?n_groups|mamba_num_groups|o_groups": 2,
-    r"(mamba|ssm)_(n|num)_heads|linear_num_value_heads": 8,
-    r"index_n_heads": 9,
+    r"(mamba|ssm)_(n|num)_heads|n_mamba_heads|linear_num_value_heads": 8,
+    r"index_(n|num)_heads": 4,
     r"index_topk": 11,
     r"index_head_dim": 64,
     r"qk_nope_head_dim|linear_key_head_dim": 28,
@@ -45,10 +45,12 @@ _LIMITS = {
 }
 
 
-def with_small_sizes(table: Table, config: "PreTrainedConfig", keep_head: bool) -> Table:
+def with_small_sizes(
+    table: Table, config: "PreTrainedConfig", heads: int, keep_head: bool
+) -> Table:
     """`config` is what transformers reads in it. A default is written only if it has to change."""
     whole, text = _with_defaults(table, config), as_table(config.get_text_config())
-    sizes = _Sizes(text, keep_head)
+    sizes = _Sizes(text, heads, keep_head)
     return _without_defaults(sizes.shrunk(whole), whole, table)
 
 
@@ -60,13 +62,13 @@ def as_table(config: "PreTrainedConfig") -> Table:
 class _Sizes:
     """Every stack gets the same width and heads, so that those which feed each other still fit."""
 
-    def __init__(self, text: Table, keep_head: bool) -> None:
+    def __init__(self, text: Table, heads: int, keep_head: bool) -> None:
         self.old_width, old_heads = _value(text, _WIDTH) or 1, _value(text, _HEADS) or 1
         head = text.get("head_dim") or _value(text, _HEAD_SIZE)
         self.old_head = head or max(self.old_width // old_heads, 1)
         self.old_vocabulary = text.get("vocab_size") or VOCABULARY
         self.old_context = _value(text, _CONTEXT) or 0
-        self.heads = min(old_heads, 6)
+        self.heads = min(old_heads, heads)
 
         rotary = text.get("rotary_dim") or text.get("qk_rope_head_dim")
         fraction = _nested(text, "partial_rotary_factor|rotary_pct") or 1
@@ -142,7 +144,7 @@ class _Sizes:
             return min(old, max(10, 3 * (_value(table, "n_group|num_expert_group") or 1)))
         if named(_CHOSEN):
             return min(old, 5)
-        if not named(rf"{_FEED_FORWARD}|.*(size|dims?|rank|width)(_\w+)?") or old <= 32:
+        if not named(rf"{_FEED_FORWARD}|.*(size|dims?|rank|width|channels)(_\w+)?") or old <= 32:
             return old
         if named(_OF_IMAGES):
             return old
@@ -167,14 +169,16 @@ def _inner(small: Table, width: int) -> int:
 
 
 def _mamba_head(small: Table, width: int) -> int:
-    return _inner(small, width) // (_value(small, "mamba_(n|num)_heads|num_heads") or 1)
+    return _inner(small, width) // (
+        _value(small, "mamba_(n|num)_heads|n_mamba_heads|num_heads") or 1
+    )
 
 
 # Sizes that follow from others, from the small table and its width. 0 leaves one as it is.
 _DERIVED: dict[str, Callable[[Table, int], int]] = {
     "qk_head_dim": lambda x, _: x.get("qk_nope_head_dim", 0) + x.get("qk_rope_head_dim", 0),
     "mamba_d_ssm": _inner,
-    "mamba_d_head": _mamba_head,
+    **dict.fromkeys(["mamba_d_head", "mamba_headdim"], _mamba_head),
     "head_dim": lambda x, width: _mamba_head(x, width) if "num_heads" in x else 0,
 }
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -28,12 +28,19 @@ class Encoding:
     types: list[int]
     closing: int = 0  # how many special tokens were put after the text
     opening: int = 0  # and before it
+    details: "tokenizers.Encoding | None" = field(default=None, compare=False, repr=False)
 
     @classmethod
-    def marked(cls, ids: list[int], types: list[int], is_special: list[int]) -> Self:
+    def marked(
+        cls,
+        ids: list[int],
+        types: list[int],
+        is_special: list[int],
+        details: "tokenizers.Encoding | None",
+    ) -> Self:
         if 0 not in is_special:
-            return cls(ids, types)
-        return cls(ids, types, is_special[::-1].index(0), is_special.index(0))
+            return cls(ids, types, details=details)
+        return cls(ids, types, is_special[::-1].index(0), is_special.index(0), details)
 
     def cut(self, length: int) -> list[int]:
         """The first ids, and still the closing ones."""
@@ -116,7 +123,9 @@ class JsonTokenizer(Tokenizer):
             encoding = self._tokenizer.encode(text, pair)
         finally:
             self._tokenizer.no_truncation()
-        return Encoding.marked(encoding.ids, encoding.type_ids, encoding.special_tokens_mask)
+        return Encoding.marked(
+            encoding.ids, encoding.type_ids, encoding.special_tokens_mask, encoding
+        )
 
     def encode_all(
         self, texts: list[str], target: bool = False, special_tokens: bool = True

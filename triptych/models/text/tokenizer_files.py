@@ -73,7 +73,8 @@ class PublishedTokenizer(Tokenizer):
         )
         ids = encoded["input_ids"]
         types = encoded.get("token_type_ids", [0] * len(ids))
-        return Encoding.marked(ids, types, encoded["special_tokens_mask"])
+        details = encoded.encodings[0] if encoded.encodings else None
+        return Encoding.marked(ids, types, encoded["special_tokens_mask"], details)
 
     def encode_target(self, text: str) -> list[int]:
         check_text(text)
