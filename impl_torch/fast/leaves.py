@@ -9,11 +9,13 @@ from impl_torch.fast.delta import chunked_delta_rule
 from impl_torch.fast.experts import mix_busy_experts
 from impl_torch.fast.kernel import FastKernel
 from impl_torch.fast.linear import FastLinear, tune_linear_maps
+from impl_torch.fast.norms import FastRMSNorm
 from impl_torch.fast.packing import InRows
 from impl_torch.fast.rotary import FastRotary
 from impl_torch.modern.delta import delta_rule
 from impl_torch.modern.experts import mix_experts
 from impl_torch.modern.kernel import Kernel
+from impl_torch.modern.norms import RMSNorm
 from impl_torch.primitives import unchanged
 from triptych_specs.layers import Layer
 
@@ -25,6 +27,9 @@ def swap_leaves(
     maps, rotaries = [], cache(FastRotary)  # layers that are alike share one
     for module, layer in zip(modules, layers, strict=True):
         maps += tune_linear_maps(module, layer, dtype)
+        for path, norm in list(module.named_modules()):
+            if type(norm) is RMSNorm:
+                module.set_submodule(path, FastRMSNorm(norm))
         for part in (getattr(module, sublayer.name) for sublayer in layer.sublayers):
             swap_kernel(part)
             if getattr(part, "rotary", None):
