@@ -117,6 +117,7 @@ class Transformer(nn.Module):
             )
             padding = padding_mask(tgt, self.config.tgt_pad_id, tgt_padding)
         assert result is not None
+        assert padding is not None
         return result if self.head is None else self.head(result, padding)
 
     def encode(

@@ -48,7 +48,7 @@ def summed_loss(model: Transformer, batch: PackedBatch, smoothing: float) -> Flo
 
 
 def make_optimizer(
-    parameters: Mapping[str, nn.Parameter], settings: StepSettings
+    parameters: Mapping[str, Tensor], settings: StepSettings
 ) -> torch.optim.Optimizer:
     """Adam (section 5.3), with decoupled weight decay on the matrices."""
     matrices = [p for p in parameters.values() if p.ndim > 1]

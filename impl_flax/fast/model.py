@@ -1,7 +1,7 @@
 """The readable model with its leaves replaced."""
 
 import copy
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +67,7 @@ class FastTransformer(Transformer):
     def run_encoder(self, src: Ids, padding: Mask, positions: Ids, types: Ids | None) -> States:
         self._refuse_tracers(src, padding, types)
         rows = Packing(padding)
-        mask = PackedMask(rows.alignment, rows.alignment, causal=False)
+        mask = cast(Mask, PackedMask(rows.alignment, rows.alignment, causal=False))
         states = self.encoder(rows.pack(src), mask, rows.pack(positions), rows.pack(types))
         return rows.unpack(states)
 
@@ -80,9 +80,9 @@ class FastTransformer(Transformer):
         rows, across = Packing(padding), None
         if src_mask is not None:
             source = Packing(src_mask)
-            across = PackedMask(rows.alignment, source.alignment, causal=False)
+            across = cast(Mask, PackedMask(rows.alignment, source.alignment, causal=False))
             memory = source.pack(memory)
-        mask = PackedMask(rows.alignment, rows.alignment, causal=True)
+        mask = cast(Mask, PackedMask(rows.alignment, rows.alignment, causal=True))
         states = self.decoder(rows.pack(tgt), mask, rows.pack(positions), memory, across)
         return rows.unpack(self.predict(states))
 
@@ -116,7 +116,8 @@ class FastTransformer(Transformer):
         tgt_positions: Any = None,
     ) -> Array:
         """On the rows as they are, padded to a rounded-up length."""
-        config, given = self.config, {}
+        config = self.config
+        given: dict[str, Any] = {}
         inputs.check_call(config, src, tgt, src_padding, tgt_padding, src_types, tgt_positions)
         if src is not None:
             inputs.check_source(config, peek, src, src_padding, src_types)

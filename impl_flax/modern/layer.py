@@ -24,6 +24,7 @@ from impl_flax.modern.norms import make_norm
 from impl_flax.modern.relative import RelativeBias
 from impl_flax.primitives import unchanged
 from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.tracing import module_at
 
 Norm = Callable[[States], States]
 
@@ -103,5 +104,5 @@ def make_layers(config: TransformerConfig, stack: Stack, *, rngs: nnx.Rngs) -> l
     if config.positions == "relative":
         shared = RelativeBias(config, stack)
         for layer in layers:
-            layer.self_attention.kernel.relative_bias = shared
+            module_at(layer, "self_attention.kernel").relative_bias = shared
     return layers

@@ -14,4 +14,5 @@ def mix_busy_experts(
     experts: Sequence[Module], x: States, shares: PerExpert, per_token: int
 ) -> States:
     busy = np.flatnonzero(shares.any(axis=(0, 1)))
-    return mix_experts([experts[number] for number in busy], x, shares[..., busy], per_token)
+    chosen = [experts[number] for number in busy.tolist()]
+    return mix_experts(chosen, x, shares[..., busy], per_token)

@@ -1,7 +1,7 @@
 """The readable model with its leaves replaced."""
 
 import copy
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from numpy import ndarray
 
@@ -38,7 +38,7 @@ class FastTransformer(Transformer):
         if not worth_packing(self.config, padding, self.packs_from):
             return super().run_encoder(src, padding, positions, types)
         rows = Packing(padding)
-        mask: Any = PackedMask(rows, rows, causal=False)
+        mask = cast(Mask, PackedMask(rows, rows, causal=False))
         states = self.encoder(rows.pack(src), mask, rows.pack(positions), rows.pack(types))
         return rows.unpack(states)
 
@@ -49,9 +49,10 @@ class FastTransformer(Transformer):
             return super().run_decoder(tgt, padding, positions, memory, src_mask)
         rows, across = Packing(padding), None
         if memory is not None and src_mask is not None:
-            across = PackedMask(rows, Packing(src_mask), causal=False)
-            memory = across.keys.pack(memory)
-        mask = PackedMask(rows, rows, causal=True)
+            source = Packing(src_mask)
+            across = cast(Mask, PackedMask(rows, source, causal=False))
+            memory = source.pack(memory)
+        mask = cast(Mask, PackedMask(rows, rows, causal=True))
         states = self.decoder(rows.pack(tgt), mask, rows.pack(positions), memory, across)
         return rows.unpack(self.predict(states))
 

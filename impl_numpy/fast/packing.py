@@ -11,7 +11,7 @@ from impl_numpy.layers import States
 from impl_numpy.masks import Mask
 from impl_numpy.primitives import Module
 
-Given = TypeVar("Given", ndarray, None)
+Given = TypeVar("Given", ndarray, ndarray | None)
 
 
 class Packing:

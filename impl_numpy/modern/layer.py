@@ -23,6 +23,7 @@ from impl_numpy.modern.norms import make_norm
 from impl_numpy.modern.relative import RelativeBias
 from impl_numpy.primitives import Module, unchanged
 from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.tracing import module_at
 
 Norm = Callable[[States], States]
 
@@ -97,5 +98,5 @@ def make_layers(config: TransformerConfig, stack: Stack) -> list[Module]:
     if config.positions == "relative":
         shared = RelativeBias(config, stack)
         for layer in layers:
-            layer.self_attention.kernel.relative_bias = shared
+            module_at(layer, "self_attention.kernel").relative_bias = shared
     return layers

@@ -13,8 +13,7 @@ from impl_torch.masks import Mask
 
 _TOKENS_PER_BLOCK = 160
 
-
-Given = TypeVar("Given", Tensor, None)
+Given = TypeVar("Given", Tensor, Tensor | None)
 
 
 class Packing:

@@ -23,6 +23,7 @@ from impl_torch.modern.norms import make_norm
 from impl_torch.modern.relative import RelativeBias
 from impl_torch.primitives import unchanged
 from triptych_specs.config import Stack, TransformerConfig
+from triptych_specs.tracing import module_at
 
 Norm = Callable[[States], States]
 
@@ -99,5 +100,5 @@ def make_layers(config: TransformerConfig, stack: Stack) -> list[nn.Module]:
     if config.positions == "relative":
         shared = RelativeBias(config, stack)
         for layer in layers:
-            layer.self_attention.kernel.relative_bias = shared
+            module_at(layer, "self_attention.kernel").relative_bias = shared
     return layers

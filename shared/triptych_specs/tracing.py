@@ -58,7 +58,7 @@ def _watched_stack(stack: Any, config: TransformerConfig, name: Stack, note: Not
 
 
 def _watched_layer(module: Any, layer: Layer, path: str, note: Note) -> Any:
-    parts = {}
+    parts: dict[str, Any] = {}
     for part in layer.sublayers:
         before, after = layer.norms_around(part)
         parts |= {norm.name: getattr(module, norm.name) for norm in before + after}

@@ -151,7 +151,7 @@ def read_snapshot(path: Path) -> Snapshot:
     with _using(file):
         stored = _TrainingJson(**table)
         # A run that names no balancing weight was trained without one.
-        recipe = Recipe(**{"balancing_weight": 0.0} | stored.recipe)
+        recipe = Recipe(balancing_weight=0.0).replace(**stored.recipe)
         position = Position(**stored.position)
         require_at_least(0, **asdict(position))
         config = recipe.config()

@@ -31,11 +31,12 @@ def decode(
 
     tokens, positions, padding = _as_batch([request.prompt for request in requests])
     steps = max(request.max_length - len(request.prompt) for request in requests)
-    source = pad_rows([request.source for request in requests]) if requests[0].source else ()
+    sources = [request.source for request in requests]
+    src, src_padding = pad_rows(sources) if sources[0] else (None, None)
     width = settings.num_beams
     capacity, length = tokens.shape[1] + steps - 1, tokens.shape[1]
     cache = BeamCache(
-        backend, model, len(requests), capacity, *source, beams=width, prompt_length=length
+        backend, model, len(requests), capacity, src, src_padding, beams=width, prompt_length=length
     )
 
     searches = running = [start_search(request, settings) for request in requests]

@@ -151,11 +151,11 @@ def from_transformers(table: Mapping[str, object], vocab_size: int) -> Generatio
     unsupported = [
         key for key, neutral in _UNSUPPORTED.items() if table.get(key, neutral) != neutral
     ]
-    fields = {}
+    fields: dict[str, Any] = {}
     for key in GenerationSettings.model_fields:
         if key in table and key not in ("seed", "unsupported", "needs_room_for_all"):
             try:
-                GenerationSettings(**{key: table[key]})
+                GenerationSettings().replace(**{key: table[key]})
                 fields[key] = table[key]
             except InputError:
                 unsupported.append(key)
