@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+from collections import Counter
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -8,12 +10,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import impl_torch
-from tests.configs import GENERATED, VARIANTS
+from tests.configs import COVERING, GENERATED, VARIANTS
 from tests.support import preset, run_cli
-from triptych import count
+from triptych import count, init_weights
 from triptych.models.generation.beam_cache import BeamCache
 from triptych.models.running.backends import get_backend
 from triptych.models.running.batches import random_batch
+from triptych_specs.layers import describe_layers
 
 BIASES = dict.fromkeys(["attention_bias", "feed_forward_bias", "output_bias"], True)
 TUTORIAL = preset("tutorial").replace(src_vocab_size=700, tgt_vocab_size=900)
@@ -77,6 +80,10 @@ def test_expect_names_the_fewest_conventions():
     ]
     assert ["with final norms", "embeddings left out"] in explain("base", 44_140_544)
     assert explain("base", 63_082_496 + 2 * 37_000 * 512) == [["no tables tied"]]
+    routed = preset("modern").replace(num_experts=4, router_bias=True, selection_bias=True)
+    total, biases = count(routed).parameters.total, 4 * routed.num_decoder_layers
+    assert ["no router bias"] in explain(routed, total - biases)
+    assert ["the buffer tensors counted"] in explain(routed, total + biases)
     assert "None of the conventions" in run_cli("count", "base", "--expect", "65,000,000").out
 
 
@@ -97,7 +104,6 @@ def test_expect_explains_much_quoted_totals(tmp_path, family, total, description
 
 @pytest.mark.parametrize("config", [*VARIANTS.values(), *(config for config, _ in GENERATED)])
 def test_flops_and_bytes_are_what_pytorch_counts(config):
-    config = config.replace(window=config.window and 5)  # our caches keep what has left a window
     result = count(config, batch_size=3, src_len=7, tgt_len=5)
     model, arguments = (
         impl_torch.Transformer(config).eval(),
@@ -125,8 +131,27 @@ def test_flops_and_bytes_are_what_pytorch_counts(config):
     with FlopCounterMode(display=False) as counter:
         cache.step(ones[:, :1], ones[:, :1], ones[:, :1] == 0)
     assert counter.get_total_flops() == result.flops["decoding_step"]
-    states = [state for layer in cache._cache.layers for state in layer if state is not None]
-    assert memory["kv_cache"] == sum(array.nbytes for state in states for array in state.arrays)
+
+
+@pytest.mark.parametrize("impl", ["torch", "numpy", pytest.param("flax", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("config", [config for config, _ in COVERING if config.predicts_tokens])
+def test_the_state_is_to_the_byte_what_the_cache_holds(impl, config):
+    backend, rows, length = get_backend(impl), 2, 6  # which is past every window
+    source = {"src": np.ones((rows, 4), int), "src_padding": np.zeros((rows, 4), bool)}
+    with backend.running():
+        model = backend.build(config, init_weights(config))
+        cache = import_module(f"impl_{impl}.cache").Cache(
+            model, length, **source if config.has_encoder else {}
+        )
+        ones = np.ones((rows, length), int)
+        cache.step(ones, ones, np.zeros((rows, 1, length, length), bool), 1)
+    held = Counter()
+    for layer, states in zip(describe_layers(config, "decoder"), cache.layers, strict=True):
+        for kind, state in zip((layer.state.kind, "source"), states, strict=True):
+            held[kind] += sum(array.nbytes for array in state.arrays) if state else 0
+    result = count(config, batch_size=rows, src_len=4, tgt_len=length)
+    assert {kind: state["float32"] for kind, state in result.state.items()} == +held
+    assert result.memory["float32"]["kv_cache"] == held.total()
 
 
 def test_a_quadrillion_parameters_are_counted_with_no_framework_imported():

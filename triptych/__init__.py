@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from triptych.benchmarking import bench
-    from triptych.counting import count
+    from triptych.counting import count, count_all
     from triptych.models.export import export
     from triptych.models.load import load
     from triptych.models.save import save
@@ -33,6 +33,7 @@ _HOMES = {
     "check_module": "triptych.verify.check",
     "compare": "triptych.verify.compare",
     "count": "triptych.counting",
+    "count_all": "triptych.counting",
     "diff": "triptych.verify.diff",
     "export": "triptych.models.export",
     "init_weights": "triptych_specs.weights",
@@ -58,6 +59,7 @@ __all__ = [
     "check_module",
     "compare",
     "count",
+    "count_all",
     "diff",
     "export",
     "init_weights",

@@ -90,11 +90,20 @@ def layer_groups(
     """
     depth, period = config.num_layers(stack), math.lcm(*map(len, config.patterns.values()))
     groups: dict[object, LayerGroup] = {}
-    for index in range(min(period, depth)):
-        layer = describe_layer(config, stack, index)
-        kind = tuple(layer.stored()) if by_weights else layer
-        group = groups.get(kind, LayerGroup(layer, index, 0))
-        groups[kind] = replace(group, count=group.count + (depth - 1 - index) // period + 1)
+    found = (
+        layer_groups(config, stack)
+        if by_weights
+        else (
+            LayerGroup(
+                describe_layer(config, stack, index), index, (depth - 1 - index) // period + 1
+            )
+            for index in range(min(period, depth))
+        )
+    )
+    for each in found:
+        kind = tuple(each.layer.stored()) if by_weights else each.layer
+        group = groups.get(kind)
+        groups[kind] = replace(group, count=group.count + each.count) if group else each
     return tuple(groups.values())
 
 

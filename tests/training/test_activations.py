@@ -119,6 +119,24 @@ def test_the_estimates_of_peak_memory_are_upper_bounds_and_near(changes, length)
     assert 0.8 < peak_bytes(train) / (saved_activations(*sizes).total + working_bytes(*sizes)) <= 1
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"d_latent": 32, "d_shared_key": 64, "value_head_size": 128, "num_kv_heads": None},
+        {"mixer_pattern": "d", "delta_heads": 8, "delta_value_size": 64},
+        {"attention_gate": True, "attention_sinks": True},
+        {"num_experts": 4, "experts_per_token": 4, "d_shared_expert": 2048, "gate_limit": 7.0},
+    ],
+    ids=["latent", "delta", "gate and sinks", "experts"],
+)
+def test_the_temporaries_of_each_part_are_bounded_from_above_and_near(changes):
+    config = LLAMA.replace(num_decoder_layers=2, tgt_vocab_size=16, d_ff=32, **changes)
+    model, batch = Transformer(config), inputs(config, 2, 128, 128)
+    with torch.no_grad():
+        peak = peak_bytes(lambda: model(**batch))
+    assert 0.75 < peak / working_bytes(config, 2, 128, 128, "float32") <= 1
+
+
 @pytest.mark.parametrize("is_fused", [False, True])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_estimate_of_a_modern_training_step_is_an_upper_bound_and_near(is_fused, recompute):

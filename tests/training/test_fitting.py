@@ -91,7 +91,7 @@ def test_when_nothing_fits_it_says_how_many_devices_would_do():
     fewest = needed["training_fused_recomputed"]
     batches = [count(devices=n, **sparing).largest_batch["bfloat16"] for n in (fewest - 1, fewest)]
     assert [batch["training"] > 0 for batch in batches] == [False, True]
-    assert (str(fewest) in str(alone).split(), str(alone).count("none")) == (True, 1)
+    assert (str(fewest) in str(alone).split(), "There is none" in str(alone)) == (True, True)
 
 
 def test_one_table_can_be_had_alone():

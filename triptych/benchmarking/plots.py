@@ -2,12 +2,12 @@
 
 import itertools
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from triptych.benchmarking.records import Entry, Race, Run
 from triptych.benchmarking.sweeps import crossovers, grouped, lines_along, title_of
+from triptych.system.plotting import new_figure
 from triptych.system.terminal import printable
 
 if TYPE_CHECKING:
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 Measure = tuple[str, Callable[[Race, Entry], float | None]]  # an axis's label, and the value
 
 COLOURS = {"torch": "#e2622b", "flax": "#8f66e8", "numpy": "#1b9db3"}  # on light and on dark
-# Okabe and Ito's colours, which stay apart under colour blindness.
-LINE_COLOURS = ("#D55E00", "#009E73", "#0072B2", "#999999", "#CC79A7", "#E69F00")
 _OTHERS = {"jax": COLOURS["flax"], "mlx": "#009E73", "original": "#0072B2", "port": "#E69F00"}
 _DASHES = {"written": "--", "compiled": "-.", "bfloat16": ":"}
 _PEAK: Measure = "peak memory, MB", lambda _, x: x.peak_bytes and x.peak_bytes / 1e6
@@ -26,25 +24,6 @@ _BESIDE_PEAK: dict[str, Measure] = {
     "peak memory": ("first call, seconds", lambda _, x: x.first_call_seconds),
     "memory by length": ("a call adds, MB", lambda _, x: x.call_bytes and x.call_bytes / 1e6),
 }
-
-
-@contextmanager
-def new_figure(width: float, height: float) -> Iterator["Figure"]:
-    """In inches. It is made without pyplot, so that it needs no display."""
-    from matplotlib import cycler, style
-    from matplotlib.figure import Figure
-
-    ours = {
-        "axes.prop_cycle": cycler(color=LINE_COLOURS),
-        "axes.spines.right": False,
-        "axes.spines.top": False,
-        "font.size": 9,
-        "legend.frameon": False,
-        "svg.fonttype": "none",
-        "text.parse_math": False,  # a user's dollar signs stay text
-    }
-    with style.context(["default", ours]):
-        yield Figure(figsize=(width, height), layout="constrained")
 
 
 def plot_results(results: Run) -> "Figure":

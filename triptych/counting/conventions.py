@@ -1,28 +1,35 @@
 """Why two honest counts of one model differ: the search behind `--expect`."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
 
-from triptych.models.costs.formulas import active_parameters
+from triptych.counting.subject import Subject
+from triptych.models.costs.formulas import idle_parameters, parameters_by_part
 from triptych_specs.config import TransformerConfig
-from triptych_specs.counts import count_parameters
 from triptych_specs.errors import InputError
 
 _BIASES = {
     "attention_bias": "attention biases",
     "feed_forward_bias": "feed-forward biases",
     "output_bias": "an output bias",
+    "router_bias": "a router bias",
 }
 _TIES = {
     "none": "no tables tied",
     "decoder": "the output layer tied to the target table only",
     "all": "one table for source, target and output",
 }
-_IDLE_EXPERTS = "idle experts"
+_OMISSIONS = {
+    "layer_norm": "norms left out",
+    "embedding": "embeddings left out",
+    "output": "the output layer left out",
+    "idle experts": "only the experts that a token goes through",
+    "towers": "the text model alone",
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class Convention:
     part of the model and are counted all the same (`adds`)."""
 
     description: str
-    changes: dict[str, Any] = field(default_factory=dict)
+    changes: dict[str, object] = field(default_factory=dict)
     omits: str | None = None
     adds: int = 0
 
@@ -43,16 +50,18 @@ class Convention:
 Conventions = tuple[Convention, ...]
 
 
-def explain(
-    config: TransformerConfig, expected: int, unused: Mapping[str, int]
-) -> list[Conventions]:
+def explain(subject: Subject, expected: int) -> list[Conventions]:
     """Every smallest set of conventions under which the total is `expected`.
 
-    That is `[()]` if it already is, and `[]` if no set will do. `unused` has the sizes of a
-    checkpoint's unused tensors, by kind.
+    That is `[()]` if it already is, and `[]` if no set will do.
     """
-    changes, omissions = [*_biases(config), *_other_models(config)], [*_omissions(config)]
-    additions = [*_additions(config, unused)]
+    config, additions = subject.config, [*_additions(subject)]
+    changes = [*_biases(config), *_other_models(config)] if config else []
+    as_it_is = _by_omission(subject.parts, subject.idle or 0) | {"towers": subject.towers}
+    as_it_is["kept"] -= subject.towers
+    # Untying gives a tied model an output layer to leave out.
+    optional = [x for x in _OMISSIONS if as_it_is[x] or (x == "output" and config)]
+    omissions = [Convention(_OMISSIONS[part], omits=part) for part in optional]
     # Only a change needs the model counted anew. The other two kinds are arithmetic on its parts.
     adding: dict[int, list[Conventions]] = defaultdict(list)
     for added in _subsets(additions):
@@ -61,7 +70,8 @@ def explain(
     for changed in _subsets(changes):
         if found and len(changed) > min(map(len, found)):
             break
-        if (parts := _parts_under(config, changed)) is not None:
+        if (parts := _parts_under(config, changed) if config else as_it_is) is not None:
+            parts = parts | {"towers": subject.towers}
             for omitted in _subsets(omissions):
                 gone = [convention.omits for convention in omitted]
                 missing = expected - sum(n for part, n in parts.items() if part not in gone)
@@ -84,7 +94,8 @@ def _biases(config: TransformerConfig) -> Iterator[Convention]:
             changes |= {"attention_bias": value, "attention_output_bias": value}
         return changes
 
-    names = [name for name in _BIASES if name != "output_bias" or config.has_decoder]
+    absent = {"output_bias": not config.has_decoder, "router_bias": not config.num_experts}
+    names = [name for name in _BIASES if not absent.get(name)]
     for value, description in ((False, "no biases"), (True, "biases everywhere")):
         if len((changes := setting(names, value)).keys() & names) > 1:
             yield Convention(description, changes)
@@ -112,19 +123,15 @@ def _other_models(config: TransformerConfig) -> Iterator[Convention]:
         yield Convention(f"{config.max_len:,} learned positions", {"positions": "learned"})
 
 
-def _omissions(config: TransformerConfig) -> Iterator[Convention]:
-    yield Convention("norms left out", omits="layer_norm")
-    yield Convention("embeddings left out", omits="embedding")
-    if config.has_decoder:
-        yield Convention("the output layer left out", omits="output")
-    if config.num_experts:
-        yield Convention("only the experts that a token goes through", omits=_IDLE_EXPERTS)
-
-
-def _additions(config: TransformerConfig, unused: Mapping[str, int]) -> Iterator[Convention]:
-    for kind, size in unused.items():
-        yield Convention(f"the stored {kind} tensors counted", adds=size)
-    if not config.has_decoder and "pooler" not in unused:
+def _additions(subject: Subject) -> Iterator[Convention]:
+    config, extras, where = subject.config, subject.extras, "the"
+    if subject.stored:
+        extras, where = Counter(), "the stored"
+        for tensor in subject.stored.unused:
+            extras[tensor.kind] += tensor.size
+    for kind, size in (+extras).items():
+        yield Convention(f"{where} {kind} tensors counted", adds=size)
+    if config and not config.has_decoder and "pooler" not in extras:
         yield Convention("with BERT's pooler", adds=config.d_model**2 + config.d_model)
 
 
@@ -134,7 +141,7 @@ def _toggle(config: TransformerConfig, name: str, what: str) -> Convention:
 
 
 def _with_or_without(what: str, is_there: bool) -> str:
-    return f"with {what}" if is_there else f"no {what.removeprefix('an ')}"
+    return f"with {what}" if is_there else f"no {re.sub('^an? ', '', what)}"
 
 
 def _parts_under(config: TransformerConfig, conventions: Conventions) -> dict[str, int] | None:
@@ -144,11 +151,17 @@ def _parts_under(config: TransformerConfig, conventions: Conventions) -> dict[st
 
 
 @lru_cache(maxsize=1024)
-def _parts(config: TransformerConfig, changes: frozenset[tuple[str, Any]]) -> dict[str, int] | None:
+def _parts(
+    config: TransformerConfig, changes: frozenset[tuple[str, object]]
+) -> dict[str, int] | None:
     try:
         changed = config.replace(**dict(changes))
     except InputError:
         return None
-    parts = asdict(count := count_parameters(changed))
-    idle = count.total - active_parameters(changed) if config.num_experts else 0
-    return parts | {"feed_forward": count.feed_forward - idle, _IDLE_EXPERTS: idle}
+    return _by_omission(parameters_by_part(changed), idle_parameters(changed))
+
+
+def _by_omission(parts: Counter[str], idle: int) -> dict[str, int]:
+    optional = {"layer_norm": parts["norms"], "embedding": parts["embeddings"]}
+    optional |= {"output": parts["output"], "idle experts": idle}
+    return optional | {"kept": parts.total() - sum(optional.values())}

@@ -1,7 +1,9 @@
-"""`--memory`: the largest batch that fits, or the fewest devices."""
+"""`--memory`: the longest context and the largest batch that fit, or the fewest devices."""
 
+import math
 import re
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import replace
 from decimal import Decimal
 
@@ -9,6 +11,7 @@ from triptych.models.costs.training import USES, Setup, Sizes
 from triptych_specs.errors import InputError, require_at_least
 
 MOST_DEVICES = 2**20
+_ENDLESS = 2**62
 
 _SIZE = re.compile(r"(\d[\d_]*\.?\d*|\.\d+) *(?:([kmgtp])(i?))?b?", re.IGNORECASE)
 
@@ -28,18 +31,40 @@ def parse_bytes(size: int | str) -> int:
     return size
 
 
-def largest_batches(setup: Setup, sizes: Sizes, dtype: str, budget: int) -> dict[str, int]:
+def most_that_fits(
+    held: Callable[[int, int], int], budget: int, rows: int, tokens: int, max_len: int | None
+) -> dict[str, float]:
+    """`held` gives the bytes for so many rows and tokens. What costs nothing fits without end."""
+
+    def most(cost: Callable[[int], int], limit: int) -> float:
+        found = bisect_left(
+            range(1, min(limit, _ENDLESS) + 1), True, key=lambda n: cost(n) > budget
+        )
+        return math.inf if found == _ENDLESS else found
+
+    return {
+        "bytes": held(rows, tokens),
+        "longest_context": most(lambda n: held(rows, n), max_len or _ENDLESS),
+        "largest_batch": most(lambda n: held(n, tokens), _ENDLESS),
+    }
+
+
+def largest_batches(
+    setup: Setup, sizes: Sizes, towers: int, budget: int, dtype: str
+) -> dict[str, int]:
     """For inference and for training, at these lengths; 0 if not even one row fits."""
-    one, two = (setup.peak_bytes(_with_rows(sizes, rows), dtype) for rows in (1, 2))
+    one, two = (setup.peak_bytes(_with_rows(sizes, rows), dtype, towers) for rows in (1, 2))
     return {use: max(1 + (budget - one[use]) // (two[use] - one[use]), 0) for use in USES}
 
 
-def devices_needed(setup: Setup, sizes: Sizes, dtype: str, budget: int) -> dict[str, int | None]:
+def devices_needed(
+    setup: Setup, sizes: Sizes, towers: int, budget: int, dtype: str
+) -> dict[str, int | None]:
     """The fewest on each of which one row fits; None if it is too large for any number."""
 
     def fewest(setup: Setup, use: str) -> int | None:
         def fits(devices: int) -> bool:
-            peaks = replace(setup, devices=devices).peak_bytes(_with_rows(sizes, 1), dtype)
+            peaks = replace(setup, devices=devices).peak_bytes(_with_rows(sizes, 1), dtype, towers)
             return peaks[use] <= budget
 
         if fits(1):  # one device alone gathers nothing

@@ -1,14 +1,16 @@
 """A count as tables that fit 80 columns."""
 
 import itertools
+import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
 from triptych.counting.figures import Figures
+from triptych.counting.subject import PARTS
 from triptych.models.costs.training import USES, Setup
 from triptych.system.terminal import format_bytes, format_scaled, heading, printable, table
 from triptych_specs.counts import symbol_values
@@ -17,8 +19,8 @@ from triptych_specs.shapes import Shape, Step
 
 _FLOPS = {
     "forward": "forward pass",
-    "forward_projections": "  attention's four linear maps",
-    "forward_attention": "  scores, and weights times values",
+    "forward_projections": "  the mixers' linear maps",
+    "forward_attention": "  scores and values, or a recurrence",
     "beyond_windows": "    of which beyond the windows",
     "forward_feed_forward": "  feed-forward",
     "forward_output": "  output layer",
@@ -29,7 +31,7 @@ _USES = {
     "adam_state": "Adam state",
     "master_weights": "master weights",
     "gathered_weights": "one layer, gathered",
-    "kv_cache": "KV cache",
+    "kv_cache": "state (the KV cache)",
     "activations": "activations kept for backward",
 }
 _WAYS = {
@@ -43,20 +45,38 @@ _WIDTH = 80
 
 def render(count: Figures) -> RenderableType:
     chosen = (x for name, each in TABLES.items() if count.only in (None, name) for x in each)
-    sections = (_title, *chosen, _largest_batch, _expectation)
+    sections = (_title, expectation, _weights_and_state, _largest_batch, *chosen)
     return Group(*(part for section in sections for part in section(count)))
+
+
+def figure_of(number: float | None, style: Callable[[float], str] = "{:,}".format) -> str:
+    return {None: "unknown", math.inf: "any", 0: "none"}.get(number) or style(number or 0)
 
 
 def _title(count: Figures) -> Iterator[RenderableType]:
     title = f"{printable(count.name)}: {count.parameters.total:,} parameters"
-    if count.active_parameters < count.parameters.total:
+    if count.active_parameters not in (None, count.parameters.total):
         title += f", {count.active_parameters:,} active for a token"
     yield Text(title, style="bold")
+    if count.built_as:
+        yield Text(f"Counted on transformers' {count.built_as}, built without storage.")
+    yield from (Text(printable(note)) for note in count.notes)
+
+
+def _parts(count: Figures) -> Iterator[RenderableType]:
+    yield heading(f"Parameters{', by our formulas' * bool(count.config)}")
+    parts = table("", "exactly", "share")
+    for part in filter(count.parts.get, PARTS):
+        size = count.parts[part]
+        parts.add_row(part.replace("_", "-"), f"{size:,}", f"{size / count.parts.total():.1%}")
+    yield parts
 
 
 def _parameters(count: Figures) -> Iterator[RenderableType]:
+    if not count.config:
+        return
     total = count.rows[-1]
-    yield Text(f"= {total.formula}")
+    yield heading(f"{'The text model' if count.towers else 'The total'} = {total.formula}")
     symbols = ", ".join(f"{name}={n:,}" for name, n in symbol_values(count.config).items())
     yield Text(textwrap.fill(symbols, _WIDTH - 20).replace("=", " = "))
     yield Text()
@@ -72,7 +92,16 @@ def _parameters(count: Figures) -> Iterator[RenderableType]:
             style = "" if row.kind == "item" else "bold"
             parts.add_row(label, *figures, f"{row.total:,}", style=style)
     yield parts
-    yield from (Text(f"\n{note}") for note in count.notes)
+
+
+def _published(count: Figures) -> Iterator[RenderableType]:
+    if published := count.published:
+        source = "the files' headers" if published.source == "headers" else "config.json"
+        yield heading(f"As published, in {printable(published.format)}, going by {source}")
+        account = table("", "bytes", "about")
+        for kind, size in {**published.parts, "all": published.bytes}.items():
+            account.add_row(kind, f"{size:,}", format_bytes(size), style="bold" * (kind == "all"))
+        yield account
 
 
 def _stored(count: Figures) -> Iterator[RenderableType]:
@@ -95,6 +124,9 @@ def _stored(count: Figures) -> Iterator[RenderableType]:
 
 
 def _shapes(count: Figures) -> Iterator[RenderableType]:
+    if not count.config:
+        yield Text("\nShapes, FLOPs and activations are known only for our own families.")
+        return
     lengths = {
         "encoder": f"source length {count.src_len}",
         "decoder": f"target length {count.tgt_len}",
@@ -132,7 +164,7 @@ def _walk(count: Figures) -> Iterator[tuple[str, ...]]:
 
 def _layer_title(count: Figures, layer: str) -> str:
     stack = "encoder" if layer.startswith("encoder") else "decoder"
-    are_alike = len(layer_groups(count.config, stack, by_weights=True)) == 1
+    are_alike = count.config and len(layer_groups(count.config, stack, by_weights=True)) == 1
     return f"each {stack} layer" if are_alike else f"like {layer}"
 
 
@@ -156,6 +188,9 @@ def _shape(shape: Shape) -> str:
 
 
 def _flops(count: Figures) -> Iterator[RenderableType]:
+    if not count.flops:
+        yield from _shapes(count) if count.only else ()
+        return
     yield heading("FLOPs of the matrix products (a multiply-add is 2)")
     flops = table("", "exactly", "about")
     for key, label in _FLOPS.items():
@@ -167,11 +202,15 @@ def _flops(count: Figures) -> Iterator[RenderableType]:
 def _memory(count: Figures) -> Iterator[RenderableType]:
     setup = count.setup
     where = f" on each of {setup.devices:,} devices" if setup.devices > 1 else ""
-    yield heading(f"Memory{where} (1 GB is 10⁹ bytes)")
+    sizes_asked = f"a batch of {count.batch_size:,} and {count.tgt_len:,} tokens"
+    yield heading(f"Memory{where}, for {sizes_asked} (1 GB is 10⁹ bytes)")
     memory = table("", *count.memory)
     for use in count.memory["float32"]:
         if any(sizes := [by_use[use] for by_use in count.memory.values()]):
             memory.add_row(_USES.get(use, use), *(format_bytes(x) if x else "-" for x in sizes))
+        for kind, state in (count.state or {}).items() if use == "kv_cache" else ():
+            held = (format_bytes(state[dtype]) for dtype in count.memory)
+            memory.add_row(f"  {kind}, in {state['layers']:,} layers", *held)
     yield memory
     if ways := [words for way, words in _WAYS.items() if getattr(setup, way)]:
         yield Text(f"With {'; '.join(ways)}.")
@@ -179,16 +218,33 @@ def _memory(count: Figures) -> Iterator[RenderableType]:
         yield Text("The shares and what is gathered are estimates.")
 
 
+def _weights_and_state(count: Figures) -> Iterator[RenderableType]:
+    if count.budget is None:
+        return
+    budget, columns = format_bytes(count.budget), count.weights_and_state
+    if columns is None:
+        yield heading(f"Whether it fits in {budget} is unknown, as its state is")
+        return
+    fit = "fit" if columns[count.usual]["bytes"] <= count.budget else "do not fit"
+    how = "As published" if count.published else f"In {count.dtype}"
+    yield heading(f"{how}, its weights and state {fit} in {budget}")
+    most = table("if nothing else takes any", *columns)
+    most.add_row("they take", *(format_bytes(x["bytes"]) for x in columns.values()))
+    for key in ("longest_context", "largest_batch") if count.states else ():
+        most.add_row(key.replace("_", " "), *(figure_of(x[key]) for x in columns.values()))
+    yield most
+
+
 def _largest_batch(count: Figures) -> Iterator[RenderableType]:
     if count.budget is None or count.largest_batch is None or count.devices_needed is None:
         return
     budget = format_bytes(count.budget)
-    yield heading(f"The largest batch that fits in {budget}, at these lengths")
+    yield heading(f"The largest batch that fits in {budget}, with the temporaries too")
     batches, needed = table("", *count.largest_batch), table("", *count.largest_batch)
     for use in USES:
         rows = [by_use[use] for by_use in count.largest_batch.values()]
         devices = (by_use[use] for by_use in count.devices_needed.values())
-        batches.add_row(use, *(f"{n:,}" if n else "none" for n in rows))
+        batches.add_row(use, *map(figure_of, rows))
         if not all(rows):
             needed.add_row(use, *(f"{n:,}" if n else "too long" for n in devices))
     if any(by_use["training"] is None for by_use in count.devices_needed.values()):
@@ -208,20 +264,21 @@ def _largest_batch(count: Figures) -> Iterator[RenderableType]:
     yield Text(f"{written}The framework itself needs some more.")
 
 
-def _expectation(count: Figures) -> Iterator[RenderableType]:
+def expectation(count: Figures, prefix: str = "") -> Iterator[RenderableType]:
     if count.expected is None:
         return
     difference = count.expected - count.parameters.total
-    yield heading(f"Why {count.expected:,}?")
+    yield heading(f"{prefix}Why {count.expected:,}?")
     if difference == 0:
         yield Text("It matches: that is this model's total.")
         return
     gap = f"That is {abs(difference):,} {'more' if difference > 0 else 'fewer'} than this total."
     if not count.explanations:
+        changes = "other biases, ties, norms or positions, " if count.config else ""
         yield Text(
-            f"{gap} None of the conventions explains it, alone or together: biases, ties, final "
-            "or embedding norms, learned positions, a pooler, or leaving out the norms, the "
-            "embeddings, the output layer or idle experts. Check the vocabulary sizes."
+            f"{gap} None of the conventions explains it, alone or together: {changes}counting "
+            "what is no parameter, or leaving out the norms, the embeddings, the output layer, "
+            "idle experts or towers. Check the vocabulary sizes."
         )
     for index, conventions in enumerate(count.explanations):
         yield Text("Or:" if index else f"{gap} It is exact for this model, but:")
@@ -229,8 +286,8 @@ def _expectation(count: Figures) -> Iterator[RenderableType]:
 
 
 TABLES = {
-    "parameters": (_parameters, _stored),
+    "parameters": (_parts, _parameters, _stored),
     "shapes": (_shapes,),
     "flops": (_flops,),
-    "memory": (_memory,),
+    "memory": (_published, _memory),
 }

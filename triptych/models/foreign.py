@@ -4,9 +4,11 @@ No code from a model's repository is ever run. Each function takes config.json a
 """
 
 import json
+import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,12 +19,13 @@ from triptych.system.memory import require_memory
 from triptych_specs.errors import InputError, first_few
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers import CacheLayerMixin, PreTrainedConfig, PreTrainedModel
 
 # These name code to fetch: a repository's own classes, or a kernel on the hub.
 _REMOTE_CODE = ("auto_map", "attn_implementation", "experts_implementation")
 # For a config that names no class of transformers', the first of these that takes it.
 _TASKS = ("MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM")
+_DEPTHS, _MOST_LAYERS = r"(num|n)_(hidden_)?layers?|(en|de)coder_layers|depth", 2048
 # Plain operations, which run in any dtype and can be recorded one by one.
 _PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
@@ -85,6 +88,65 @@ def load_files(files: Files) -> "PreTrainedModel":
     return load(config.parent)
 
 
+def cache_layers(model: "PreTrainedModel", tokens: int) -> "list[tuple[bool, CacheLayerMixin]]":
+    """Each layer of the cache, once a model without storage has read a row of so many tokens.
+
+    With each comes whether it is cross-attention's.
+    """
+    with attempt("run"):
+        import torch
+        from transformers import Cache, DynamicCache, EncoderDecoderCache
+
+        class WithoutValues(torch.overrides.TorchFunctionMode):
+            """Models ask about values to skip work or to refuse them, which changes no shape."""
+
+            def __torch_function__(self, function, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
+                is_question = function is torch.Tensor.__bool__ and args[0].is_meta
+                return False if is_question else function(*args, **kwargs or {})
+
+        ids = torch.zeros(1, tokens, dtype=torch.long, device="meta")
+        inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+        with suppress(ValueError):  # the others loop over the experts that the values choose
+            model.set_experts_implementation("batched_mm")
+        with torch.no_grad(), WithoutValues():
+            output = model(input_ids=ids, use_cache=True, return_dict=True, **inputs)
+    cache = next((x for x in output.values() if isinstance(x, Cache)), None)
+    halves = [cache]
+    if isinstance(cache, EncoderDecoderCache):
+        halves = [cache.self_attention_cache, cache.cross_attention_cache]
+    if any(type(half) is not DynamicCache for half in halves):
+        raise InputError("transformers keeps it in no cache of the usual kind")
+    layers = ((index == 1, layer) for index, half in enumerate(halves) for layer in half.layers)
+    return [x for x in layers if type(x[1]).__name__ != "DummyLayer"]
+
+
+def stored_matrices(
+    model: "PreTrainedModel", among: Container[str]
+) -> list[tuple[str, int, int, int]]:
+    """Linear maps and experts as checkpoints have them: a name, copies, outputs and inputs."""
+    with attempt("name the tensors of"):
+        import torch
+        from transformers.core_model_loading import revert_weight_conversion
+        from transformers.pytorch_utils import Conv1D
+
+        # The first expert stands for all, which are tens of thousands.
+        by_copies: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
+        for name, x in model.named_parameters():
+            home = model.get_submodule(name.rpartition(".")[0])
+            if name in among and ".experts." in name and x.ndim == 3:
+                by_copies[len(x)][name] = x[:1]
+            elif name in among and isinstance(home, torch.nn.Linear | Conv1D) and x.ndim == 2:
+                by_copies[1][name] = x.T if isinstance(home, Conv1D) else x
+        width, result = model.config.get_text_config().hidden_size, []
+        for copies, matrices in by_copies.items():
+            for name, x in revert_weight_conversion(model, matrices).items():
+                outputs, inputs = x.shape[-2:]
+                if x.ndim == 3 and width == (inputs if "down" in name else outputs):  # input first
+                    outputs, inputs = inputs, outputs
+                result.append((name.removesuffix(".weight"), copies, outputs, inputs))
+    return result
+
+
 @contextmanager
 def attempt(verb: str) -> Iterator[None]:
     """Keep transformers quiet, and turn its failures into one line: "transformers cannot VERB"."""
@@ -103,8 +165,8 @@ def attempt(verb: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # hundreds of models, which raise what they like
-        reason = " ".join(f"{type(error).__name__}: {error}".split())
-        raise InputError(f"transformers cannot {verb} this model: {reason:.300}") from None
+        reason = " ".join(f"{type(error).__name__}: {error}".split())[:300].rstrip(".")
+        raise InputError(f"transformers cannot {verb} this model: {reason}") from None
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(hook)
@@ -148,5 +210,8 @@ def _named_class(table: Table) -> "type[PreTrainedModel] | None":
 def _cleaned(table: Table) -> Table | float:
     if table.keys() == {"__float__"}:  # how transformers writes an infinity
         return float(table["__float__"])
+    for key, value in table.items():  # each layer costs memory, even without storage
+        if re.fullmatch(_DEPTHS, key) and isinstance(value, int) and not 0 <= value <= _MOST_LAYERS:
+            raise InputError(f"{key} must be from 0 to {_MOST_LAYERS:,}, not {value:,}")
     dropped = (*_REMOTE_CODE, "quantization_config")
     return {key: value for key, value in table.items() if key.lstrip("_") not in dropped}

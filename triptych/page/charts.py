@@ -9,10 +9,11 @@ from xml.etree import ElementTree
 
 from markupsafe import Markup
 
-from triptych.benchmarking.plots import COLOURS, LINE_COLOURS, new_figure
+from triptych.benchmarking.plots import COLOURS
 from triptych.models.running.backends import LABELS
 from triptych.page.evidence import format_error, format_limit
 from triptych.page.runs import Run, thinned
+from triptych.system.plotting import LINE_COLOURS, new_figure
 from triptych.system.terminal import printable
 from triptych.verify.compare import Comparison
 from triptych.verify.diff.lines.depth import Depth

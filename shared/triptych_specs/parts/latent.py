@@ -79,6 +79,11 @@ class LatentAttention(Attention):
         own = call.bytes(call.queries, attention=inner, layer_norm=norms)
         return own + self.saved_by_kernel(call)
 
+    def widest(self, call: Call) -> int:
+        """Its Q, K, V and heads are wider than those of plain attention."""
+        wider = max(self.d_q.size, self.d_v.size) - self.config.num_heads * self.config.d_head
+        return super().widest(call) + 6 * call.queries * wider
+
     def notes(self) -> list[str]:
         return [f"latent of {self.d_latent.size:,}", *super().notes()]
 

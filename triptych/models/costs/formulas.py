@@ -1,9 +1,10 @@
-"""Arithmetic and memory in closed form, read from the description of each part.
+"""Arithmetic and parameters in closed form, read from the description of each part.
 
 FLOPs are those of matrix products alone, attention's two included, and a multiply-add is 2.
 Hidden scores count, because the model as written computes them before it masks them.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -46,7 +47,7 @@ def training_flops(config: TransformerConfig, batch_size: int, src_len: int, tgt
 
 def decoding_flops(config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int) -> int:
     """The cached step that reads target token number `tgt_len`; 0 without a decoder."""
-    work = _output_work(config) * config.has_decoder
+    work = _output_work(config) * config.predicts_tokens
     for times, _, part in each_part(config, "decoder"):
         keys = state.tokens(src_len, tgt_len) if (state := part.state()) else 0
         work += times * sum(part.multiply_adds(Call(1, 1, keys, cached=True)).values())
@@ -67,33 +68,24 @@ def flops_beyond_windows(
     return 2 * batch_size * work
 
 
-def active_parameters(config: TransformerConfig) -> int:
-    """All but those of the experts that a token does not go through."""
-    parts = each_part(config, *config.stacks)
-    return count_parameters(config).total - sum(n * part.idle_parameters() for n, _, part in parts)
+def parameters_by_part(config: TransformerConfig) -> Counter[str]:
+    """As `count_parameters`, with the routed experts apart from the rest of the feed-forward."""
+    count, parts = count_parameters(config), each_part(config, *config.stacks)
+    copied = ((times, x) for times, _, part in parts for x in part.stored() if x.copies)
+    experts = sum(times * x.copies.size * math.prod(x.shape) for times, x in copied if x.copies)
+    return Counter(
+        embeddings=count.embedding,
+        mixers=count.attention,
+        feed_forward=count.feed_forward - experts,
+        experts=experts,
+        norms=count.layer_norm,
+        output=count.output,
+    )
 
 
-def state_numbers(config: TransformerConfig, src_len: int, tgt_len: int) -> Counter[str]:
-    """What a cache holds for one row once it has read this many tokens, by kind of state."""
-    numbers: Counter[str] = Counter()
-    for times, _, part in each_part(config, "decoder"):
-        if state := part.state():
-            numbers[state.kind] += times * state.numbers(src_len, tgt_len)
-    return numbers
-
-
-def memory_bytes(
-    config: TransformerConfig, batch_size: int, src_len: int, tgt_len: int, dtype: str
-) -> dict[str, int]:
-    """Bytes by use, with everything held in one dtype."""
-    weights = count_parameters(config).total
-    numbers = {
-        "weights": weights,
-        "gradients": weights,
-        "adam_state": 2 * weights,
-        "kv_cache": batch_size * state_numbers(config, src_len, tgt_len).total(),
-    }
-    return {use: count * BYTES_PER_NUMBER[dtype] for use, count in numbers.items()}
+def idle_parameters(config: TransformerConfig) -> int:
+    """Those that any one token does not go through."""
+    return sum(n * part.idle_parameters() for n, _, part in each_part(config, *config.stacks))
 
 
 def _output_work(config: TransformerConfig) -> int:

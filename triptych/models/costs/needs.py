@@ -6,7 +6,8 @@ All are closed forms, with no loop over the layers, so that a billion of them is
 import math
 
 from triptych.models.costs.activations import saved_activations
-from triptych.models.costs.formulas import BYTES_PER_NUMBER, state_numbers
+from triptych.models.costs.formulas import BYTES_PER_NUMBER
+from triptych.models.costs.state import state_bytes, states_of
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import count_parameters
 from triptych_specs.layers import layer_groups
@@ -28,9 +29,9 @@ def bytes_to_decode(
     config: TransformerConfig, rows: int, beams: int, src_len: int, tgt_len: int, dtype: str
 ) -> int:
     """Beside the model: the cache once it holds `tgt_len` tokens, and one step's logits."""
-    numbers = state_numbers(config, src_len, tgt_len)
-    cache = numbers["source"] + beams * (numbers.total() - numbers["source"])
-    return rows * (cache + 2 * beams * config.vocab_size("decoder")) * BYTES_PER_NUMBER[dtype]
+    held = state_bytes(states_of(config), rows, src_len, tgt_len, dtype)
+    cache = held["source"] + beams * (held.total() - held["source"])
+    return cache + 2 * rows * beams * config.vocab_size("decoder") * BYTES_PER_NUMBER[dtype]
 
 
 def bytes_to_compare(

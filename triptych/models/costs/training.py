@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from triptych.models.costs.activations import Activations, saved_activations, working_bytes
-from triptych.models.costs.formulas import BYTES_PER_NUMBER, memory_bytes
+from triptych.models.costs.formulas import BYTES_PER_NUMBER
+from triptych.models.costs.state import state_bytes, states_of
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import count_parameters, layer_items, outer_items, symbol_values
 from triptych_specs.layers import layer_groups
@@ -27,25 +28,29 @@ class Setup:
     def activations(self, sizes: Sizes, dtype: str) -> Activations:
         return saved_activations(*sizes, dtype, self.fused_attention, self.recompute)
 
-    def held_bytes(self, sizes: Sizes, dtype: str) -> dict[str, int]:
-        """On each device, by use."""
-        config, held = sizes[0], memory_bytes(*sizes, dtype)
-        cache, master = held.pop("kv_cache"), 0
-        if self.mixed_precision and BYTES_PER_NUMBER[dtype] < BYTES_PER_NUMBER["float32"]:
-            master = count_parameters(config).total * BYTES_PER_NUMBER["float32"]
-            held["adam_state"] = 2 * master
-        held["master_weights"] = master
-        gathered = _largest_unit(config) * BYTES_PER_NUMBER[dtype] * (self.devices > 1)
+    def shares(self, parameters: int, dtype: str) -> dict[str, int]:
+        """What each device holds of the weights and of all that goes with them."""
+        weights, wide = (parameters * BYTES_PER_NUMBER[x] for x in (dtype, "float32"))
+        master = wide if self.mixed_precision and weights < wide else 0
+        held = {"weights": weights, "gradients": weights, "adam_state": 2 * (master or weights)}
         return {
-            **{use: -(-size // self.devices) for use, size in held.items()},
+            use: -(-n // self.devices) for use, n in (held | {"master_weights": master}).items()
+        }
+
+    def held_bytes(self, sizes: Sizes, dtype: str, towers: int = 0) -> dict[str, int]:
+        """On each device, by use. `towers` are parameters beside those of the config."""
+        config = sizes[0]
+        gathered = _largest_unit(config) * BYTES_PER_NUMBER[dtype] if self.devices > 1 else 0
+        return {
+            **self.shares(count_parameters(config).total + towers, dtype),
             "gathered_weights": gathered,
-            "kv_cache": cache,
+            "kv_cache": state_bytes(states_of(config), *sizes[1:], dtype).total(),
             "activations": self.activations(sizes, dtype).total,
         }
 
-    def peak_bytes(self, sizes: Sizes, dtype: str) -> dict[str, int]:
+    def peak_bytes(self, sizes: Sizes, dtype: str, towers: int = 0) -> dict[str, int]:
         """The most that inference and training each hold at once."""
-        held = self.held_bytes(sizes, dtype)
+        held = self.held_bytes(sizes, dtype, towers)
         working = working_bytes(*sizes, dtype, self.fused_attention)
         # What is gathered has a whole gradient too, until that is shared out.
         training = sum(held.values()) - held["kv_cache"] + held["gathered_weights"]
@@ -57,7 +62,5 @@ def _largest_unit(config: TransformerConfig) -> int:
     """The parameters of the largest layer or table, which a device needs whole to run it."""
     values = symbol_values(config)
     groups = (group for stack in config.stacks for group in layer_groups(config, stack))
-    units = [layer_items(group.layer) for group in groups] + [
-        iter([x]) for x in outer_items(config)
-    ]
+    units = [*(layer_items(group.layer) for group in groups), *([x] for x in outer_items(config))]
     return max(sum(item.tally.total.evaluate(values) for item in unit) for unit in units)
