@@ -28,8 +28,16 @@ LLAMA = {
 
 
 @pytest.fixture
-def llamas():
-    """The same weights in transformers and in mlx-lm, whose CPU compiler would need g++."""
+def uncompiled():
+    """On a CPU, MLX compiles with g++, which is slow and may be absent."""
+    mx.disable_compile()
+    yield
+    mx.enable_compile()
+
+
+@pytest.fixture
+def llamas(uncompiled):
+    """The same weights in transformers and in mlx-lm."""
     import transformers
     from mlx_lm.models import llama
 
@@ -39,14 +47,13 @@ def llamas():
         torch.nn.init.normal_(weight, float(weight.ndim == 1), 0.2)
     port = llama.Model(llama.ModelArgs(**LLAMA))
     port.load_weights([(name, mx.array(x.numpy())) for name, x in original.state_dict().items()])
-    mx.disable_compile()
-    yield original, port
-    mx.enable_compile()
+    return original, port
 
 
 def test_mlx_lm_agrees_with_transformers(llamas):
     result = diff(*llamas, IDS)
     assert result.ok and not any("alone" in note for note in result.notes)
+    assert "never used" not in [note.kind for note in result.weights]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +72,7 @@ def test_a_slip_in_mlx_is_found_to_the_line(llamas, module, name, value, ours, t
     assert ours in first.port.source and theirs in first.original.source
 
 
-def test_writes_loops_and_imported_functions_are_followed():
+def test_writes_loops_and_imported_or_compiled_functions_are_followed(uncompiled):
     def original(x):
         total = np.stack([row @ W for row in x]) + 1
         total[:, 0] = 1 / (1 + np.exp(-total[:, 0]))
@@ -81,7 +88,8 @@ def test_writes_loops_and_imported_functions_are_followed():
         return mx.vmap(lambda row: row + row)(mx.tanh(scaled))
 
     assert diff(original, lambda x: port(x, 3), X).ok
-    assert diff(original, lambda x: port(x, 2), X).first.port.source == "scaled = total * factor"
+    for wrong in (lambda x: port(x, 2), mx.compile(lambda x: port(x, 2))):
+        assert diff(original, wrong, X).first.port.source == "scaled = total * factor"
 
 
 def test_the_wrappers_come_off_even_after_a_crash():

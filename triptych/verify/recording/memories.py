@@ -1,13 +1,14 @@
 """Which value each array holds, when arrays share memory and are written in place."""
 
 import weakref
+from collections import deque
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
-from triptych.verify.user_models.arrays import Array, framework_of
+from triptych.verify.user_models.arrays import Array, framework_of, to_numpy
 
 
 class View(NamedTuple):
@@ -42,9 +43,10 @@ class Memories:
 
     def __init__(self) -> None:
         self._by_owner: dict[int, Memory] = {}
+        self._mlx = _MlxOwners()
 
     def find(self, array: Array) -> tuple[Memory, View]:
-        (owner, view), by_owner = _owner_and_view(array), self._by_owner
+        (owner, view), by_owner = self._owner_and_view(array), self._by_owner
         key = id(owner)
         if key not in by_owner:
             by_owner[key] = Memory(weakref.ref(owner, lambda _: by_owner.pop(key, None)))
@@ -52,11 +54,43 @@ class Memories:
 
     def bind(self, array: Array, index: int, in_place: bool = False) -> None:
         """The array now holds that value. Unless it is new or was written, it is a mere view."""
-        is_new = id(_owner_and_view(array)[0]) not in self._by_owner
+        is_new = id(self._owner_and_view(array)[0]) not in self._by_owner
         memory, view = self.find(array)
         if is_new or in_place:
             memory.writes.append((view, index))
         memory.remember(view, index)
+
+    def _owner_and_view(self, array: Array) -> tuple[object, View]:
+        framework = framework_of(array)
+        if framework == "torch":
+            size = array.element_size()
+            strides = tuple(size * stride for stride in array.stride())
+            address = 1 + size * array.storage_offset()  # an address of 0 would mean none
+            return array.untyped_storage(), View(address, tuple(array.shape), strides, size)
+        if not isinstance(array, np.ndarray):
+            return self._mlx.of(array) if framework == "mlx" else array, View()
+        owner = array
+        base: object = array
+        while (base := getattr(base, "base", None)) is not None:
+            owner = base if isinstance(base, np.ndarray) else owner
+        return owner, View(array.ctypes.data, array.shape, array.strides, array.itemsize)
+
+
+class _MlxOwners:
+    """One object for each MLX array, whose Python object is a new one across `mx.compile`."""
+
+    def __init__(self) -> None:
+        self._by_layout = weakref.WeakValueDictionary[object, np.ndarray]()
+        self._holders: dict[int, tuple[weakref.ref[object], np.ndarray]] = {}
+        # What a compiled function returns has no Python object for a moment.
+        self._released: deque[object] = deque(maxlen=16)
+
+    def of(self, array: Array) -> np.ndarray:
+        host, key, holders, released = to_numpy(array), id(array), self._holders, self._released
+        layout = host.ctypes.data, host.shape, host.strides, host.dtype
+        owner = self._by_layout.setdefault(layout, host)
+        holders[key] = weakref.ref(array, lambda _: released.append(holders.pop(key))), owner
+        return owner
 
 
 def overlap(one: View, other: View) -> bool:
@@ -67,18 +101,3 @@ def _outline(view: View) -> np.ndarray:
     """An array over that memory, which is only measured and never read."""
     layout = {"shape": view.shape, "strides": view.strides, "typestr": f"|V{view.item_size}"}
     return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (view.address, True)}))
-
-
-def _owner_and_view(array: Array) -> tuple[object, View]:
-    if framework_of(array) == "torch":
-        size = array.element_size()
-        strides = tuple(size * stride for stride in array.stride())
-        address = 1 + size * array.storage_offset()  # an address of 0 would mean none
-        return array.untyped_storage(), View(address, tuple(array.shape), strides, size)
-    if not isinstance(array, np.ndarray):
-        return array, View()
-    owner = array
-    base: object = array
-    while (base := getattr(base, "base", None)) is not None:
-        owner = base if isinstance(base, np.ndarray) else owner
-    return owner, View(array.ctypes.data, array.shape, array.strides, array.itemsize)
