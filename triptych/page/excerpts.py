@@ -90,14 +90,17 @@ def find_aliases(impl: str, excerpts: Iterable[Excerpt]) -> list[Excerpt]:
     for excerpt in excerpts:
         used = {text for line in excerpt.lines() for _, text in line.runs}
         own = excerpt.file.partition("/")[2].removesuffix(".py")
-        imports = (x for x in _statements(impl, own) if isinstance(x, ast.ImportFrom))
-        paths = [str(x.module).split(".") for x in imports]
-        for module in [*("/".join(x[1:]) for x in paths if x[0] == f"impl_{impl}"), own]:
-            names = (_name(x) for x in _statements(impl, module) if isinstance(x, ast.Assign))
-            found |= {
-                find_excerpt(impl, f"{module}.{name}"): None for name in names if name in used
-            }
+        homes = dict.fromkeys(_assigned(impl, own), own)
+        for node in _statements(impl, own):
+            if isinstance(node, ast.ImportFrom) and node.module:
+                module = node.module.removeprefix(f"impl_{impl}.").replace(".", "/")
+                homes |= {x.name: module for x in node.names if x.name in _assigned(impl, module)}
+        found |= {find_excerpt(impl, f"{homes[x]}.{x}"): None for x in homes if x in used}
     return list(found)
+
+
+def _assigned(impl: str, module: str) -> list[str]:
+    return [_name(x) for x in _statements(impl, module) if isinstance(x, ast.Assign)]
 
 
 def _statements(impl: str, module: str) -> list[ast.stmt]:
@@ -105,9 +108,8 @@ def _statements(impl: str, module: str) -> list[ast.stmt]:
     return _parse(file.read_text(encoding="utf-8")).body if file.is_file() else []
 
 
-def _name(node: ast.stmt) -> str | None:
-    if isinstance(node, ast.AnnAssign):
-        return ast.unparse(node.target)
-    if isinstance(node, ast.Assign):
-        return ast.unparse(node.targets[0])
-    return getattr(node, "name", None)
+def _name(node: ast.stmt) -> str:
+    match node:
+        case ast.AnnAssign(target=name) | ast.Assign(targets=[name]):
+            return ast.unparse(name)
+    return getattr(node, "name", "")

@@ -14,9 +14,9 @@ from triptych.models.running.backends import LABELS
 from triptych.models.sources import ModelName, resolve
 from triptych.page.concepts import CONCEPTS
 from triptych.page.evidence import Evidence, gather
-from triptych.page.grids import MOST_TOKENS, Attention
+from triptych.page.grids import MOST_TOKENS, Attention, label_tokens
 from triptych.page.miniature import train_miniature
-from triptych.page.page import Findings, render
+from triptych.page.page import render
 from triptych.page.runs import read_run
 from triptych.system.atomic import replace_file
 from triptych.system.display import Displayable
@@ -106,13 +106,15 @@ def report(
     )
     trained = train_miniature(source.config, seed, device, progress)
     evidence = {name: gather(x, comparison, batch, trained) for name, x in CONCEPTS.items()}
-    findings = Findings(source, texts, batch, device, comparison, attention, evidence)
+    ok = comparison.ok and all(x.ok for x in evidence.values())
 
     progress("Writing the page")
-    page = render(findings, results, runs).encode()
+    run = {"texts": texts, "labels": label_tokens(batch, source.tokenizer), "device": device}
+    found = {"ok": ok, "evidence": evidence, "weights": attention}
+    page = render(comparison, batch, **run, **found, benchmarks=results, runs=runs).encode()
     check_output(path)  # again, since the models may have run for minutes
     replace_file(path, page)
-    return Report(path, len(page), findings.ok, comparison, evidence)
+    return Report(path, len(page), ok, comparison, evidence)
 
 
 def _paths(files: File | Sequence[File]) -> list[Path]:
@@ -132,9 +134,8 @@ def check_output(
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise InputError(f"cannot write {path}: {path.parent} is not a folder that can be written")
     try:
-        is_lost = path.exists() and not (
-            path.is_file() and _is_replaceable(path.read_bytes(), ours)
-        )
+        content = path.read_bytes() if path.is_file() else None
+        is_lost = path.exists() and content != b"" and not ours.match(content or b"")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     if is_lost:
@@ -142,7 +143,3 @@ def check_output(
             f"{path} would be lost, and is not a report of Triptych's: "
             "move it, or choose another output"
         )
-
-
-def _is_replaceable(content: bytes, ours: re.Pattern[bytes]) -> bool:
-    return not content or bool(ours.match(content))
