@@ -60,15 +60,5 @@ def full_report(checkpoints, benchmark_file, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def hybrid_report(tmp_path_factory):
-    """Built as Qwen3-Next is."""
-    mixers = {"mixer_pattern": "ddda", "attention_gate": True, "qk_norm": True}
-    experts = {"num_experts": 4, "d_expert": 32, "d_shared_expert": 32, "shared_expert_gate": True}
-    sizes = {"num_decoder_layers": 8, "d_model": 48, "tgt_vocab_size": 100}
-    path = tmp_path_factory.mktemp("hybrid") / "page.html"
-    return triptych.report("modern", path, overrides=mixers | experts | sizes)
-
-
-@pytest.fixture(scope="session")
 def page(full_report):
     return read_page(full_report.path)

@@ -177,12 +177,17 @@ def test_a_modern_decoder_gets_its_own_parts_and_their_numbers(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_hybrid_model_has_maps_for_its_attention_and_says_why_it_has_no_others(hybrid_report):
-    page = read_page(hybrid_report.path)
-    assert hybrid_report.ok
+@trained_once
+def test_a_hybrid_model_has_maps_for_its_attention_and_says_why_it_has_no_others(tmp_path):
+    mixers = {"mixer_pattern": "da", "attention_gate": True, "qk_norm": True}
+    experts = {"num_experts": 4, "d_expert": 32, "d_shared_expert": 32, "shared_expert_gate": True}
+    overrides = mixers | experts | {"d_model": 48, "tgt_vocab_size": 100}
+    result = triptych.report("modern", tmp_path / "page.html", overrides=overrides, dtype="float64")
+    page = read_page(result.path)
+    assert result.ok
     assert {"delta-rule", "output-gate", "routing", "shared-expert"} < marks(page).keys()
-    assert page.one(".maps").attributes["data-layers"] == "[3, 7]"
-    assert "no map for layers 0, 1, 2, 4, 5, 6." in page.one("#maps").words
+    assert page.one(".maps").attributes["data-layers"] == "[1, 3]"
+    assert "no map for layers 0, 2." in page.one("#maps").words
     assert "times smaller here" in page.one("#delta-rule").one(".effects").words
     assert "cannot yet describe" not in page.text
 
