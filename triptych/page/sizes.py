@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from triptych.models.costs.formulas import forward_flops, state_numbers
+from triptych.models.costs.formulas import forward_flops
+from triptych.models.costs.state import state_bytes, states_of
 from triptych.page.concepts import Concept, evaluate
 from triptych.system.terminal import format_scaled
 from triptych_specs.config import TransformerConfig
@@ -79,7 +80,9 @@ def effects_of(concept: Concept, config: TransformerConfig) -> Iterator[str]:
 
 def _costs(config: TransformerConfig) -> dict[tuple[str, str], int]:
     most, length = config.max_len, min(config.max_len, _FLOPS_LENGTH)
-    cache = 4 * state_numbers(config, most, most).total() * config.predicts_tokens
+    cache = (
+        state_bytes(states_of(config), 1, most, most, "float32").total() * config.predicts_tokens
+    )
     flops = forward_flops(config, 1, length, length).total
     return {
         (f"The float32 cache for {most:,} tokens", "B"): cache,
