@@ -61,6 +61,9 @@ _LATENT = _TWO_LAYERS | {
     "d_latent": 512,
     "d_ff": 1024,
     "layer_norm_eps": 1e-6,
+    # transformers takes rotary angles in float32, and unscaled ones would put it 1e-5 off.
+    "rotary_scaling": "linear",
+    "rotary_factor": 32.0,
 }
 _MMAP_THRESHOLD = -3  # from glibc's malloc.h
 

@@ -42,6 +42,7 @@ def test_every_workload_has_contestants_that_can_be_sent_to_a_process(name):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @pytest.mark.parametrize("name", ["delta_rule", "latent_decoding"])
 def test_transformers_computes_this_years_parts_as_we_do(name, tmp_path):
     (workload,) = BENCHMARKS[name].prepare(Options(tmp_path, quick=True))

@@ -144,6 +144,6 @@ def test_the_command_compares_stored_runs_and_says_what_else_differs(tmp_path):
         (tmp_path / f"{name}.json").write_text(run.model_dump_json())
     run = run_cli("bench", tmp_path / "after.json", "--compare", tmp_path / "before.json")
     text = " ".join(run.out.split())
-    assert text.startswith("Against the earlier run: 1 faster, 1 not timed twice.")
+    assert text.startswith("Against the earlier run: 1 faster, 1 not timed enough.")
     assert "python was 3.11.7, and is 3.12.0. Only the later run has New." in text
     assert "a 2.00 s 1.00 s 2.00× 1.85-2.16 faster" in text

@@ -5,8 +5,8 @@ import statistics
 import sys
 import tempfile
 import timeit
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -77,88 +77,71 @@ class Arena:
         rounds = self.rounds if race.measure == "time" else 0
         with ExitStack() as stack:
             lanes = [stack.enter_context(closing(_Lane(x, workload, self))) for x in contestants]
-            for lane in lanes:
-                lane.send_task()
+            self._each(lanes, _Lane.send_task)
+            self._each(lanes, _Lane.await_start)
             # From here on, only one process works at a time.
-            for lane in filter(_Lane.is_running, lanes):
-                lane.await_start()
-            for lane in filter(_Lane.is_running, lanes):
-                self.progress(f"{race.title}: starting {lane.entry.label}")
-                lane.first_result()
+            self._each(lanes, _Lane.first_result)
             for number in range(rounds):
                 self.progress(f"{race.title}: round {number + 1} of {rounds}")
                 paces.append(timeit.timeit("sum(range(1000))", number=1000))
                 # Every other round runs backwards, so that a drifting machine favours nobody.
-                for lane in filter(_Lane.is_running, lanes[:: -1 if number % 2 else 1]):
-                    lane.take_turn()
-            for lane in filter(_Lane.is_running, lanes):
-                if self.profile and rounds and lane.contestant.profiled and self.device == "cpu":
-                    lane.profile()
+                self._each(lanes[:: -1 if number % 2 else 1], _Lane.take_turn)
+            if self.profile and rounds and self.device == "cpu":
+                self._each([x for x in lanes if x.entry.name == "torch-tuned"], _Lane.profile)
         race.config = workload.config.model_dump(mode="json") if workload.config else None
         race.pace_seconds = statistics.median(paces) if paces else None
         race.entries = [lane.entry for lane in lanes]
         return race
 
+    def _each(self, lanes: Iterable["_Lane"], step: Callable[["_Lane"], None]) -> None:
+        for lane in (x for x in lanes if x.entry.status == "ok"):
+            try:
+                step(lane)
+            except Withdrawn as reason:
+                lane.entry.status, lane.entry.detail = reason.status, reason.detail
+                lane.entry.seconds, lane.entry.round_seconds = [], []
+                lane.close()
 
-class _Lane:
+
+class _Lane(Process):
     """One contestant's way through a race, and what has been measured of it so far."""
 
     def __init__(self, contestant: Contestant, workload: Workload, arena: Arena) -> None:
-        self.contestant, self._workload, self._arena = contestant, workload, arena
-        self.entry = contestant.entry(length=workload.race.point.get("length"))
-        self.process = Process(arena.cores)
+        super().__init__(arena.cores)
+        self._contestant, self._workload, self._arena = contestant, workload, arena
         self._loading_limit = max(arena.time_limit, Arena.time_limit)
-
-    def is_running(self) -> bool:
-        return self.entry.status == "ok"
+        self.entry = contestant.entry(length=workload.race.point.get("length"))
 
     def send_task(self) -> None:
-        with self._may_withdraw():
-            if options := self.contestant.unsupported(self._workload.config):
-                raise Withdrawn("unsupported", f"it has no {first_few(options)}")
-            seat = Seat(self._arena.device, len(self._arena.cores), self._arena.scratch)
-            self.process.send((self.contestant, self._workload.task, seat))
+        if options := self._contestant.unsupported(self._workload.config):
+            raise Withdrawn("unsupported", f"it has no {first_few(options)}")
+        seat = Seat(self._arena.device, len(self._arena.cores), self._arena.scratch)
+        self.send((self._contestant, self._workload.task, seat))
 
     def await_start(self) -> None:
-        with self._may_withdraw():
-            self.process.receive(self._loading_limit)
+        self.receive(self._loading_limit)
 
     def first_result(self) -> None:
         workload, tolerance = self._workload, self._workload.race.tolerance
-        with self._may_withdraw():
-            self.process.ask("load", self._loading_limit)
-            measures, output = self.process.ask("call", self._arena.time_limit)
-            error = workload.error(output)
-            if not math.isfinite(error):
-                raise Withdrawn("wrong", "its output has NaN, infinity or another shape")
-            self.entry.error = error
-            if workload.equal_tokens:
-                self.entry.equal_tokens = workload.equal_tokens(output)
-            if error > tolerance and self.entry.in_float32:
-                raise Withdrawn("wrong", f"error {error:.2g} is above {tolerance:g}")
-            self.entry = self.entry.model_copy(update=measures)
+        self._arena.progress(f"{workload.race.title}: starting {self.entry.label}")
+        self.ask("load", self._loading_limit)
+        measures, output = self.ask("call", self._arena.time_limit)
+        if not math.isfinite(error := workload.error(output)):
+            raise Withdrawn("wrong", "its output has NaN, infinity or another shape")
+        self.entry.error = error
+        if workload.equal_tokens:
+            self.entry.equal_tokens = workload.equal_tokens(output)
+        if error > tolerance and self.entry.in_float32:
+            raise Withdrawn("wrong", f"error {error:.2g} is above {tolerance:g}")
+        self.entry = self.entry.model_copy(update=measures)
 
     def take_turn(self) -> None:
         times, limit = self.entry.seconds, self._arena.time_limit
-        if times and (self.entry.first_call_seconds or 0) + sum(times) + times[-1] > limit:
-            return
-        with self._may_withdraw():
-            turn = self.process.ask(self._arena.turn_seconds, limit)
+        if not times or (self.entry.first_call_seconds or 0) + sum(times) + times[-1] <= limit:
+            turn = self.ask(self._arena.turn_seconds, limit)
             times += turn
             self.entry.round_seconds.append(statistics.median(turn))
 
     def profile(self) -> None:
         with suppress(Withdrawn):  # its times stand even so
-            self.entry.profile = self.process.ask("profile", self._arena.time_limit)
-
-    def close(self) -> None:
-        self.process.close()
-
-    @contextmanager
-    def _may_withdraw(self) -> Iterator[None]:
-        try:
-            yield
-        except Withdrawn as reason:
-            self.entry.status, self.entry.detail = reason.status, reason.detail
-            self.entry.seconds, self.entry.round_seconds = [], []
-            self.close()
+            self.entry.profile = self.ask("profile", self._arena.time_limit)

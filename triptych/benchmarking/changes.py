@@ -1,13 +1,12 @@
 """Two runs side by side: what an upgrade or an edit changed, and whether that exceeds the noise."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from rich.console import RenderableType
 
 from triptych.benchmarking.ratios import Ratio, format_seconds, ratio
-from triptych.benchmarking.records import Entry, Race, Run
+from triptych.benchmarking.records import Entry, Race, Record, Run
 from triptych.benchmarking.tables import Section, terminal
 from triptych.system.display import Displayable
 from triptych.system.terminal import format_bytes
@@ -16,18 +15,12 @@ _LEAST_DRIFT = 1.05  # the rounds of one process say nothing of how another woul
 _OUTCOMES = {1: "faster", -1: "slower", 0: "within the noise"}
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(Record):
     workload: str
+    outcome: str
+    speed: Ratio | None  # how many times as fast it has become
     before: Entry
     after: Entry
-    speed: Ratio | None  # how many times as fast it has become
-
-    @property
-    def outcome(self) -> str:
-        if self.speed is None:
-            return "not timed twice"
-        return _OUTCOMES[self.speed.sign] if self.speed.interval else "with too few rounds to tell"
 
 
 class Changes(Displayable):
@@ -41,25 +34,16 @@ class Changes(Displayable):
                 notes.append(f"Only the later run has {race.title}.")
                 continue
             self.changes += _changes(earlier, race)
-            notes += _differences(_facts(earlier, before), _facts(race, after))
+            then, now = _facts(earlier, before), _facts(race, after)
+            changed = [name for name in now if name in then and then[name] != now[name]]
+            notes += [f"{name} was {then[name]}, and is {now[name]}." for name in changed]
         self.notes = list(dict.fromkeys(notes))
         counts = Counter(change.outcome for change in self.changes).most_common()
         summary = ", ".join(f"{count} {outcome}" for outcome, count in counts)
         self.verdict = f"Against the earlier run: {summary or 'no contestant did the same work'}."
 
     def to_dict(self) -> dict[str, object]:
-        changes = [
-            {
-                "workload": x.workload,
-                "name": x.after.name,
-                "outcome": x.outcome,
-                "speed": x.speed and x.speed.value,
-                "speed_interval": x.speed and x.speed.interval,
-                "before": x.before.model_dump(mode="json"),
-                "after": x.after.model_dump(mode="json"),
-            }
-            for x in self.changes
-        ]
+        changes = [change.model_dump(mode="json") for change in self.changes]
         return {"verdict": self.verdict, "changes": changes, "notes": self.notes}
 
     def __rich__(self) -> RenderableType:
@@ -85,18 +69,14 @@ def _changes(before: Race, after: Race) -> Iterator[Change]:
     for new in after.entries:
         if old := earlier.get((new.name, new.length)):
             speed = ratio(old, new, drift) if old.seconds and new.seconds else None
-            yield Change(after.title, old, new, speed)
+            outcome = _OUTCOMES[speed.sign] if speed and speed.interval else "not timed enough"
+            yield Change(workload=after.title, outcome=outcome, speed=speed, before=old, after=new)
 
 
 def _facts(race: Race, run: Run) -> dict[str, object]:
     machine = race.machine or run.machine
     hardware = machine.model_dump(include={"cpu", "gpu", "threads", "device", "blas"})
     return {"workload": race.title, **hardware, **machine.versions, **(race.config or {})}
-
-
-def _differences(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
-    changed = [name for name in after if name in before and before[name] != after[name]]
-    return [f"{name} was {before[name]}, and is {after[name]}." for name in changed]
 
 
 def _figures(entry: Entry) -> str:

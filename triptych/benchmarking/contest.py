@@ -78,7 +78,6 @@ class Contestant(Generic[Task]):
     kind: Kind
     build: Callable[[Task, Seat], Runner]
     imports: tuple[str, ...]  # if one is absent, the contestant is "not installed"
-    profiled: bool = False  # on the CPU, in one more call that is not timed
     reduced_precision: bool = False  # it promises no tolerance: its error is only reported
     supports: Set[str] | None = None  # the config options that it can run; None is all of them
 
@@ -89,7 +88,7 @@ class Contestant(Generic[Task]):
 
     def entry(self, **measured: object) -> Entry:
         known = {x: getattr(self, x) for x in ("name", "label", "kind", "reduced_precision")}
-        return Entry(**known, **measured)
+        return Entry.model_validate(known | measured)
 
     @property
     def aliases(self) -> set[str]:

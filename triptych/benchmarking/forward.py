@@ -1,5 +1,6 @@
 """The workload of one forward pass."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -56,7 +57,8 @@ def useful_flops(config: TransformerConfig, batch: Batch) -> int:
 def build_forward(impl: str, kind: Kind, task: Forward, seat: Seat) -> Runner:
     backend = seat.backend(impl)
     model = task.model.load(impl, kind, seat.device).model
-    arguments, call = backend.arrays(task.batch.arguments), model
+    arguments = backend.arrays(task.batch.arguments)
+    call: Callable[..., object] = model
     if (impl, kind) == ("flax", "written"):
         call = jitted(model)
     elif kind == "compiled":

@@ -71,7 +71,6 @@ def ours(
             kind,
             partial(build, impl, kind),
             IMPORTS[impl],
-            profiled=(impl, kind) == ("torch", "tuned"),
             reduced_precision=kind == "bfloat16",
         )
         for kind in kinds

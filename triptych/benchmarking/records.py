@@ -67,14 +67,6 @@ class Entry(Record):
         return amount / self.median_seconds if amount and self.median_seconds else None
 
 
-class Target(Record):
-    """Found only in files from version 0.1. It is kept with them, and never shown."""
-
-    goal: str
-    measured: str
-    met: bool | None
-
-
 class Machine(Record):
     cpu: str
     cores: Count
@@ -117,7 +109,7 @@ class Race(Record):
     config: dict[str, JsonValue] | None = None  # of the model, with the overrides applied
     overrides: dict[str, JsonValue] = {}
     entries: list[Entry] = []
-    targets: list[Target] = []
+    targets: list[JsonValue] = []  # only in files from version 0.1: kept, and never shown
 
     def timed(self, kind: Kind | None = None) -> list[Entry]:
         """The entries that have a time, fastest first."""

@@ -133,9 +133,8 @@ def _cells(race: Race, entry: Entry, machine: Machine) -> dict[str, str]:
     def size(count: int | None) -> str:
         return "" if count is None else format_bytes(count)
 
-    starts = {"first call": entry.first_call_seconds, "first result": entry.first_result_seconds}
-    costs = {name: format_seconds(seconds) for name, seconds in starts.items() if seconds}
-    costs["peak memory"] = size(entry.peak_bytes)
+    first = format_seconds(entry.first_call_seconds) if entry.first_call_seconds else ""
+    costs = {"first call": first, "peak memory": size(entry.peak_bytes)}
     if not entry.seconds:
         memory = {"imports": size(entry.import_bytes), "call adds": size(entry.call_bytes)}
         return {"length": str(entry.length or ""), **costs, **memory}

@@ -56,7 +56,8 @@ def _name(entry: Entry) -> str:
 
 
 def _leads(first: Entry, others: list[Entry]) -> str:
-    return ", and ".join(f"{ratio(other, first)} as fast as {_name(other)}" for other in others)
+    *most, last = (f"{ratio(other, first)} as fast as {_name(other)}" for other in others)
+    return f"{', '.join(most)}, and {last}" if most else last
 
 
 def _costs(best: dict[str, Entry]) -> Iterator[str]:
