@@ -136,7 +136,9 @@ def _races(
 def _commit() -> dict[str, str]:
     command = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--short", "HEAD"]
     with suppress(OSError, subprocess.CalledProcessError):
-        return {"commit": subprocess.check_output(command, text=True).strip()}
+        return {
+            "commit": subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+        }
     return {}
 
 

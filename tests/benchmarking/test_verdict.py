@@ -126,8 +126,8 @@ def test_a_flip_behind_the_leader_counts_and_one_within_the_noise_does_not():
     [
         (0.5, 1, "faster"),
         (1.5, 1, "slower"),
-        (1.07, 1, "within the noise"),
-        (1.5, 1.5, "within the noise"),  # the whole machine has slowed down
+        (1.07, 1, "within noise"),
+        (1.5, 1.5, "within noise"),  # the whole machine has slowed down
     ],
 )
 def test_two_runs_differ_only_by_more_than_the_noise_and_the_drift(seconds, pace, outcome):
@@ -137,13 +137,17 @@ def test_two_runs_differ_only_by_more_than_the_noise_and_the_drift(seconds, pace
 
 
 def test_the_command_compares_stored_runs_and_says_what_else_differs(tmp_path):
-    before = results(race(steady("a", 2), steady("b", 1)), race(steady("a", 1), title="Gone"))
-    after = results(race(steady("a", 1), entry("b", status="failed")), race(title="New"))
+    before = results(
+        race(steady("a", 2, peak_bytes=4), steady("b", 1)), race(steady("a", 1), title="Gone")
+    )
+    after = results(
+        race(steady("a", 1, peak_bytes=5), entry("b", status="failed")), race(title="New")
+    )
     after.machine = after.machine.model_copy(update={"versions": {"python": "3.12.0"}})
     for name, run in {"before": before, "after": after}.items():
         (tmp_path / f"{name}.json").write_text(run.model_dump_json())
     run = run_cli("bench", tmp_path / "after.json", "--compare", tmp_path / "before.json")
     text = " ".join(run.out.split())
-    assert text.startswith("Against the earlier run: 1 faster, 1 not timed enough.")
+    assert text.startswith("Against the earlier run: 1 faster, 1 not judged.")
     assert "python was 3.11.7, and is 3.12.0. Only the later run has New." in text
-    assert "a 2.00 s 1.00 s 2.00× 1.85-2.16 faster" in text
+    assert "a 2.00 s 1.00 s 2.00× 1.85-2.16 faster +25%" in text

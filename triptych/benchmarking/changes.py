@@ -9,10 +9,9 @@ from triptych.benchmarking.ratios import Ratio, format_seconds, ratio
 from triptych.benchmarking.records import Entry, Race, Record, Run
 from triptych.benchmarking.tables import Section, terminal
 from triptych.system.display import Displayable
-from triptych.system.terminal import format_bytes
 
 _LEAST_DRIFT = 1.05  # the rounds of one process say nothing of how another would have fared
-_OUTCOMES = {1: "faster", -1: "slower", 0: "within the noise"}
+_OUTCOMES = {1: "faster", -1: "slower", 0: "within noise"}
 
 
 class Change(Record):
@@ -49,9 +48,11 @@ class Changes(Displayable):
     def __rich__(self) -> RenderableType:
         parts = {x.workload: Section(x.workload) for x in self.changes}
         for x in self.changes:
-            figures = {"before": _figures(x.before), "after": _figures(x.after)}
-            speed = (x.speed.cells("speed") if x.speed else {}) | {"outcome": x.outcome}
-            parts[x.workload].rows.append({"contestant": x.after.label, **figures, **speed})
+            row = {"contestant": x.after.label, "before": _time(x.before), "after": _time(x.after)}
+            row |= (x.speed.cells("speed") if x.speed else {}) | {"outcome": x.outcome}
+            if x.before.peak_bytes and x.after.peak_bytes:
+                row["peak memory"] = f"{x.after.peak_bytes / x.before.peak_bytes - 1:+.0%}"
+            parts[x.workload].rows.append(row)
         return terminal([Section("", [self.verdict], notes=self.notes), *parts.values()])
 
 
@@ -69,7 +70,7 @@ def _changes(before: Race, after: Race) -> Iterator[Change]:
     for new in after.entries:
         if old := earlier.get((new.name, new.length)):
             speed = ratio(old, new, drift) if old.seconds and new.seconds else None
-            outcome = _OUTCOMES[speed.sign] if speed and speed.interval else "not timed enough"
+            outcome = _OUTCOMES[speed.sign] if speed and speed.interval else "not judged"
             yield Change(workload=after.title, outcome=outcome, speed=speed, before=old, after=new)
 
 
@@ -79,6 +80,5 @@ def _facts(race: Race, run: Run) -> dict[str, object]:
     return {"workload": race.title, **hardware, **machine.versions, **(race.config or {})}
 
 
-def _figures(entry: Entry) -> str:
-    time = format_seconds(entry.median_seconds) if entry.median_seconds else entry.status
-    return f"{time}, {format_bytes(entry.peak_bytes)}" if entry.peak_bytes else time
+def _time(entry: Entry) -> str:
+    return format_seconds(entry.median_seconds) if entry.median_seconds else entry.status

@@ -163,6 +163,8 @@ def _build(index: int, framework: str, kind: Kind, task: Task, seat: Seat) -> Ru
     if subject.framework == "torch":
         seat.backend("torch")
     seat.for_life.enter_context(subject.running())
+    for weight in subject.weights().values():  # MLX would compile the making of them too
+        seat.finished(weight.array)
     given = inputs.map(subject.array)
 
     def arrays(*args: object, **kwargs: object) -> dict[str, object]:
