@@ -168,7 +168,8 @@ class _Llama:
         results = [self.swiglu(f"{name}.experts.{e}", x) for e in range(shares.shape[-1])]
         return np.einsum("ble,ebld->bld", shares, results)
 
-    def run(self, ids: ndarray) -> ndarray:
+    def run(self, ids: ndarray | None) -> ndarray:
+        assert ids is not None
         x = self.weights["decoder.embedding.tokens.weight"][ids]
         if self.config.embedding_norm and not self.has("no embedding norm"):
             x = self.norm("decoder.embedding.norm", x)

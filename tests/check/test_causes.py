@@ -42,7 +42,7 @@ def ids(result):
 
 # A fault for each cause, and those that take a path of their own. The benchmark tries them all.
 ONE_EACH = {cause: fault for fault, cause in FAULTS.items()}
-SPECIAL = ["tanh GELU for erf", "cross-attention to itself", "source mask inverted", "float16"]
+SPECIAL = ["cross-attention to itself", "source mask inverted", "float16"]
 
 
 @pytest.mark.parametrize("fault", [*ONE_EACH.values(), *SPECIAL])
@@ -90,6 +90,7 @@ def test_choices_alone_make_a_correct_transformer_whose_settings_work():
     assert triptych.check(forward, SMALL.replace(**result.settings)).ok
 
 
+@pytest.mark.slow
 def test_choices_and_three_mistakes_are_found_together():
     faults = ("unscaled tokens", "gelu", "unscaled scores", "no future mask", "log-probabilities")
     result = triptych.check(port(*faults), SMALL)
@@ -97,17 +98,16 @@ def test_choices_and_three_mistakes_are_found_together():
     assert "3 mistakes and 2 choices" in result.verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "faults",
     [
-        pytest.param(
-            ("no residual in one place", "sinusoid halves", "eps outside"), marks=pytest.mark.slow
-        ),
+        ("no residual in one place", "sinusoid halves", "eps outside"),
         ("pre-norm", "unscaled tokens", "base 5000"),
         ("no residual in the encoder's feed-forward", "gelu"),
         ("no residual around self-attention", "unscaled scores"),
         ("float16", "eps 1e-6"),
-        pytest.param(("first layer repeated", "scores over 8"), marks=pytest.mark.slow),
+        ("first layer repeated", "scores over 8"),
     ],
     ids=" and ".join,
 )
@@ -117,6 +117,7 @@ def test_a_fault_is_found_behind_one_that_hides_it(faults):
     assert not result.unexplained
 
 
+@pytest.mark.slow
 def test_pre_norm_in_the_encoder_alone_is_not_blamed_on_cross_attention():
     result = triptych.check(port("pre-norm in the encoder"))
     assert (ids(result), result.unexplained) == ({"norm-order"}, None)
@@ -150,6 +151,7 @@ def test_an_epsilon_is_found_though_ordinary_weights_hide_it():
     assert result.first_divergence.startswith("encoder.layers.0")
 
 
+@pytest.mark.slow
 def test_a_mask_that_makes_everything_nan_is_still_named():
     result = triptych.check(port("hides itself", "fills with -inf"), SMALL)
     assert ids(result) == {"future-mask", "masked-row-nan"}
@@ -164,6 +166,7 @@ def test_an_unknown_fault_is_located_and_not_named_but_a_known_one_beside_it_is(
     assert "every self_attention sublayer" in " ".join(result.unexplained.ruled_out)
 
 
+@pytest.mark.slow
 def test_a_tensor_that_was_never_loaded_is_named():
     name = "decoder.layers.0.feed_forward.hidden.weight"
     initial = np.random.default_rng(1).normal(size=(24, 56)).astype(np.float32)

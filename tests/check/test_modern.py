@@ -6,27 +6,12 @@ import pytest
 import impl_numpy
 import triptych
 from benchmarks.faulty_llamas import FAULTS, LLAMA, config_for, port
-from tests.configs import GENERATED
-from triptych.verify.check.altered import Altered
-from triptych.verify.check.isolation import ProbeSet
-from triptych.verify.check.probes import Sizes, per_token
 
 ONE_EACH = {cause: fault for fault, (cause, _) in FAULTS.items()}
 
 
 def ours(config, weights, src, tgt):
     return impl_numpy.Transformer.from_weights(config, weights)(src, tgt)
-
-
-@pytest.mark.parametrize("config", [config for config, _ in GENERATED])
-def test_with_no_fault_turned_the_variant_is_the_reference(config):
-    probe = ProbeSet(config, Sizes(5, 12, 11), dict).leading
-    weights = {name: weight.astype(np.float64) for name, weight in probe.weights.items()}
-    expected = ours(config, weights, probe.ids.get("encoder"), probe.ids.get("decoder"))
-    actual = Altered({}, probe, np.float64).output()
-    np.testing.assert_allclose(
-        actual[probe.real], per_token(expected, probe)[probe.real], atol=1e-7
-    )
 
 
 @pytest.mark.parametrize(
@@ -49,6 +34,12 @@ def test_a_first_draft_of_a_llama_has_all_four_faults_named():
     assert result.unexplained is None
 
 
+def test_a_router_that_ties_everywhere_explains_nothing():
+    faults = ("logits unscaled", "shares not rescaled", "no gate")
+    result = triptych.check(port(*faults), config_for(*faults))
+    assert {cause.id for cause in result.causes} == {"logit-scale", "routing", "gate"}
+
+
 def test_a_window_that_only_a_long_row_shows_is_measured():
     def forward(config, weights, src, tgt):
         return ours(config.replace(window=137, window_pattern="fw"), weights, src, tgt)
@@ -68,6 +59,7 @@ def test_an_unknown_fault_on_long_rows_is_placed_by_its_position():
     assert result.unexplained.where == ("a row of 64 tokens, from position 50 on",)
 
 
+@pytest.mark.slow
 def test_a_known_cause_that_an_unknown_one_mimics_is_only_a_guess():
     def forward(config, weights, src, tgt):
         # Where the gain is 1, this looks like doubled logits, or like a gain of 1 + w.

@@ -75,3 +75,15 @@ def test_a_port_that_crashes_on_what_the_config_allows_does_not_agree(crashes, w
 def test_the_verdict_says_what_was_too_long_to_try():
     result = triptych.check(ours, DECODER.replace(max_len=4096, window=2048))
     assert result.verdict.endswith("up to 1,100 tokens, which are too short to show its window.")
+
+
+@pytest.mark.slow
+def test_the_stated_tolerance_is_the_limit_whatever_the_verdict():
+    def scaled(factor):
+        return triptych.check(lambda *arguments: ours(*arguments) * factor, config)
+
+    config = DECODER.replace(max_len=8)
+    limit = scaled(1).tolerance
+    below, above = scaled(1 + 0.8 * limit), scaled(1 + 1.2 * limit)
+    assert (below.ok, above.ok) == (True, False)
+    assert below.error < below.tolerance == limit == above.tolerance < above.error

@@ -1,8 +1,8 @@
 """Why somebody else's Transformer differs from the reference. See docs/check.md.
 
-`isolation` makes probes that show one part of a model, `forward` is the reference with `faults` for
-all that ports do differently, and `search` turns them until the two agree. `behaviour` finds what
-needs no reference, `diagnosis` runs it all, and `modules` makes a port of a model as it is.
+`isolation` makes probes that show one part of a model. `altered` runs the reference with some of
+its parts replaced by `faults`, and `search` chooses those until the two agree. `behaviour` finds
+what needs no reference, `diagnosis` runs it all, and `modules` makes a port of a model as it is.
 """
 
 from triptych.verify.check.functions import assert_matches, check

@@ -27,10 +27,16 @@ from triptych.verify.check.faults import (
 )
 from triptych.verify.check.faults.fault import Change, Fault, Key, Value, Variant
 from triptych.verify.check.faults.place import Copy, Impossible, Place
-from triptych.verify.check.probes import Output, Probe, is_blank, per_token, small_vocabulary
+from triptych.verify.check.probes import (
+    Output,
+    Probe,
+    is_blank,
+    per_token,
+    shapes_of,
+    small_vocabulary,
+)
 from triptych.verify.check.sites import STACKS, Site
 from triptych_specs.config import Stack
-from triptych_specs.shapes import weight_shapes
 from triptych_specs.tracing import replaced
 from triptych_specs.weights import Weight
 
@@ -40,9 +46,9 @@ class Altered:
         self.probe, self.config, self.dtype = probe, probe.config, dtype
         self.variant, self._defaults = variant, defaults(probe.config)
         switches = frozenset(item for item in variant.items() if item[0][0].is_switch)
-        if switches not in probe.memo:
-            probe.memo[switches] = frozenset(self._idle_parts())
-        self.idle: frozenset[Site] = probe.memo[switches]
+        if switches not in probe.idle:
+            probe.idle[switches] = frozenset(self._idle_parts())
+        self.idle = probe.idle[switches]
         # Only these values can change the output on this probe.
         self.variant = {key: value for key, value in variant.items() if self._is_read(key)}
         # The positions at which rounding could send a token to another expert.
@@ -140,24 +146,24 @@ class Altered:
     def _without_idle_parts(self) -> Transformer:
         """The loaded reference, which wastes no time on what adds nothing."""
         fields = self.get(ignored.IGNORED, STACKS[self.config.stacks[-1]]) or ()
-        if (key := (self.dtype, bool(self.variant), fields)) not in self.probe.memo:
+        if (key := (self.dtype, bool(self.variant), fields)) not in self.probe.models:
             config = small_vocabulary(self.config).replace(**ignored.usual(fields))
             if self.variant:  # naming a newer field builds the parts that have room for every fault
                 config = config.replace(attention_output_bias=config.biases_attention_output)
-            self.probe.memo[key] = model = Transformer(config)
-            for name in weight_shapes(config) if fields else self.probe.weights:
+            self.probe.models[key] = model = Transformer(config)
+            for name in shapes_of(config):
                 setattr(*locate(model, name), self.loadable(name, self.probe.weights[name]))
-        if (key, self.idle) not in self.probe.memo:
-            copy = Copy(self.probe.memo[key])
+        if (key, self.idle) not in self.probe.models:
+            copy = Copy(self.probe.models[key])
             for site in self.idle:
                 if self.idle.isdisjoint(site.lineage[:-1]):
                     copy.set(site, unchanged if site.endswith("norm") else self._silence(site))
-            self.probe.memo[key, self.idle] = copy.model
-        return self.probe.memo[key, self.idle]
+            self.probe.models[key, self.idle] = copy.model
+        return self.probe.models[key, self.idle]
 
     def _silence(self, site: Site) -> object:
         shape = *self.probe.ids[site.stack].shape, self.config.d_model
-        zeros = np.zeros(shape, self.dtype)
+        zeros: States = np.zeros(shape, self.dtype)
         return None if site.endswith("positions") else lambda *_, **__: zeros
 
     def _arguments(self, *stacks: Stack) -> dict[str, np.ndarray]:

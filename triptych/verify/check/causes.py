@@ -29,11 +29,12 @@ def witness(comparison: Comparison, matched: Sequence[Probe], rest: Variant) -> 
 
 
 def evidence(comparison: Comparison, variant: Variant, rest: Variant, probe: Probe) -> str:
+    limit = figure(comparison.allowance(variant, probe))
     with_it, without_it = (figure(comparison.error(x, probe)) for x in (variant, rest))
     others = " and the other causes" if probe.whole and variant.items() & rest.items() else ""
     return (
         f"with this{others}, the reference matches {comparison.port.name} to {with_it} on "
-        f"{probe.label}; without it, the error is {without_it}"
+        f"{probe.label} (tolerance {limit}); without it, the error is {without_it}"
     )
 
 

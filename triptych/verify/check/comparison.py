@@ -23,6 +23,8 @@ from triptych_specs.errors import InputError
 Rows = Float[np.ndarray, "positions columns"]
 
 USUAL_ROWS, USUAL_LENGTH = 4, 8
+MOST_UNDECIDED = 0.25
+FAR = 100  # tolerances: more than rounding ever accounts for
 
 
 class Softmax(NamedTuple):
@@ -58,7 +60,7 @@ class Comparison:
         self._outputs: dict[Probe, Output | None] = {}
         self._targets: dict[Probe, _Target] = {}
         self._fits: dict[tuple[Probe, frozenset[object]], Fit] = {}
-        self._errors: dict[tuple[Probe, frozenset[object]], tuple[float, float]] = {}
+        self._errors: dict[tuple[Probe, frozenset[object]], float] = {}
 
     @cached_property
     def usual(self) -> "UsualBatch":
@@ -124,7 +126,11 @@ class Comparison:
 
     def error(self, variant: Variant, probe: Probe) -> float:
         """The error against the variant in float64, over every column."""
-        return self._in_float64(variant, probe)[0]
+        altered = Altered(variant, probe, np.float64)
+        if (key := (probe, frozenset(altered.variant.items()))) not in self._errors:
+            exact, theirs = self._paired(altered, self._target(probe, all_columns=True))
+            self._errors[key] = relative_error(theirs, exact) if exact.size else math.inf
+        return self._errors[key]
 
     def errors(self, variant: Variant, probe: Probe) -> Float[np.ndarray, " positions"]:
         exact, theirs = self._paired(Altered(variant, probe, np.float64), self._target(probe))
@@ -132,27 +138,25 @@ class Comparison:
 
     def allowance(self, variant: Variant, probe: Probe) -> float:
         """The tolerance, or more where the variant amplifies float32's own rounding."""
-        return max(self.tolerance(probe), 8 * self._in_float64(variant, probe)[1])
+        tolerance, target = self.tolerance(probe), self._target(probe)
+        if probe.long:
+            return tolerance
+        rough, exact = (
+            self._paired(Altered(variant, probe, dtype), target)[0]
+            for dtype in (np.float32, np.float64)
+        )
+        return min(max(tolerance, 8 * relative_error(rough, exact)), FAR * tolerance)
 
     def confirms(self, variant: Variant, probe: Probe) -> bool:
         """`matches`, measured with care where that can make a difference, and for any verdict."""
+        tolerance = self.tolerance(probe)
         if variant or not probe.whole:
-            error, tolerance = self.fit(variant, probe).error, self.tolerance(probe)
-            if error > 100 * tolerance or (error <= tolerance and not probe.whole):
+            error = self.fit(variant, probe).error
+            if error > FAR * tolerance or (error <= tolerance and not probe.whole):
                 return error <= tolerance
-        return self.error(variant, probe) <= self.allowance(variant, probe)
-
-    def _in_float64(self, variant: Variant, probe: Probe) -> tuple[float, float]:
-        """The error, and the part that float32 explains."""
-        altered = Altered(variant, probe, np.float64)
-        if (key := (probe, frozenset(altered.variant.items()))) not in self._errors:
-            target, tolerance = self._target(probe, all_columns=True), self.tolerance(probe)
-            exact, theirs = self._paired(altered, target)
-            error, rounding = relative_error(theirs, exact) if exact.size else math.inf, 0.0
-            if tolerance < error < 100 * tolerance and not probe.long:
-                rounding = relative_error(self._paired(Altered(variant, probe), target)[0], exact)
-            self._errors[key] = error, rounding
-        return self._errors[key]
+        error = self.error(variant, probe)
+        is_near = error <= FAR * tolerance
+        return error <= tolerance or (is_near and error <= self.allowance(variant, probe))
 
     def _paired(self, altered: Altered, target: _Target) -> tuple[Rows, Rows]:
         """The variant's rows and the port's. Where rounding picks an expert, the port is right."""
@@ -162,14 +166,17 @@ class Comparison:
         except Impossible:
             return np.full_like(target.rows, np.inf), target.rows
         ours = self._rows(output[..., target.columns], target.positions)
-        return np.where(altered.undecided[target.positions, None], target.rows, ours), target.rows
+        undecided = altered.undecided[target.positions, None]
+        # Near ties are rare. A router that ties everywhere must not excuse everything.
+        undecided &= undecided.sum() <= len(undecided) * MOST_UNDECIDED
+        return np.where(undecided, target.rows, ours), target.rows
 
     def _target(self, probe: Probe, all_columns: bool = False) -> _Target:
         if probe in self._targets and not all_columns:
             return self._targets[probe]
         output = self.output(probe)
         assert output is not None
-        if probe.has_vocabulary and not all_columns:
+        if probe.config.predicts_tokens and not all_columns:
             output = output[..., :VOCABULARY_ROWS]
         if self.softmax and not self.softmax.log:
             with np.errstate(all="ignore"):

@@ -24,7 +24,7 @@ from triptych.verify.check.length import LongSearch, first_wrong_position, long_
 from triptych.verify.check.nans import banned, nan_cause, nan_probes
 from triptych.verify.check.port import Port, Trace
 from triptych.verify.check.probes import TOLERANCE, Probe, repeated
-from triptych.verify.check.result import Cause, Diagnosis, Unexplained
+from triptych.verify.check.result import Cause, Diagnosis, Unexplained, unseen_at
 from triptych.verify.check.search import Search
 from triptych.verify.check.spelling import figure
 from triptych.verify.user_models.crashes import Crash
@@ -96,15 +96,13 @@ def diagnose(
     progress(f"Comparing {port.name} with the reference")
     probes, trace, failure = first_call(port, config, seed)
     raw, ordinary = Comparison(port, probes), probes.ordinary
-    expected = repeated(Altered({}, ordinary, np.float64).output(), trace["output"].shape)
-    trace["output"] = np.where(banned(port, trace["output"]), expected, trace["output"])
-    error = relative_error(trace["output"][ordinary.real], expected[ordinary.real])
+    is_finite = np.isfinite(trace["output"][ordinary.real]) | banned(port, trace["output"])
+    error = raw.error({}, ordinary) if is_finite.all() else np.inf
     step, step_error = first_divergence(ordinary, trace)
-    result = Diagnosis(True, config, error, TOLERANCE, step, step_error)
+    result = Diagnosis(True, config, error, raw.allowance({}, ordinary), step, step_error)
 
-    if error < 100 * TOLERANCE and not nan_probes(raw) and raw.explains({}):
-        result, start = replace(result, tolerance=raw.allowance({}, ordinary)), {}
-        behaviour = Behaviour(raw)
+    if error <= result.tolerance and not nan_probes(raw) and raw.explains({}):
+        behaviour, start = Behaviour(raw), {}
     else:
         progress(f"Probing how {port.name} behaves")
         behaviour = observe(port, probes)
@@ -119,7 +117,9 @@ def diagnose(
     result = findings.result
     if (result.causes or result.unexplained) and step is None:
         step, step_error = magnified_divergence(raw) if len(trace) > 1 else (None, None)
-        step, step_error = (step, step_error) if step or error <= TOLERANCE else ("output", error)
+        step, step_error = (
+            (step, step_error) if step or error <= result.tolerance else ("output", error)
+        )
         result = replace(result, first_divergence=step or "output", divergence_error=step_error)
     if result.first_divergence is None and not port.is_model:
         # A function was given the config, so it cannot agree while it crashes on what that allows.
@@ -226,7 +226,7 @@ class _Investigation:
         notes = (
             self._notes(variant, longest)
             if complete
-            else remainder.unknown_parts(comparison.config, failed)
+            else remainder.unknown_parts(comparison, failed)
         )
         if comparison.config != self.raw.config:
             notes = [
@@ -252,7 +252,7 @@ class _Investigation:
         return replace(cause, size=left) if cause.id == "low-precision" else cause
 
     def _notes(self, variant: Variant, longest: int) -> Iterable[str]:
-        comparison, window = self.comparison, self.comparison.config.window
+        comparison = self.comparison
         if comparison.noise:
             yield f"Its rounding would hide any fault smaller than {figure(comparison.noise)}."
         elif not comparison.softmax and not variant:
@@ -260,8 +260,8 @@ class _Investigation:
         limits = ""
         if refused := [row.length for row in self.long_rows if not comparison.usable(row)]:
             limits += f" It does not run on a row of {min(refused):,}."
-        if window and window >= longest:
-            limits += f" That is too short to show the window of {window:,}."
+        if unseen := unseen_at(comparison.config, longest):
+            limits += f" That is too short to show {unseen}."
         if limits:
             yield f"The longest row that was compared has {longest:,} tokens.{limits}"
 

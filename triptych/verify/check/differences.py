@@ -72,6 +72,7 @@ class _Expresser:
     def __init__(self, comparison: Comparison, variant: Variant) -> None:
         self.config, self.is_model = comparison.config, comparison.port.is_model
         self.actual = {**defaults(self.config), **variant}
+        self.effects = ignored.effects(self.config)
         ordinary = comparison.probes.ordinary
         # A bias that is held at zero cannot show, and neither can a key's without rotation.
         idle = {
@@ -88,7 +89,7 @@ class _Expresser:
         if padding := self._pad_settings(group, values):
             return padding, values.keys()
         best: tuple[Settings, Set[Key], TransformerConfig] = {}, set(), self.config
-        for settings in self._proposals(group[0], next(iter(values.values()))):
+        for settings in self._proposals(group[0], values):
             try:
                 config = self.config.replace(**settings)
             except InputError:
@@ -109,16 +110,14 @@ class _Expresser:
         self.config = config
         return settings, moved | (self.actual.keys() - self.relevant) if moved else moved
 
-    def _proposals(self, fault: Fault, value: object) -> Iterator[Settings]:
+    def _proposals(self, fault: Fault, values: Variant) -> Iterator[Settings]:
+        value = next(iter(values.values()))
         if fault.settings:
-            values = {
-                site: self.actual[fault, site]
-                for site in fault.sites(self.config)
-                if (fault, site) in self.actual
-            }
-            yield from fault.settings(self.config, value, values)
+            by_site = {site: x for (its, site), x in self.actual.items() if its is fault}
+            yield from fault.settings(self.config, value, by_site)
         elif fault.field:
             yield from ({fault.field: x} for x in named_values(fault.field) or [value])
+        yield from (ignored.usual([x]) for x, keys in self.effects.items() if values.keys() & keys)
 
     def _pad_settings(self, group: Group, values: Variant) -> Settings:
         """A built model was never told a pad id, so any is right. A target needs none."""

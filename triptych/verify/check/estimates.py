@@ -23,7 +23,7 @@ from triptych.verify.check.sites import is_gain
 def logit_cap(comparison: Comparison) -> Change:
     """Under a huge output matrix, capped logits all lie at plus or minus the cap."""
     config, probe = comparison.config, comparison.probes.ordinary
-    if not probe.has_vocabulary or comparison.softmax:
+    if not config.predicts_tokens or comparison.softmax:
         return {}
     name = sites.token_table(config, "decoder") if config.ties_output else "output.weight"
     weights = comparison.port.constrain(probe.weights | {name: probe.weights[name] * HUGE})

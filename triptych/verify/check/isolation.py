@@ -38,6 +38,8 @@ FAINT = (5e-3, 2e-3)
 FAINTEST = (5e-5, 5e-3)
 MEDIUM = Sizes(1, 33, 29)
 HUGE = 1e7
+LOUD = (8, 1e-4)  # the least factor on the hidden layers, and the tolerance
+_ENDS = ("output", "head")
 
 Names = tuple[str, ...]
 
@@ -77,7 +79,7 @@ class ProbeSet:
 
     def whole(self, variant: Variant, other_pad_ids: bool) -> list[Probe]:
         """The probes of the whole model. A port that matches them all agrees on short rows."""
-        probes = [self.ordinary, self._faint(variant, self.ordinary, *FAINT)]
+        probes = [self.ordinary, self._faint(variant, self.ordinary, *FAINT), self._loud]
         if any(self.config.pad_id(stack) is not None for stack in self.config.stacks):
             probes.append(self.leading)
             if other_pad_ids:
@@ -94,7 +96,7 @@ class ProbeSet:
         is_plain = not (config.gated_feed_forward or config.num_experts)
         has_room = is_plain and config.d_ff >= 2 * config.d_model
         bridges = tuple(site for site in cuts if not site.is_attention and has_room)
-        label, focus = "the embedding and the output layer alone", (last, "output")
+        label, focus = "the embedding and the output layer alone", (last, *_ENDS)
         bare = self.only(label, (), focus, bridges)
         normed = self.only(f"the {last}'s norms alone", self._norms(last), focus, bridges)
         # The first has no bridges, and so shows the cuts themselves.
@@ -128,7 +130,7 @@ class ProbeSet:
         kept = {
             name: weight
             for name, weight in self.weights.items()
-            if name.startswith((*on, "output")) or (".embedding." in name and weight.ndim == 2)
+            if name.startswith((*on, *_ENDS)) or (".embedding." in name and weight.ndim == 2)
         }
         weights = self.constrain(self._neutral | (self._passing(bridges) if bridges else {}) | kept)
         ids = self.tokens("none") if unpadded and self.layout == "mixed" else self.ordinary.ids
@@ -144,8 +146,9 @@ class ProbeSet:
                 support += (f"{crossing}.",)
                 if any(site.stack == stack for site in bridges):  # no bridges, to show the cuts
                     yield self.only("the encoder's embedding alone", support, (stack,))
-                on = support + self._norms(stack)
-                yield self.only("the encoder's norms alone", on, (stack,), bridges)
+                # Behind a cut, this is the first probe in which cross-attention has an input.
+                on, first = support + self._norms(stack), (stack, *[crossing] * bool(cuts))
+                yield self.only("the encoder's norms alone", on, first, bridges)
             own = [site for site in [*sites.all_sublayers(config)][::-1] if site.stack == stack]
             staged = 0  # the one layer that is sure to see the tokens
             if cuts.isdisjoint(own):
@@ -170,15 +173,17 @@ class ProbeSet:
     ) -> Iterator[Probe]:
         """Constant values, then values that are averaged evenly, then scores. All unpadded."""
 
-        def stage(what: str, *on: str) -> Probe:
-            end = (*support, f"{site}.output", f"{site}_")
-            return self.only(f"the {what} of {site}", (*end, *on), focus, bridges, unpadded=True)
+        def stage(what: str, *off: str) -> Probe:
+            silent = tuple(f"{site}.{name}" for name in off)
+            on = [x for x in self.weights if x.startswith(site) and not x.startswith(silent)]
+            on += [sites.relative_table(site.stack)] * ("kernel.relative" not in off)
+            return self.only(f"the {what} of {site}", (*support, *on), focus, bridges, True)
 
-        yield stage("output layer", f"{site}.value.bias")
-        yield stage("values", f"{site}.value")
+        yield stage("output layer", "value.weight", "query", "key", "kernel.relative")
+        yield stage("values", "query", "key", "kernel.relative")
         if self.config.positions == "relative":
-            yield stage("relative bias", f"{site}.value", sites.relative_table(site.stack))
-        scores = stage("scores", f"{site}.value", f"{site}.query", f"{site}.key")
+            yield stage("relative bias", "query", "key")
+        scores = stage("scores", "kernel.relative")
         unplaced = variant.get((embeddings.POSITIONS, STACKS[site.stack] + ".embedding")) == "none"
         may_rotate = self.config.d_rotary or unplaced or (rotary.ROTATION, site) in variant
         if may_rotate and site.role == "self_attention":
@@ -246,6 +251,19 @@ class ProbeSet:
         label = f"activations of size {size:g}, where an epsilon matters"
         held = self.constrain(faint.weights)  # a gain that the port lacks cannot be made faint
         return replace(faint, label=label, weights=held, optional=sizes != self.sizes)
+
+    @cached_property
+    def _loud(self) -> Probe:
+        """Ordinary hidden layers never reach a clamp. To spare memory, only two layers change."""
+        factor, weights = max(LOUD[0], self.config.gate_limit or 0), dict(self.weights)
+        powers = {"gate": 1, "hidden": 1, "output": -1}
+        for name in map(Site, self.weights):
+            *_, module, end = name.split(".")
+            is_outer = name.layer in (0, self.config.num_layers(name.stack) - 1)
+            if is_outer and ".feed_forward." in name and module in powers and end == "weight":
+                weights[name] = weights[name] * factor ** powers[module]
+        label, ids = f"hidden layers {factor:g} times as large", self.tokens("none")
+        return Probe(label, self.config, self.constrain(weights), ids, tolerance=LOUD[1])
 
     @cached_property
     def _other_pad_ids(self) -> Probe:

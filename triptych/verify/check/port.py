@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 
 import numpy as np
 from jaxtyping import Float
 
 from triptych.models.running.batches import Ids
+from triptych.verify.check import probes
 from triptych.verify.check.probes import VOCABULARY_ROWS, Output, Probe, Sizes, full_size, per_token
 from triptych.verify.check.spelling import named_values, set_options
 from triptych.verify.user_models.arrays import is_float, to_numpy
@@ -16,7 +16,7 @@ from triptych.verify.user_models.crashes import Crash, their_code
 from triptych.verify.user_models.state import same_randomness
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
-from triptych_specs.shapes import walk_shapes, weight_shapes
+from triptych_specs.shapes import weight_shapes
 from triptych_specs.weights import Weights
 
 Forward = Callable[[TransformerConfig, Weights, Ids | None, Ids | None], object]
@@ -87,17 +87,12 @@ class Port:
             near = did_you_mean("output", map(str, steps)).replace("did you mean", "is it")
             raise InputError(f"the port returned a dict without 'output'{near}")
         trace = {str(name): as_numpy(x, f"{self.name}'s {name}") for name, x in steps.items()}
-        shape = _output_shape(probe.config, *probe.real.shape)
+        shape = probes.output_shape(config, *probe.real.shape)
         check_shape(f"{self.name}'s output", trace["output"].shape, shape)
         trace["output"] = per_token(trace["output"], probe)
-        if probe.has_vocabulary and (probe.long or not probe.whole):  # to spare memory
+        if config.predicts_tokens and (probe.long or not probe.whole):  # to spare memory
             trace["output"] = trace["output"][..., :VOCABULARY_ROWS]
         return {name: np.array(value) for name, value in trace.items()}
-
-
-@lru_cache(maxsize=16)
-def _output_shape(config: TransformerConfig, rows: int, length: int) -> tuple[int, ...]:
-    return walk_shapes(config, rows, length, length)[-1].output
 
 
 def _weight_hint(error: BaseException | None, config: TransformerConfig) -> str:

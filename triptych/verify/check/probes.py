@@ -3,16 +3,17 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
+from impl_numpy import Transformer
 from triptych.models.running.batches import Ids, Padding
 from triptych.verify.agreement import TOLERANCES
-from triptych.verify.check.sites import all_sublayers, is_gain, token_table
+from triptych.verify.check.sites import Site, all_sublayers, is_gain, token_table
 from triptych_specs.config import Stack, TransformerConfig
-from triptych_specs.shapes import weight_shapes
+from triptych_specs.shapes import walk_shapes, weight_shapes
 from triptych_specs.weights import Weight, Weights, init_weights
 
 TOLERANCE = TOLERANCES["float32"].output
@@ -40,7 +41,9 @@ class Probe:
     optional: bool = False  # a port may refuse it
     whole: bool = True  # every sublayer is at work
     long: bool = False
-    memo: dict[Hashable, Any] = field(default_factory=dict, init=False)  # for `Altered`
+    # What `Altered` has worked out for it.
+    idle: dict[Hashable, frozenset[Site]] = field(default_factory=dict, init=False)
+    models: dict[Hashable, Transformer] = field(default_factory=dict, init=False)
 
     @cached_property
     def work(self) -> float:
@@ -58,11 +61,6 @@ class Probe:
     @property
     def length(self) -> int:
         return max(ids.shape[1] for ids in self.ids.values())
-
-    @property
-    def has_vocabulary(self) -> bool:
-        """Whether the output has a column for each token."""
-        return self.config.has_decoder and self.config.task_head == "none"
 
     def padding(self, stack: Stack) -> Padding:
         return self.ids[stack] == self.config.pad_id(stack)
@@ -101,6 +99,11 @@ def random_weights(config: TransformerConfig, seed: int) -> Weights:
 
 
 shapes_of = lru_cache(maxsize=8)(weight_shapes)
+
+
+@lru_cache(maxsize=16)
+def output_shape(config: TransformerConfig, rows: int, length: int) -> tuple[int, ...]:
+    return walk_shapes(config, rows, length, length)[-1].output
 
 
 def full_size(config: TransformerConfig, weights: Weights) -> Weights:

@@ -11,17 +11,17 @@ from triptych.verify.check.altered import Altered
 from triptych.verify.check.behaviour import change
 from triptych.verify.check.comparison import Comparison
 from triptych.verify.check.faults import ignored
-from triptych.verify.check.faults.fault import Variant
+from triptych.verify.check.faults.fault import Variant, everywhere
 from triptych.verify.check.probes import TOLERANCE, Probe, neutral, with_other_token
 from triptych.verify.check.result import Cause
 from triptych.verify.check.spelling import figure
-from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import first_few
 from triptych_specs.parts.attention import Attention
 from triptych_specs.parts.experts import MixtureOfExperts
 from triptych_specs.parts.feed_forward import FeedForward
 
 MOST_SCANNED = 130  # tensors, each of which costs a call of the port
+_WITH_FAULTS = (Attention, FeedForward, MixtureOfExperts)
 
 
 def differs_on(failed: Sequence[Probe]) -> tuple[str, ...]:
@@ -40,19 +40,23 @@ def ruled_out(matched: Sequence[Probe], failed: Sequence[Probe]) -> Iterator[str
         yield "the last stack's embedding and the output layer: they match alone"
 
 
-def unknown_parts(config: TransformerConfig, failed: Sequence[Probe]) -> Iterator[str]:
-    """A note on the parts in which the search had next to nothing to try."""
-    focus = tuple(place for probe in failed for place in probe.focus)
-    parts = [part for site, part in sites.all_sublayers(config).items() if site.startswith(focus)]
-    names = [
-        x.title.lower() for x in parts if type(x) not in (Attention, FeedForward, MixtureOfExperts)
-    ]
-    names += [fields[0] for fields in ignored.ignorable(config) if len(fields) == 1]
-    if names := list(dict.fromkeys(names)):
-        yield (
-            f"The check knows no faults that are particular to {first_few(names, 6)}. "
-            "The verdict holds all the same, and `triptych diff` can find the line."
-        )
+def unknown_parts(comparison: Comparison, failed: Sequence[Probe]) -> Iterator[str]:
+    """A note on what is at work in the first probe that differs, and has no faults of its own."""
+    config = comparison.config
+    for probe in failed[:1]:
+        parts = [
+            x for s, x in sites.all_sublayers(config).items() if probe.whole or s in probe.focus
+        ]
+        names = [f"the {x.title.lower()}" for x in parts if type(x) not in _WITH_FAULTS]
+        names += ["the task head"] * ("head" in probe.focus and config.num_labels > 0)
+        for field in ignored.uncovered(config):
+            other = comparison.fit(everywhere(config, {ignored.IGNORED: (field,)}), probe)
+            names += [field] * (1e-3 < abs(other.score - comparison.fit({}, probe).score) < np.inf)
+        if names:
+            yield (
+                f"The check cannot name a mistake within {first_few(dict.fromkeys(names), 6)}. "
+                "The verdict holds all the same, and `triptych diff` can find the line."
+            )
 
 
 def future_leaks(comparison: Comparison, variant: Variant) -> Iterator[Cause]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal
+from typing import Literal
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -11,7 +11,7 @@ from rich.text import Text
 
 from triptych.system.display import Displayable
 from triptych.system.terminal import printable, table
-from triptych.verify.check.spelling import figure, keywords, set_options
+from triptych.verify.check.spelling import Settings, figure, keywords, set_options
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount, count_parameters
 
@@ -70,7 +70,7 @@ class Cause:
     fix: str
     size: float | None = None  # the error that it alone causes on right-padded rows
     where: tuple[str, ...] = ()  # trace or weight names
-    settings: dict[str, Any] = field(default_factory=dict)  # the config fields that say the same
+    settings: Settings = field(default_factory=dict)  # the config fields that say the same
     deliberate: bool = False  # a model's own design, which no config field expresses
     # What it is made of, for code to test: each a kind of fault and its value.
     faults: tuple[tuple[object, object], ...] = field(default=(), repr=False, compare=False)
@@ -120,7 +120,7 @@ class Diagnosis(Displayable):
     longest: int = 0  # the tokens in the longest row that was compared
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         """The config fields that express the choices."""
         return {key: value for cause in self.causes for key, value in cause.settings.items()}
 
@@ -152,7 +152,7 @@ class Diagnosis(Displayable):
         """For printing: the config and, for a model, the pairing and the parameter counts."""
         return Details(self.config, self.pairing, self.parameters)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {
             "ok": self.ok,
             "verdict": self.verdict,
@@ -184,17 +184,20 @@ class Diagnosis(Displayable):
         """The limit of an agreement, where the config allows longer rows than were compared."""
         if self.longest >= self.config.max_len:
             return ""
-        is_window_unseen = (self.config.window or 0) >= self.longest
-        unseen = ", which are too short to show its window" if is_window_unseen else ""
-        return f", on rows of up to {self.longest:,} tokens{unseen}"
+        rows, unseen = f"{self.longest:,} tokens", unseen_at(self.config, self.longest)
+        return f", on rows of up to {rows}" + f", which are too short to show {unseen}" * bool(
+            unseen
+        )
 
-    def _spelled(self, settings: dict[str, Any]) -> str:
+    def _spelled(self, settings: Settings) -> str:
         return set_options(settings) if self.pairing is None else keywords(settings)
 
     def _headline(self) -> Iterator[Text]:
         yield Text(self.verdict, "bold green" if self.ok else "bold red")
         error, tolerance = figure(self.error), figure(self.tolerance)
         yield Text(f"On random weights, the error is {error} (tolerance {tolerance}).")
+        if self.first_divergence and self.error <= self.tolerance:
+            yield Text("That much agrees. The difference shows on other probes, or in a step.")
         if self.longest:
             yield Text(f"Inputs had a length of up to {self.longest:,} tokens.")
         if self.first_divergence not in (None, "output") and self.divergence_error is not None:
@@ -235,13 +238,13 @@ class Details(Displayable):
     pairing: dict[str, str] | None
     parameters: ParameterCount | None
 
-    def to_dict(self) -> dict[str, Any]:
-        result: dict[str, Any] = {"config": dict(self.config)}
-        if self.parameters is None:
-            return result
+    def to_dict(self) -> dict[str, object]:
+        found = {"pairing": self.pairing, "parameters": self._counts()} if self.parameters else {}
+        return {"config": dict(self.config), **found}
+
+    def _counts(self) -> dict[str, dict[str, int]]:
         counts = {"theirs": self.parameters, "ours": count_parameters(self.config)}
-        parts = {who: asdict(count) | {"total": count.total} for who, count in counts.items()}
-        return result | {"pairing": self.pairing, "parameters": parts}
+        return {who: asdict(x) | {"total": x.total} for who, x in counts.items() if x}
 
     def __rich__(self) -> RenderableType:
         usual = TransformerConfig.model_fields
@@ -249,11 +252,20 @@ class Details(Displayable):
         shown = {k: v for k, v in self.config if k in sizes or v != usual[k].default}
         blocks: list[RenderableType] = [Text("Config: " + keywords(shown))]
         if self.pairing is not None:
-            counts, parts = self.to_dict()["parameters"], table("parameters", "yours", "ours")
+            counts, parts = self._counts(), table("parameters", "yours", "ours")
             for part, theirs in counts["theirs"].items():
                 parts.add_row(part, f"{theirs:,}", f"{counts['ours'][part]:,}")
             blocks += [parts, _pairing_table(self.pairing)]
         return _spaced(blocks)
+
+
+def unseen_at(config: TransformerConfig, length: int) -> str:
+    """The parts that act only on longer rows."""
+    reach = {
+        "its window": config.window or 0,
+        "its long rotary factors": config.original_len * config.rotates_by_length,
+    }
+    return " or ".join(part for part, tokens in reach.items() if length <= tokens < config.max_len)
 
 
 def _counted(count: int, noun: str) -> str:

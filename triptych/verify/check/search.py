@@ -12,7 +12,7 @@ from triptych.verify.check.altered import Altered
 from triptych.verify.check.comparison import Comparison, Fit
 from triptych.verify.check.faults import all_changes, changed, defaults, groups, without
 from triptych.verify.check.faults.embeddings import TOKEN_SCALE
-from triptych.verify.check.faults.fault import RARE, Change, Fault, Key, Variant, at
+from triptych.verify.check.faults.fault import RARE, Change, Fault, Key, Value, Variant, at
 from triptych.verify.check.faults.tensors import ON_TENSORS, SKIPPED, SOURCE
 from triptych.verify.check.faults.wiring import NORM_FIRST, RESIDUAL
 from triptych.verify.check.fitting import fitted
@@ -189,7 +189,7 @@ class Search:
         def in_focus(site: Site) -> bool:
             return site.startswith(focus) or any(place.startswith(f"{site}.") for place in focus)
 
-        def shows(fault: Fault, site: Site, value: object) -> bool:
+        def shows(fault: Fault, site: Site, value: Value) -> bool:
             # Even a silent encoder's wiring lies between its embedding and cross-attention.
             is_wiring = fault is NORM_FIRST or (fault, value) == (RESIDUAL, "none")
             if is_wiring and site.stack == "encoder" and "encoder.embedding" in focus:

@@ -136,7 +136,7 @@ def norms(config: TransformerConfig) -> Mapping[Site, str]:
 
 
 def output(config: TransformerConfig) -> list[Site]:
-    return [OUTPUT] if config.has_decoder and config.task_head == "none" else []
+    return [OUTPUT] if config.predicts_tokens else []
 
 
 def token_table(config: TransformerConfig, stack: Stack) -> Site:

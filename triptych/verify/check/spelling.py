@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import get_args
+from typing import Any, get_args
 
 from triptych_specs.config import TransformerConfig
+
+Settings = dict[str, Any]  # config fields, each with a type of its own
 
 
 def figure(value: float, digits: int = 2) -> str:

@@ -42,8 +42,9 @@ TOPICS = (
     embeddings,
     attention,
     tensors,
+    ignored,
 )
-FAULTS = _faults_of(*TOPICS, ignored)
+FAULTS = _faults_of(*TOPICS)
 # Weights are exchanged before a part that holds them is wrapped, and a norm is added before it is
 # changed. A later override goes ahead of an earlier one.
 _APPLIED = *_faults_of(tensors, wiring), attention.QK_NORM, *_faults_of(rotary, attention), *FAULTS

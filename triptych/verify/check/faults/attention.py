@@ -9,6 +9,7 @@ from jaxtyping import Integer
 from numpy import ndarray
 
 from impl_numpy.attention import PerKey, PerQuery, Scores
+from impl_numpy.cache import State
 from impl_numpy.layers import States
 from impl_numpy.masks import Mask
 from impl_numpy.modern.caps import SoftCap
@@ -44,8 +45,9 @@ class OtherInputs(Override, GroupedAttention):
         source: States | None,
         mask: Mask,
         positions: Positions | None = None,
-        cache: None = None,
+        cache: State | None = None,
     ) -> States:
+        assert source is not None
         inputs = [x, source, source]
         if self.place.site.role == "cross_attention":
             inputs = [self.states(self.place.get(fault), x, source) for fault in SOURCES]
@@ -192,7 +194,6 @@ def _divisors(config: TransformerConfig) -> dict[float, str]:
 
 def _scale_settings(config: TransformerConfig, divisor: float, _: object) -> Iterator[Settings]:
     """The field could express the well-known slips too, but then they would pass as choices."""
-    yield {"attention_scale": None}
     needs_none = config.positions == "relative" or config.qk_norm  # as in T5
     if divisor not in _divisors(config) or (divisor == 1 and needs_none):
         yield {"attention_scale": 1 / divisor}

@@ -173,7 +173,7 @@ SCALED_POSITIONS = Fault(
     does={True: "scales the positions along with the tokens"},
     fix="scale the tokens first, then add the positions",
 )
-POSITIONS = _Positions(
+POSITIONS: Fault = _Positions(
     default=lambda config, _: (
         config.positions if config.positions in ("learned", *_LAYOUTS) else "none"
     ),

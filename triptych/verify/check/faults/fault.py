@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from triptych.verify.check.faults.place import Place
 from triptych.verify.check.result import CauseId
 from triptych.verify.check.sites import Scope, Site, config_at, scopes
+from triptych.verify.check.spelling import Settings
 from triptych_specs.config import TransformerConfig
 
 if TYPE_CHECKING:
@@ -16,7 +17,6 @@ Value = Any  # each fault has a type of its own: a name, a number or a switch
 Key = tuple["Fault", Site]
 Variant = Mapping[Key, Value]  # the values that differ from the config's
 Change = Variant  # values to try together
-Settings = dict[str, Value]  # config fields
 Proposals = Callable[[TransformerConfig, Value, Mapping[Site, Value]], Iterable[Settings]]
 
 COMMON = 0.4  # of a mistake's cost, so that two common choices are likelier than one, three not

@@ -21,6 +21,7 @@ ACTIVATIONS: dict[str, Function] = {
     "none": lambda x: x,
     "quick_gelu": lambda x: x * expit(1.702 * x),
     "leaky_relu": lambda x: np.maximum(x, 0.01 * x),
+    "relu6": lambda x: x.clip(0, 6),
     "squared_relu": lambda x: np.maximum(x, 0) ** 2,
     "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
     "softplus": lambda x: np.logaddexp(x, 0),
@@ -100,6 +101,13 @@ GATE = Fault(
     },
     fix="compute activation(x W_gate) * (x W_hidden)",
     field="gated_feed_forward",
+)
+CLAMP = Fault(
+    sites=lambda config: sites.feed_forwards(config) if config.gate_limit else [],
+    apply=_in_each_network(lambda place, _: place.set("limit", np.inf)),
+    cause="gate",
+    does={True: "does not clamp its gate and its up projection"},
+    fix="clamp the gate from above at gate_limit, and the up projection on both sides",
 )
 
 

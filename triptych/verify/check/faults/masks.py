@@ -126,7 +126,8 @@ def _on_source(config: TransformerConfig) -> list[Scope]:
 def by_window(config: TransformerConfig) -> list[Scope]:
     """The layers with a window and those without; the even layers and the odd."""
     every = sites.self_attentions(config)
-    kinds = ([_window(config, s) is None for s in every], [(s.layer or 0) % 2 for s in every])
+    is_full = [sites.config_at(config, site).window is None for site in every]
+    kinds = (is_full, [(site.layer or 0) % 2 for site in every])
     return [
         tuple(site for site, its in zip(every, kind, strict=True) if its == side)
         for kind in kinds
@@ -134,19 +135,21 @@ def by_window(config: TransformerConfig) -> list[Scope]:
     ]
 
 
-def _window(config: TransformerConfig, site: Site) -> int | None:
-    return sites.config_at(config, site).window
-
-
 def _window_settings(
     _: object, __: object, windows: Mapping[Site, int | None]
 ) -> Iterator[Settings]:
     window = next(filter(None, windows.values()), None)
     yield {"window": window}
-    letters = {site.layer: "w" if size else "f" for site, size in windows.items()}
-    pattern = "".join(letters.values())
-    for period in range(1, len(pattern) + 1):
-        yield {"window": window, "window_pattern": pattern[:period]}
+    for pattern in patterns(windows, "fw"):
+        yield {"window": window, "window_pattern": pattern}
+
+
+def patterns(values: Mapping[Site, object], letters: str) -> list[str]:
+    """The periods that a pattern could have, with a letter for layers without a value and with."""
+    has = {site.layer: bool(x) for site, x in values.items() if site.role == "self_attention"}
+    layers = range(max(filter(None, has), default=0) + 1)
+    pattern = "".join(letters[has.get(layer, True)] for layer in layers)
+    return [pattern[: period + 1] for period in range(len(pattern))]
 
 
 def _reads_decoder(variant: Variant, site: Site, _: object) -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from numpy import ndarray
 
 from impl_numpy import Transformer
+from impl_numpy.primitives import Module
 from triptych.verify.check.sites import Site, config_at
 from triptych_specs.config import TransformerConfig
 from triptych_specs.tracing import replaced
@@ -35,14 +36,19 @@ class Copy:
         if path not in self._own:
             parent, _, name = path.rpartition(".")
             holder = self.own(parent)
-            parts, key = (holder, int(name)) if isinstance(holder, list) else (vars(holder), name)
-            part = list(parts[key]) if isinstance(parts[key], list) else replaced(parts[key])
-            parts[key] = self._own[path] = part
+            part = holder[int(name)] if isinstance(holder, list) else getattr(holder, name, None)
+            if not isinstance(part, Module | list):  # another fault has taken it away
+                raise Impossible
+            self.set(path, copy := list(part) if isinstance(part, list) else replaced(part))
+            self._own[path] = copy
         return self._own[path]
 
     def set(self, path: str, value: object) -> None:
         parent, _, name = path.rpartition(".")
-        setattr(self.own(parent), name, value)
+        if isinstance(holder := self.own(parent), list):
+            holder[int(name)] = value
+        else:
+            setattr(holder, name, value)
         self._own.pop(path, None)
 
 
@@ -91,9 +97,9 @@ class Override:
     @classmethod
     def apply(cls, place: Place, _: object = None) -> None:
         if not isinstance(part := place.own(cls.path), cls):
-            part.__class__, part.place = _joined(cls, type(part)), place
+            part.__class__, part.place = _joined((cls, type(part))), place
 
 
 @cache
-def _joined(override: type, own: type) -> type:
-    return type(own.__name__, (override, own), {})
+def _joined(bases: tuple[type, type]) -> type:
+    return type(bases[1].__name__, bases, {})

@@ -29,11 +29,10 @@ from triptych.verify.check.faults.fault import (
 )
 from triptych.verify.check.faults.place import Function, Override, Place
 from triptych.verify.check.sites import Site
-from triptych.verify.check.spelling import figure
-from triptych_specs.config import TransformerConfig
+from triptych.verify.check.spelling import figure, named_values
+from triptych_specs.config import FAST_TURNS, TransformerConfig
 
 HALF_PRECISIONS = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
-FAST_TURNS = {"llama3": 4.0, "yarn": 32.0}  # each method's published default
 _PAIRINGS = {"rotary": "neighbours", "rotary_halves": "halves"}
 
 
@@ -210,7 +209,7 @@ _Rotary = partial(
     cause="rotary",
 )
 
-ROTATION = Fault(
+ROTATION: Fault = Fault(
     sites=sites.attentions,
     default=lambda config, site: (
         _PAIRINGS.get(config.positions) if site.role == "self_attention" else None
@@ -234,6 +233,10 @@ ROTATION = Fault(
     }.get(config.positions, "use one pairing for values and angles, if it is meant to rotate"),
     more_scopes=masks.by_window,
     field="positions",
+    settings=lambda _, __, pairings: [
+        *({"positions": name} for name in named_values("positions")),
+        *({"rotary_pattern": pattern} for pattern in masks.patterns(pairings, "nr")),
+    ],
     deliberate=one_of(None, "neighbours", "halves"),
 )
 BASE = _Rotary(

@@ -20,7 +20,8 @@ from triptych.verify.check.faults.fault import (
 )
 from triptych.verify.check.faults.place import Impossible, Place
 from triptych.verify.check.probes import is_blank, neutral
-from triptych.verify.check.sites import OUTPUT, Site, is_gain, scopes
+from triptych.verify.check.sites import OUTPUT, Scope, Site, is_gain, scopes
+from triptych.verify.check.spelling import named_values
 from triptych_specs.config import TransformerConfig
 from triptych_specs.shapes import weight_shapes
 from triptych_specs.weights import Weight
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
     from triptych.verify.check.altered import Altered
 
 PROJECTIONS = ("query", "key", "value", "output")
-_DENSE = ("gate", "hidden", "output")
-_BIASES = ("attention_bias", "attention_output_bias", "feed_forward_bias", "output_bias")
 _OWN_TENSORS = "give each module its own tensors"
 _FEW_SUBLAYERS = 16  # up to so many, tensors are also exchanged between the stacks
 
@@ -38,9 +37,8 @@ _FEW_SUBLAYERS = 16  # up to so many, tensors are also exchanged between the sta
 @lru_cache(maxsize=64)
 def _weights(config: TransformerConfig) -> list[Site]:
     """The stored ones, and those that a tied table stands for."""
-    tied = ["decoder.embedding.tokens.weight"] * config.has_decoder + ["output.weight"] * len(
-        sites.output(config)
-    )
+    tied = [f"{site}.tokens.weight" for site in sites.embeddings(config)]
+    tied += [f"{site}.weight" for site in sites.output(config)]
     return [Site(name) for name in dict.fromkeys([*weight_shapes(config), *tied])]
 
 
@@ -50,13 +48,15 @@ def _stored_as(config: TransformerConfig, name: Site) -> Site:
     return name
 
 
-def _tensor_settings(_: TransformerConfig, source: Site | None, __: object) -> Iterator[Settings]:
+def _tensor_settings(
+    config: TransformerConfig, source: Site | None, _: object
+) -> Iterator[Settings]:
     if source is not None:
-        yield from ({"tie_embeddings": tie} for tie in ("decoder", "inputs", "all"))
+        yield from ({"tie_embeddings": tie} for tie in named_values("tie_embeddings"))
         return
-    for count in range(1, len(_BIASES) + 1):
-        for fields in subsets((*_BIASES, "norm_bias"), count):
-            yield dict.fromkeys(fields, False)
+    biases = [field for field, x in config if field.endswith("_bias") and x is not False]
+    for count in range(len(biases)):
+        yield from (dict.fromkeys(fields, False) for fields in subsets(biases, count + 1))
 
 
 def _matrices(config: TransformerConfig) -> list[Site]:
@@ -217,16 +217,24 @@ class _TensorChanges:
 
     def __init__(self, config: TransformerConfig) -> None:
         self.config, self.shapes = config, weight_shapes(config)
-        self.sublayers = list(sites.all_sublayers(config))
+        self.parts, self.matrices = sites.all_sublayers(config), set(_matrices(config))
+        self.modules = [
+            Site(x.removesuffix(".weight")) for x in self.shapes if x.endswith(".weight")
+        ]
 
     def __iter__(self) -> Iterator[Change]:
-        yield from self.by_kind()
-        for scope in scopes(self.sublayers):
-            yield from self.within_attention([site for site in scope if site.is_attention])
-            yield from self.within_feed_forward([site for site in scope if not site.is_attention])
-            gains, biases = ([s + f"_norm.{end}" for s in scope] for end in ("weight", "bias"))
-            yield from map(self.left_out, (gains + biases, gains, biases))
-            yield self.read(zip(gains + biases, biases + gains, strict=True))
+        norms = [x for x in self.modules if x.endswith("norm")]
+        maps = [x for x in self.modules if x + ".weight" in self.matrices and "relative" not in x]
+        outer = [x for x in norms + maps if x.layer is None]
+        around = ([site + "_norm" for site in scope] for scope in scopes(self.parts))
+        for modules in (maps, maps + norms, norms, *zip(outer), *around):
+            yield from self.misread(modules)
+        for name, shape in self.shapes.items():
+            if len(shape) == 1 or name.endswith("types.weight"):
+                yield self.read([(Site(name), None)])
+        for kind in dict.fromkeys(map(type, self.parts.values())):
+            for scope in scopes(site for site, part in self.parts.items() if type(part) is kind):
+                yield from self.within(scope)
         yield from self.between_sublayers()
         yield from self.between_tables()
 
@@ -239,12 +247,14 @@ class _TensorChanges:
             if name in shapes and (other is None or shapes.get(other) == shapes[name])
         }
 
-    def left_out(self, names: Iterable[Site]) -> Change:
-        return self.read((name, None) for name in names)
-
-    def transposed(self, modules: Iterable[Site]) -> Change:
-        names = (module + ".weight" for module in modules)
-        return at((name for name in names if name in self.shapes), {TRANSPOSED: True})
+    def misread(self, modules: Sequence[Site]) -> Iterator[Change]:
+        """Transposed, left out in part or whole, or with gain and bias exchanged."""
+        weights, biases = ([x + end for x in modules] for end in (".weight", ".bias"))
+        yield at(filter(self.matrices.__contains__, weights), {TRANSPOSED: True})
+        skippable = [name for name in weights if len(set(self.shapes.get(name, ()))) == 1]
+        for names in (biases, skippable + biases, filter(is_gain, weights)):
+            yield self.read((name, None) for name in names)
+        yield self.read(zip(weights + biases, biases + weights, strict=True))
 
     def exchanges(
         self, pairs: Sequence[tuple[Site, Site]], borrow: bool = True
@@ -255,60 +265,41 @@ class _TensorChanges:
             back = [(b, a) for a, b in forth]
             yield from map(self.read, (forth + back, forth, back) if borrow else (forth + back,))
 
-    def by_kind(self) -> Iterator[Change]:
-        names, matrices = [Site(name) for name in self.shapes], _matrices(self.config)
-        biases = [name for name in names if name.endswith(".bias")]
-        yield at((name for name in matrices if "relative" not in name), {TRANSPOSED: True})
-        yield self.left_out(name for name in biases if "norm" not in name)
-        yield self.left_out(biases)
-        yield self.left_out(name for name in names if "norm." in name)
-        yield self.left_out(name for name in biases if "norm" in name)
-        yield self.left_out(filter(is_gain, names))
-        for name in names:
-            if len(self.shapes[name]) == 1 or name.endswith("types.weight"):
-                yield self.left_out([name])
-            if name.endswith(("output.weight", "relative_bias.weight")):
-                yield {(TRANSPOSED, name): True}
-            if is_gain(name):
-                bias = Site(name.removesuffix("weight") + "bias")
-                yield from (self.left_out([name, bias]), self.read([(name, bias), (bias, name)]))
-
-    def within_attention(self, attentions: list[Site]) -> Iterator[Change]:
-        qkv = PROJECTIONS[:3]
-        for parts in (PROJECTIONS, qkv, *zip(PROJECTIONS), ("key", "value"), ("query", "key")):
-            modules = [site + f".{part}" for site in attentions for part in parts]
-            yield self.transposed(modules)
-            yield self.left_out(module + ".bias" for module in modules)
-            yield self.left_out(module + end for module in modules for end in (".weight", ".bias"))
-        for one, other in (*subsets(PROJECTIONS, 2), ("query_norm", "key_norm")):
-            yield from self.exchanges([(s + f".{one}", s + f".{other}") for s in attentions])
+    def within(self, scope: Scope) -> Iterator[Change]:
+        """In sublayers of one kind. Modules of one name, as in its experts, go together."""
+        named: dict[str, list[Site]] = {}
+        for site, module in product(scope, self.modules):
+            if module.startswith(site):
+                named.setdefault(module.removeprefix(site).rpartition(".")[2], []).append(module)
+        maps = [x.name.rpartition(".")[2] for x in self.parts[scope[0]].maps()]
+        inputs, qkv = [name for name in maps if name != "output"], PROJECTIONS[:3]
+        for names in (maps, inputs, *zip(named), qkv[1:], qkv[:2]):
+            yield from self.misread([module for name in names for module in named.get(name, ())])
+        for ones, others in subsets(named.values(), 2):
+            if self.shapes[ones[0] + ".weight"] == self.shapes[others[0] + ".weight"]:
+                yield from self.exchanges(list(zip(ones, others, strict=False)))
         for order in (qkv[1:] + qkv[:1], qkv[2:] + qkv[:2], qkv[:1] * 3):
-            turns = product(attentions, zip(qkv, order, strict=True), ("weight", "bias"))
+            turns = product(scope, zip(qkv, order, strict=True), ("weight", "bias"))
             yield self.read((s + f".{a}.{end}", s + f".{b}.{end}") for s, (a, b), end in turns)
 
-    def within_feed_forward(self, feed_forwards: list[Site]) -> Iterator[Change]:
-        for parts in (_DENSE, *zip((*_DENSE, "router"))):
-            modules = [site + f".{part}" for site in feed_forwards for part in parts]
-            yield self.transposed(modules)
-            yield self.left_out(module + ".bias" for module in modules)
-
     def between_sublayers(self) -> Iterator[Change]:
-        roles = dict.fromkeys(f".{site.role}" for site in self.sublayers)
+        roles = dict.fromkeys(f".{site.role}" for site in self.parts)
         for scope, (one, other) in product(scopes(sites.layers(self.config)), subsets(roles, 2)):
             pairs = [(layer + one, layer + other) for layer in scope]
             for ends in product(("_norm", "_output_norm"), repeat=2):
                 yield from self.exchanges([(a + ends[0], b + ends[1]) for a, b in pairs])
             if ".feed_forward" not in (one, other):
-                parts = [f".{part}" for part in PROJECTIONS]
-                yield from self.exchanges([(a + p, b + p) for a, b in pairs for p in parts])
-        for first, second in subsets(self.sublayers, 2):
-            is_near = len(self.sublayers) <= _FEW_SUBLAYERS or first.stack == second.stack
-            if first.is_attention == second.is_attention and is_near:
-                parts = [f".{part}" for part in (PROJECTIONS if first.is_attention else _DENSE)]
-                pairs = [(first + part, second + part) for part in parts]
-                yield from self.exchanges(pairs)
+                yield from self.exchanges([x for a, b in pairs for x in self.twins(a, b)])
+        for first, second in subsets(self.parts, 2):
+            is_near = len(self.parts) <= _FEW_SUBLAYERS or first.stack == second.stack
+            if type(self.parts[first]) is type(self.parts[second]) and is_near:
+                yield from self.exchanges(pairs := self.twins(first, second))
                 for pair in [*pairs, (first + "_norm", second + "_norm")]:
                     yield from self.exchanges([pair], borrow=False)
+
+    def twins(self, one: Site, other: Site) -> list[tuple[Site, Site]]:
+        maps = self.parts[one].maps() if one in self.parts else []
+        return [(one + f".{x.name}", other + f".{x.name}") for x in maps]
 
     def between_tables(self) -> Iterator[Change]:
         encoder, decoder = sites.STACKS.values()
