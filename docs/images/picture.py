@@ -20,7 +20,7 @@ TEXT = "The cat sat on the mat because it was tired."
 # Whole parts of the page are left out, and nothing in the others is changed.
 EXCERPT = """
 nav, footer, #modern, #the-model, #agreement, #code > :not(#attention), #maps > :not(#explorer),
-.aliases, #attention .notes ~ :is(.definition, .notes) { display: none; }
+.aliases, .sizes, .method, .help, #attention .notes ~ :is(.definition, .notes) { display: none; }
 section { margin: 0; padding: 0; border: 0; }
 header, article { margin-top: 0; padding-block: 30px 0; }
 body { padding-bottom: 30px; }
@@ -33,6 +33,8 @@ def photograph(page: Path, picture: Path) -> None:
         tab = browser.new_page(viewport={"width": 1440, "height": 900}, device_scale_factor=1.5)
         tab.goto(page.as_uri())
         tab.add_style_tag(content=EXCERPT)
+        tab.locator(".map:visible tbody th").get_by_text("it", exact=True).dispatch_event("click")
+        tab.locator(".strongest button").first.dispatch_event("click")
         screenshot = Image.open(io.BytesIO(tab.screenshot(full_page=True))).convert("RGB")
     in_256_colours(screenshot).save(picture, optimize=True)
 

@@ -155,7 +155,9 @@ def test_a_models_own_figures_say_what_an_idea_saves():
 def test_a_concepts_steps_shapes_and_parameters_are_those_of_the_model_that_runs(config):
     model = impl_numpy.Transformer.from_weights(config, triptych.init_weights(config))
     trace = model.trace(**random_batch(config, 2, 7, 5).arguments)
-    counted = impl_numpy.count_parameters(config)
+    for part, count in vars(impl_numpy.count_parameters(config)).items():
+        holders = (concept for concept in concepts_of(config) if concept.part == part)
+        assert sum(parameters_of(concept, config).total for concept in holders) == count
     for concept in concepts_of(config):
         assert concept.equations
         assert all(x.endswith(".") for x in effects_of(concept, config))
@@ -163,7 +165,6 @@ def test_a_concepts_steps_shapes_and_parameters_are_those_of_the_model_that_runs
         assert all(hasattr(config, name) for name in concept.settings)
         own = {step: x for step, x in trace.items() if concept.covers(step, config)}
         assert any(re.fullmatch(concept.steps or ".*", step) for step in own), concept.name
-        assert parameters_of(concept, config).total == vars(counted).get(concept.part, 0)
         ends = {label: end for label, end, _ in concept.shapes}
         for row in shapes_of(concept, config, walk_shapes(config, 2, 7, 5)):
             shapes = {x.shape for step, x in own.items() if step.endswith(ends[row.label])}

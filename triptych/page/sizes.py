@@ -46,9 +46,11 @@ def shapes_of(concept: Concept, config: TransformerConfig, steps: list[Step]) ->
 
 
 def parameters_of(concept: Concept, config: TransformerConfig) -> Parameters:
-    """In each kind of layer, and outside the layers."""
+    """In each kind of layer that has the concept, and outside the layers."""
     rows = []
     for group in (g for s in config.stacks for g in layer_groups(config, s, by_weights=True)):
+        if not evaluate(concept.when, group.layer.config):
+            continue
         items = [item.tally for item in layer_items(group.layer) if item.part == concept.part]
         kind = " ".join([*distinction(config, group), f"{group.layer.stack} layer"])
         label = f"each of {group.count:,} {kind}s" if group.count > 1 else f"one {kind}"
