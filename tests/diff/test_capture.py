@@ -57,7 +57,7 @@ def test_other_inputs_and_other_files_are_refused(tmp_path):
     with pytest.raises(InputError, match="version 3"):
         diff(path, np.tanh, X)
     path.write_bytes(cut := STORED.read_bytes()[:-9])
-    with pytest.raises(InputError, match="not a whole capture"):
+    with pytest.raises(InputError, match="a whole capture"):
         diff(path, np.tanh, X)
     with pytest.raises(InputError, match="was not replaced"):
         capture(np.tanh, X).save(path)

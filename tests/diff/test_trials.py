@@ -11,6 +11,7 @@ from triptych import InputError, diff
 CONFIG = triptych.TransformerConfig(
     **{"tgt_vocab_size": 31, "d_model": 8, "num_heads": 2, "d_ff": 12, "max_len": 64},
     **{"num_encoder_layers": 0, "num_decoder_layers": 1, "positions": "rotary", "window": 6},
+    tgt_pad_id=None,
 )
 
 
@@ -52,6 +53,17 @@ PORTS = {
 @pytest.mark.parametrize("port", PORTS)
 def test_the_verdict_says_which_inputs_held_failed_and_were_not_tried(port):
     assert outcomes(PORTS[port][0]) == PORTS[port][1]
+
+
+def test_a_port_may_count_its_positions_from_each_rows_first_real_token():
+    learned = model(positions="learned")
+
+    def port(ids, attention_mask):
+        positions = (attention_mask.cumsum(1) - 1).clip(0)
+        return learned(tgt=ids, tgt_padding=attention_mask == 0, tgt_positions=positions)
+
+    result = diff(learned, port)
+    assert result.ok and result.trials[4].detail == "positions skip the padding"
 
 
 def test_a_step_function_has_its_cache_checked_past_the_window():

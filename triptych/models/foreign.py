@@ -85,7 +85,10 @@ def load_files(files: Files) -> "PreTrainedModel":
     if not table.get("quantization_config"):
         require_memory(4 * build_empty(table).num_parameters(), "`triptych shrink` makes it small")
         open_tensors(files, True, table.get("transformers_weights"))
-    return load(config.parent)
+    model = load(config.parent)
+    for settings in (model.config, model.config.get_text_config()):
+        settings.use_cache = False  # nothing is generated, and some models cannot make one unasked
+    return model
 
 
 def cache_layers(model: "PreTrainedModel", tokens: int) -> "list[tuple[bool, CacheLayerMixin]]":

@@ -7,7 +7,7 @@ import numpy as np
 from triptych.models.checkpoints.tokenizer import find_tokenizer
 from triptych.models.sources import Source
 from triptych.models.text_batches import teacher_forced_batch
-from triptych.verify.diff.dumps import read_arrays
+from triptych.verify.diff.array_files import read_arrays
 from triptych.verify.diff.sides import source_or_files, stored_at
 from triptych.verify.recording.runs import Inputs
 from triptych_specs.errors import InputError

@@ -41,7 +41,7 @@ def compare(sides: Sequence[Side], inputs: Sequence[Inputs], request: Request) -
             return judge_outputs(*both, request.outputs, padding)
 
         if dump:
-            captures[dump.number] = dump.with_outputs(request.outputs)
+            captures[dump.side] = dump.with_outputs(request.outputs)
         outcome, flips = judged(0, captures[0]), 0
         number = 0 if isinstance(sides[0], Subject) else 1
         if outcome.wrong and isinstance(live := sides[number], Subject) and not request.gradients:

@@ -20,6 +20,7 @@ _THEIR_KEYWORDS = {
     "input_ids": "{first}",
     "attention_mask": "{first}_padding",
     "token_type_ids": "src_types",
+    "position_ids": "tgt_positions",
     "decoder_input_ids": "tgt",
     "decoder_attention_mask": "tgt_padding",
 }

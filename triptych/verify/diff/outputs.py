@@ -13,6 +13,7 @@ from triptych.verify.diff.judging import Judgement, is_random, judge
 from triptych.verify.diff.pairing import Choice, Pairing, pair_outputs, unbatched
 from triptych.verify.diff.patterns import grid_shape
 from triptych.verify.diff.result import Pattern
+from triptych.verify.recording.outputs import UNASKED
 from triptych.verify.recording.rounding import HALVES, coarsest, epsilon
 from triptych.verify.recording.values import widened
 from triptych.verify.user_models.arrays import is_float
@@ -60,7 +61,11 @@ class Outcome:
 def judge_outputs(
     original: Capture, port: Capture, choice: Choice, padding: Mask | None
 ) -> Outcome:
-    mine, theirs = ({k: x.array.shape for k, x in s.outputs.items()} for s in (original, port))
+    # A cache holds keys for the padding too, in a layout of its own.
+    mine, theirs = (
+        {k: x.array.shape for k, x in side.outputs.items() if padding is None or UNASKED not in k}
+        for side in (original, port)
+    )
     pairing = pair_outputs(mine, theirs, choice)
     notes = list(_left_out(original, port, pairing))
     scope = "" if padding is None or not padding.any() else "outside the padding"

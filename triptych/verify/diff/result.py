@@ -22,6 +22,7 @@ _MOST_SUSPECTS, _MOST_LINES = 3, 12
 _UNCOVERED = {
     "ambiguous": "it is not clear which output is which",
     "unpaired": "one returns more than the other",
+    "no output": "an output is not among the dumped tensors",
     "empty": "an output has nothing to compare",
 }
 
@@ -84,9 +85,9 @@ class Gradients:
 class Trial:
     """One kind of input, and whether the port was right on it."""
 
-    name: str
-    inputs: str
-    outcome: Literal["held", "failed", "not tried"]
+    name: str = ""
+    inputs: str = ""
+    outcome: Literal["held", "failed", "not tried"] = "not tried"
     error: float | None = None
     detail: str = ""
 

@@ -35,7 +35,7 @@ def with_ties_flipped(
     In each round, every wrong token tries the closest of its ties that it has not tried yet.
     """
     unflipped = judged(capture)
-    names, worst = unflipped.worst
+    names, worst = next(iter(unflipped.wrong.items()))
     if not makes_choices(capture.values) or not np.isfinite(worst.error):
         return unflipped, 0
 

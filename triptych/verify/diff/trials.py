@@ -1,7 +1,7 @@
 """The inputs on which ports of language models go wrong: long, batched, padded and cached."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,80 +14,19 @@ from triptych.verify.diff.cache.check import check_cache
 from triptych.verify.diff.capturing import plain_capture, require_memory_to_start
 from triptych.verify.diff.comparison import compare
 from triptych.verify.diff.inputs import own_config, parameters_of
+from triptych.verify.diff.language import Language, language_of
 from triptych.verify.diff.outputs import Mask, Request, judge_outputs
 from triptych.verify.diff.result import Difference, Trial
 from triptych.verify.diff.sides import NAMES, Side
 from triptych.verify.recording.runs import Inputs
-from triptych.verify.user_models.arrays import is_a
 from triptych.verify.user_models.crashes import Crash
 from triptych.verify.user_models.subjects import Subject
 from triptych_specs.errors import InputError
 
-_SHORT, _LONG, _LONGEST, _LONGEST_CACHED = 11, 48, 1100, 72
-# The settings that give a length past which a model computes something else, and its last position.
-_THRESHOLDS = re.compile(
-    r"(window|window_size|chunk_size|original_len|original_max_position_embeddings|max_distance"
-    r"|floor_scale|index_topk)$"
-)
-_LIMITS = ("max_len", "max_position_embeddings", "n_positions")
+_SHORT, _LONG, _LONGEST, _LONGEST_CACHED = 11, 64, 1100, 72
+_PLAINLY_WRONG = 30  # times the tolerance, once another input has shown a bug
 
 Step = Callable[..., object]
-
-
-@dataclass(frozen=True)
-class Language:
-    """What a language model's config says about the ids that it takes."""
-
-    tokens: Ids  # all but the special ones
-    stacks: int
-    longest: int
-    thresholds: list[int]
-    longest_cached: int  # past this, the rotation depends on the length, and no cache can follow
-
-    @classmethod
-    def of(cls, subject: Subject) -> "Language | None":
-        if config := own_config(subject):
-            settings, stacks = list(config), len(config.stacks)
-            size = min(map(config.vocab_size, config.stacks))
-        elif is_a(subject.model, "transformers", "PreTrainedModel"):
-            theirs = subject.model.config
-            settings, stacks = (
-                list(_flat(theirs.to_dict())),
-                1 + getattr(theirs, "is_encoder_decoder", 0),
-            )
-            is_text = "input_ids" in parameters_of(subject)
-            size = is_text and getattr(theirs.get_text_config(), "vocab_size", 0)
-        else:
-            return None
-        numbers = [(key, x) for key, x in settings if type(x) is int]
-        special = [x for key, x in numbers if key.endswith(("_id", "_token_index"))]
-        longest = min((x for key, x in numbers if key in _LIMITS and x > 0), default=10**9)
-        thresholds = [x for key, x in numbers if _THRESHOLDS.search(key) and 1 < x < longest]
-        cached = longest
-        if ("rope_type", "dynamic") in settings:  # which starts to scale at the limit
-            thresholds, longest = [*thresholds, longest], 2 * longest
-        elif ("rope_type", "longrope") in settings or ("rotary_scaling", "long") in settings:
-            cached = min((x for key, x in numbers if "original" in key), default=longest)
-        return (
-            cls(np.setdiff1d(np.arange(size), special), stacks, longest, thresholds, cached)
-            if size
-            else None
-        )
-
-    def ids(self, rows: int, length: int) -> list[Ids]:
-        random = np.random.default_rng(length)
-        return [
-            random.choice(self.tokens, (rows, min(length, self.longest)))
-            for _ in range(self.stacks)
-        ]
-
-
-def _flat(table: Mapping[str, object]) -> Iterator[tuple[str, object]]:
-    for key, value in table.items():
-        if not isinstance(value, Mapping):
-            yield str(key), value
-        elif not re.search("vision|audio", str(key)):
-            yield from _flat(value)
 
 
 @dataclass(frozen=True)
@@ -100,128 +39,141 @@ class Manner:
     needs_mask: bool = False
     real: bool | int = 1  # what its mask holds at a real token
 
-    def inputs(self, ids: list[Ids], padding: Mask | None = None) -> Inputs:
+    def inputs(self, ids: list[Ids], padding: Mask | None = None, recount: bool = False) -> Inputs:
+        """With `recount`, a model is told to count positions from each row's first real token."""
         kwargs = dict(zip(self.keywords, ids, strict=False))
+        is_real = np.ones(ids[0].shape, bool) if padding is None else ~padding
         if self.needs_mask or padding is not None:
-            is_real = np.ones(ids[0].shape, bool) if padding is None else ~padding
             kwargs[self.mask] = (is_real == bool(self.real)).astype(type(self.real))
+        if recount and self.keywords:
+            kwargs["position_ids"] = (is_real.cumsum(1) - 1).clip(0)
         inputs = Inputs(() if self.keywords else tuple(ids), kwargs)
         return inputs if self.is_batched else inputs.map(lambda array: array[0])
 
 
-def try_hard_inputs(sides: Sequence[Subject], step: Step | None, request: Request) -> Difference:
-    """The answer is that of the first trial that fails, or else that of the first."""
-    languages = [Language.of(side) for side in sides]
-    language = languages[0] or languages[1]
-    if language is None:
-        if any(
-            p.default is p.empty and "VAR" not in p.kind.name
-            for p in parameters_of(sides[0]).values()
-        ):
-            raise InputError(
-                "there is nothing to run them on: give inputs, --inputs FILE.npz or --text"
-            )
-        return compare(sides, [Inputs((), {})] * 2, request)
-    short = language.ids(1, max(4, min([_SHORT, *language.thresholds])))
-    known = Manner(("input_ids", "decoder_input_ids"), mask="attention_mask")
-    manners = [
-        known if x else _manner(sides, n, known, short, request) for n, x in enumerate(languages)
-    ]
-    result = compare(sides, [manner.inputs(short) for manner in manners], request)
-    trials = [replace(result.trials[0], name="short", inputs=_size(short))]
-    # An error that the short input allows needs no measuring.
-    certain = result.tolerance if result.ok and not result.gradual and not request.gradients else -1
+_OF_A_MODEL = Manner(("input_ids", "decoder_input_ids"), mask="attention_mask")
 
-    length = short[0].shape[1]
+
+def try_hard_inputs(sides: Sequence[Subject], step: Step | None, request: Request) -> Difference:
+    language = language_of(sides[0]) or language_of(sides[1])
+    if language is None:
+        parameters = parameters_of(sides[0]).values()
+        if any(p.default is p.empty and "VAR" not in p.kind.name for p in parameters):
+            raise InputError("there is nothing to run them on: give inputs (--inputs or --text)")
+        return compare(sides, [Inputs((), {})] * 2, request)
     within = [x for x in language.thresholds if x < _LONGEST - _SHORT]
     long = language.ids(1, min(max([_LONG, *(2 * x + 3 for x in within)]), _LONGEST))
-    batch = language.ids(3, length)
-    right = np.arange(batch[0].shape[1]) >= batch[0].shape[1] - np.array([[0], [1], [length // 2]])
-    for name, ids, padding in [
-        ("long", long, None),
-        ("batched", batch, None),
-        ("padded on the right", batch, right),
-        ("padded on the left", batch, right[:, ::-1]),
-    ]:
-        request.progress(f"Trying {name} inputs")
-        trial = Trial(name, _size(ids), "not tried")
-        if len(ids[0]) > 1 and not all(manner.is_batched for manner in manners):
-            trials.append(replace(trial, detail="a side takes one sequence at a time"))
-        elif padding is not None and not all(manner.mask for manner in manners):
-            trials.append(replace(trial, detail="a side takes no mask of the padding"))
-        else:
-            inputs = [manner.inputs(ids, padding) for manner in manners]
-            hidden = False if padding is None or language.stacks == 2 else padding
-            trial, found = _tried(trial, sides, inputs, replace(request, padding=hidden), certain)
-            trials.append(trial)
-            result = found if found and result.ok and not found.ok else result
+    length = min(max(4, min([_SHORT, *within])), language.longest)
+    padding = np.arange(length) >= length - np.array([[0], [1], [length // 2]])
+
+    trials = _Trials(sides, language, language.ids(1, length), request)
+    trials.run("long", long)
+    trials.run("batched", language.ids(3, length))
+    trials.run("padded on the right", language.ids(3, length), padding)
+    trials.run("padded on the left", language.ids(3, length), padding[:, ::-1])
     if beyond := set(language.thresholds) - set(within):
-        advice = "too long to run here: `triptych shrink` makes it short"
-        trials.append(Trial("longer", f"past {min(beyond):,} tokens", "not tried", detail=advice))
-    if result.ok:
-        worst = max(trial.error or 0 for trial in trials)
-        is_held = all(trial.outcome != "failed" for trial in trials)
-        result = replace(result, ok=is_held, error=worst, tolerance=max(result.tolerance, worst))
-    result = replace(result, trials=tuple(trials))
+        advice = "too long to run here, but `triptych shrink` makes that short"
+        trials.done.append(Trial("longer", f"past {min(beyond):,} tokens", detail=advice))
     if step is None:
-        return replace(
-            result,
-            trials=(*trials, Trial("cached", "", "not tried", detail="no step function was given")),
+        trials.done.append(Trial("cached", detail="no step function was given"))
+        return trials.answer()
+    cached = min(max([_SHORT, *within]) + _SHORT, _LONGEST_CACHED, language.longest_cached)
+    given = replace(trials.manners[1], keywords=()).inputs([long[0][:, :cached]])
+    return with_cache_checked(trials.answer(), sides[1], step, given, request.progress)
+
+
+class _Trials:
+    """The short input is recorded and its noise measured, and the others only if it takes that."""
+
+    def __init__(
+        self, sides: Sequence[Subject], language: Language, short: list[Ids], request: Request
+    ) -> None:
+        self._sides, self._language = sides, language
+        self._request = replace(request, padding=False)
+        self.manners = [self._manner(number, short) for number in (0, 1)]
+        self._results = [compare(sides, [x.inputs(short) for x in self.manners], self._request)]
+        self.done = [replace(self._results[0].trials[0], name="short", inputs=_size(short[0]))]
+
+    def run(self, name: str, ids: list[Ids], padding: Mask | None = None) -> None:
+        self._request.progress(f"Trying inputs that are {name}")
+        if len(ids[0]) > 1 and not all(manner.is_batched for manner in self.manners):
+            trial = Trial(detail="a side takes one sequence at a time")
+        elif padding is not None and not all(manner.mask for manner in self.manners):
+            trial = Trial(detail="a side takes no mask of the padding")
+        else:
+            ids[0] = ids[0] if padding is None else np.where(padding, self._language.pad, ids[0])
+            trial, result = self._tried(ids, padding, recount=False)
+            if trial.outcome == "failed" and padding is not None and padding[:, 0].any():
+                other, found = self._tried(ids, padding, recount=True)
+                if other.outcome == "held":
+                    trial, result = replace(other, detail="positions skip the padding"), found
+            self._results += [result] if result else []
+        self.done.append(replace(trial, name=name, inputs=_size(ids[0])))
+
+    def answer(self) -> Difference:
+        """That of the first input that fails, or else that of the one with the most to tell."""
+        result = next((result for result in self._results if not result.ok), None)
+        result = result or replace(
+            max(self._results, key=lambda result: result.near_ties),
+            ok=all(trial.outcome != "failed" for trial in self.done),
+            error=max(trial.error or 0 for trial in self.done),
+            tolerance=max(result.tolerance for result in self._results),
         )
-    ids = [
-        long[0][:, : min(max([_SHORT, *within]) + _SHORT, _LONGEST_CACHED, language.longest_cached)]
-    ]
-    return with_cache_checked(
-        result, sides[1], step, replace(manners[1], keywords=()).inputs(ids), request.progress
-    )
+        return replace(result, trials=tuple(self.done))
 
+    def _tried(
+        self, ids: list[Ids], padding: Mask | None, recount: bool
+    ) -> tuple[Trial, Difference | None]:
+        inputs = [manner.inputs(ids, padding, recount) for manner in self.manners]
+        hidden = padding if self._language.stacks == 1 else None
+        request = replace(self._request, padding=False if hidden is None else hidden)
+        first, has_failed = self._results[0], not all(result.ok for result in self._results)
+        try:
+            require_memory_to_start(list(zip(self._sides, inputs, strict=True)), request.gradients)
+            error = self._plain_error(inputs, hidden)
+            if error <= first.tolerance and not (first.gradual or request.gradients):
+                return Trial(outcome="held", error=error), None
+            if has_failed and error > _PLAINLY_WRONG * first.tolerance:
+                return Trial(outcome="failed", error=error), None
+            result = compare(self._sides, inputs, request)
+        except InputError as refusal:  # a port fails if it crashes on what the original takes
+            is_the_ports = isinstance(refusal, Crash) and str(refusal).startswith(NAMES[1])
+            return Trial(
+                outcome="failed" if is_the_ports else "not tried", detail=str(refusal)
+            ), None
+        return result.trials[0], result
 
-def _manner(
-    sides: Sequence[Subject], number: int, known: Manner, ids: list[Ids], request: Request
-) -> Manner:
-    """Of the ways in which a function may take ids and a mask, the one that fits the model best."""
-    parameters = list(parameters_of(sides[number]).values())[len(ids) :]
-    mask = next((p for p in parameters if re.search("mask|padding", p.name)), None)
-    plain = Manner(mask=mask.name, needs_mask=mask.default is mask.empty) if mask else Manner()
-    # Only transformers' name says whether True marks the real tokens or the padding.
-    fills = [1, True] if plain.mask == "attention_mask" else [True, 1, False, 0]
-    options = [replace(plain, real=real, needs_mask=True) for real in fills if mask]
-    options += [] if plain.needs_mask else [Manner()]
-    reference = plain_capture(sides[1 - number], known.inputs(ids), NAMES[1 - number])
-    for is_batched in (True, False):
-        errors = []
-        for option in (replace(option, is_batched=is_batched) for option in options):
-            with suppress(Crash), np.errstate(all="ignore"):
-                capture = plain_capture(sides[number], option.inputs(ids), NAMES[number])
-                pair = (reference, capture) if number else (capture, reference)
-                errors.append((judge_outputs(*pair, request.outputs, None).worst[1].error, option))
-        if errors:
-            least = min(error for error, _ in errors)
-            best = next(option for error, option in errors if error <= 1.5 * least + 1e-4)
-            return replace(best, needs_mask=plain.needs_mask)
-    return plain
-
-
-def _tried(
-    trial: Trial, sides: Sequence[Subject], inputs: list[Inputs], request: Request, certain: float
-) -> tuple[Trial, Difference | None]:
-    """A port fails if it crashes on what the original takes."""
-    captures = []
-    try:
-        require_memory_to_start(list(zip(sides, inputs, strict=True)), request.gradients)
-        for side, given, name in zip(sides, inputs, NAMES, strict=True):
-            captures.append(plain_capture(side, given, name))
-        padding = request.padding if isinstance(request.padding, np.ndarray) else None
+    def _plain_error(self, inputs: list[Inputs], padding: Mask | None = None) -> float:
+        original, port = map(plain_capture, self._sides, inputs, NAMES)
         with np.errstate(all="ignore"):
-            outcome = judge_outputs(captures[0], captures[1], request.outputs, padding)
-        error = max((x.error for x in outcome.judged.values()), default=np.inf)
-        if error <= certain and not (outcome.randomness or outcome.uncovered):
-            return replace(trial, outcome="held", error=error), None
-        result = compare(sides, inputs, request)
-    except InputError as refusal:
-        outcome_name = "failed" if isinstance(refusal, Crash) and captures else "not tried"
-        return replace(trial, outcome=outcome_name, detail=str(refusal)), None
-    return replace(result.trials[0], name=trial.name, inputs=trial.inputs), result
+            outcome = judge_outputs(original, port, self._request.outputs, padding)
+        errors = [judgement.error for judgement in outcome.judged.values()]
+        return np.inf if outcome.uncovered else max(errors)
+
+    def _manner(self, number: int, ids: list[Ids]) -> Manner:
+        """Of the ways in which a function may take ids and a mask, the one that fits best."""
+        if language_of(self._sides[number]):
+            return _OF_A_MODEL
+        parameters = list(parameters_of(self._sides[number]).values())[len(ids) :]
+        mask = next((p for p in parameters if re.search("mask|padding", p.name)), None)
+        plain = Manner(mask=mask.name, needs_mask=mask.default is mask.empty) if mask else Manner()
+        # Only transformers' name says whether True marks the real tokens or the padding.
+        fills = [1, True] if plain.mask == "attention_mask" else [True, 1, False, 0]
+        options = [replace(plain, real=real, needs_mask=True) for real in fills if mask]
+        options += [] if plain.needs_mask else [Manner()]
+        for is_batched in (True, False):
+            errors: dict[int, float] = {}
+            for index, option in enumerate(options):
+                inputs = [_OF_A_MODEL.inputs(ids)] * 2
+                inputs[number] = replace(option, is_batched=is_batched).inputs(ids)
+                with suppress(Crash):
+                    errors[index] = self._plain_error(inputs)
+            for index, error in errors.items():
+                if error <= 1.5 * min(errors.values()) + 1e-4:
+                    return replace(
+                        options[index], is_batched=is_batched, needs_mask=plain.needs_mask
+                    )
+        return plain
 
 
 def with_cache_checked(
@@ -230,28 +182,20 @@ def with_cache_checked(
     """The port's cached steps are held against its own full pass."""
     if not isinstance(port, Subject) or not given.arrays():
         raise InputError("a step function needs ids, and a port that can be run")
-    ids = next(iter(given.arrays().values()))
-    trial, cache = Trial("cached", _size([np.atleast_2d(ids)]), "not tried"), None
-    masks = {name: x for name, x in given.kwargs.items() if "mask" in name or "padding" in name}
-    full = (
-        partial(port.model, **{k: port.array(x) for k, x in masks.items()}) if masks else port.model
-    )
+    ids, full, cache = next(iter(given.arrays().values())), port.model, None
+    if own_config(port):
+        full = partial(full, None)  # which has no source
+    elif masks := {k: port.array(x) for k, x in given.kwargs.items() if re.search("mask|pad", k)}:
+        full = partial(full, **masks)
     try:
         cache = check_cache(full, step, ids, framework=port.framework, progress=progress)
-        trial = replace(trial, outcome="held" if cache.ok else "failed", error=cache.error)
+        trial = Trial(outcome="held" if cache.ok else "failed", error=cache.error)
     except InputError as refusal:
-        trial = replace(
-            trial,
-            outcome="failed" if isinstance(refusal, Crash) else "not tried",
-            detail=str(refusal),
-        )
-    return replace(
-        result,
-        ok=result.ok and trial.outcome != "failed",
-        trials=(*result.trials, trial),
-        cache=cache,
-    )
+        is_theirs = isinstance(refusal, Crash) or str(refusal).startswith("step must")
+        trial = Trial(outcome="failed" if is_theirs else "not tried", detail=str(refusal))
+    trials = (*result.trials, replace(trial, name="cached", inputs=_size(ids)))
+    return replace(result, ok=result.ok and trial.outcome != "failed", trials=trials, cache=cache)
 
 
-def _size(ids: list[Ids]) -> str:
-    return "{} × {} ids".format(*ids[0].shape)
+def _size(ids: Ids) -> str:
+    return " × ".join(map(str, ids.shape)) + " ids"

@@ -110,8 +110,7 @@ class Graph:
         for earlier in sorted(ancestors(self.values, [index]) - {index}, reverse=True)[:200]:
             value = self.values[earlier]
             if value.varies and value.operation != "step" and self.producer(earlier) == earlier:
-                match = self.twins.nearest(earlier)
-                theirs = match.index if match and match.is_twin else self.parts.find(earlier)
+                theirs = self.parts.twin_or_part(earlier)
                 if theirs is not None:
                     return earlier, theirs
         return None

@@ -29,6 +29,10 @@ class Parts:
         self._elements = lru_cache(_MOST_WHOLES)(self._sorted)
         self.find = cache(self._find)
 
+    def twin_or_part(self, index: int) -> int | None:
+        match = self.twins.nearest(index)
+        return match.index if match and match.is_twin else self.find(index)
+
     def _find(self, index: int, loosely: float = 0.0) -> int | None:
         """Their value that this one is a part of, or one of several that it is made of."""
         value, twins = self.twins.mine[index], self.twins
