@@ -22,7 +22,7 @@ def faithful(folder: Path) -> Iterator[tuple[str, str, str]]:
         yield f"transformers in {dtype}", "passed" if result.ok else "FAILED", result.verdict
     model, step = shrunk.in_mlx(folder)
     result = triptych.diff(folder, model, step=step)
-    yield "mlx-lm", "passed" if result.ok else "FAILED", result.verdict if result.ok else str(result)
+    yield ("mlx-lm", "passed", result.verdict) if result.ok else ("mlx-lm", "FAILED", str(result))
 
 
 def altered(folder: Path) -> Iterator[tuple[str, str, str]]:
@@ -30,8 +30,8 @@ def altered(folder: Path) -> Iterator[tuple[str, str, str]]:
     for name, table in shrunk.alterations(shrunk.table_of(folder)):
         port = shrunk.in_transformers(folder, table)
         if port and shrunk.computes_otherwise(right, port):
-            result = triptych.diff(right, port)
-            yield "one setting altered", "PASSED" if result.ok else "failed", f"{name}: {result.verdict}"
+            result = triptych.diff(folder, port)
+            yield "altered", "PASSED" if result.ok else "failed", f"{name}: {result.verdict}"
 
 
 def placed(folder: Path) -> Iterator[tuple[str, str, str]]:

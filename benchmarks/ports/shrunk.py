@@ -26,9 +26,7 @@ ARCHITECTURES: dict[str, dict[str, object]] = {
     "gemma2": {},
     "qwen3_moe": {},
     "cohere2": {},
-    "starcoder2": {"sliding_window": 1024},
     "stablelm": {},
-    "gpt_oss": {},
     "deepseek_v3": {"rope_parameters": _YARN, "max_position_embeddings": 163840},
 }
 # For a setting that mlx-lm is given wrongly, what the module or the line that is named must say.

@@ -1,6 +1,6 @@
 """Taking a model's gradients, with the backward pass recorded as the forward pass is."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -58,7 +58,7 @@ def capture_backward(
     return replace(forward, gradients=found, backward_values=run.values)
 
 
-def _main_output(result: Any) -> Any:
+def _main_output(result: object) -> Any:
     """The largest one, which both sides have even if one of them returns more."""
     arrays = [array for _, array in named_arrays(result) if framework_of(array) and is_float(array)]
     if not arrays:
@@ -75,7 +75,7 @@ def _direction(padding: HostArray | None, shape: tuple[int, ...]) -> HostArray:
 
 
 def _float_inputs(inputs: Inputs) -> dict[str, Any]:
-    named = named_arrays({**dict(enumerate(inputs.args)), **inputs.kwargs})
+    named = [*named_arrays(inputs.args), *named_arrays(inputs.kwargs)]
     return {f"input {name}": x for name, x in named if framework_of(x) and is_float(x)}
 
 
@@ -94,7 +94,7 @@ def _in_torch(subject: Subject, inputs: Inputs, tape: Tape, send: Direction) -> 
             leaf.requires_grad_(True)
         with torch.enable_grad(), recording(subject, tape):
             output = _main_output(outermost(subject.model, *inputs.args, **inputs.kwargs))
-            gradients: Any = [None] * len(leaves)
+            gradients: Sequence[torch.Tensor | None] = [None] * len(leaves)
             if output.requires_grad and leaves:
                 with torch.utils._python_dispatch._disable_current_modes():
                     direction = from_numpy(send(output.shape), "torch").to(output)
@@ -116,7 +116,7 @@ def _in_jax(subject: Subject, inputs: Inputs, tape: Tape, send: Direction) -> Gr
     import jax
     from jax._src import core
 
-    def traced() -> Any:
+    def traced() -> jax.Array:
         model = subject.copy().model if subject.kind == "nnx" else subject.model
         return _main_output(model(*inputs.args, **inputs.kwargs))
 
@@ -129,7 +129,7 @@ def _in_jax(subject: Subject, inputs: Inputs, tape: Tape, send: Direction) -> Gr
     sources = {number: source for number, source in found.items() if source}
     leaves = {path: jax.numpy.asarray(arrays[path]) for path, _ in sources.values()}
 
-    def function(leaves: dict[str, Any]) -> Any:
+    def function(leaves: dict[str, jax.Array]) -> jax.Array:
         constants = list(program.consts)
         for number, (path, arrange) in sources.items():
             constants[number] = arrange(leaves[path]).astype(constants[number].dtype)

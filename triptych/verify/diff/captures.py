@@ -64,6 +64,11 @@ class Capture:
     def is_dump(self) -> bool:
         return self.framework == DUMP
 
+    @property
+    def ends(self) -> list[int]:
+        """The values that its outputs are."""
+        return [output.end for output in self.outputs.values() if output.end is not None]
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, which holds the inputs and the weights too."""
         path = Path(path).expanduser()
@@ -118,7 +123,7 @@ def _to_tensors(capture: Capture) -> dict[str, HostArray]:
             entry.pop("detail", None)
             entry["place"] = place_numbers[item.place]
             entry["sketch"] = sketch_numbers.get(id(item.sketch))
-            entry["data"] = None if np.iscomplexobj(item.data) else item.data
+            entry["data"] = None if "complex" in item.dtype else item.data
         return entry
 
     # A message of theirs may name their files too.

@@ -82,8 +82,17 @@ def make_capture(
         picks.append(indices.copy())
         return indices
 
+    def recorded(stage: str, jitter: Jitter | None, steer: Steer | None) -> Run:
+        def on_count(count: int) -> None:
+            if count % 5000 == 0:
+                progress(f"{stage}: {count:,} operations")
+
+        progress(stage)
+        with subject.unchanged(), their_code("recording it"):
+            return run_recorded(subject, inputs, jitter, on_count, steer)
+
     try:
-        run = _recorded(subject, inputs, None, note, f"Recording {name}", progress)
+        run = recorded(f"Recording {name}", None, note)
     except (Crash, TapeFull) as error:
         return replace(capture, weights=_weights(subject, None), unrecorded=str(error))
     weights, arrays = _weights(subject, run), [x.array for x in capture.outputs.values()]
@@ -93,11 +102,10 @@ def make_capture(
     # One call is a poor sample if there are few outputs, or if rounding can flip a choice.
     is_few = any(array.size < 32 for array in arrays)
     for seed in range(1, 4 if is_few or precision in HALVES or makes_choices(run.values) else 2):
-        stage = f"Measuring the rounding noise of {name}"
         # In half precision a flip could not be told from noise, and would widen the tolerance.
         steer = _repeating(picks) if precision in HALVES and all(map(is_float, arrays)) else None
         try:
-            other = _recorded(subject, inputs, Jitter(precision, seed), steer, stage, progress)
+            other = recorded(f"Measuring the noise of {name}", Jitter(precision, seed), steer)
         except (Crash, TapeFull):  # their code may insist on an exact result
             break
         _note_noise(run.values, other.values)
@@ -117,23 +125,6 @@ def make_capture(
 def _repeating(picks: list[HostArray]) -> Steer:
     earlier = iter(picks)
     return lambda _, now: then if (then := next(earlier, now)).shape == now.shape else now
-
-
-def _recorded(
-    subject: Subject,
-    inputs: Inputs,
-    jitter: Jitter | None,
-    steer: Steer | None,
-    stage: str,
-    progress: Progress,
-) -> Run:
-    def on_count(count: int) -> None:
-        if count % 5000 == 0:
-            progress(f"{stage}: {count:,} operations")
-
-    progress(stage)
-    with subject.unchanged(), their_code("recording it"):
-        return run_recorded(subject, inputs, jitter, on_count, steer)
 
 
 def _weights(subject: Subject, run: Run | None) -> dict[str, HeldWeight]:

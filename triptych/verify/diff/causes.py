@@ -1,8 +1,10 @@
 """The usual slips in attention, each named only where the recorded values show it."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
+from jaxtyping import Float
 
 from triptych.models.running.backends import HostArray
 from triptych.verify.diff.layouts import correlations, transpositions
@@ -12,94 +14,83 @@ from triptych.verify.diff.result import Pattern
 from triptych.verify.recording.values import ancestors, sketch, widened
 
 _MOST_HEADS, _MOST_STEPS = 128, 24
+_ROTARY = {
+    "pairs": "The rotation pairs other dimensions of a head, such as neighbours for halves, as "
+    "when query or key weights are not permuted.",
+    "base": "The fastest rotary pair is right and slower ones are not: the rotary base or its "
+    "scaling differs.",
+    "angles": "Even the fastest rotary pair is turned by another angle, or not at all: check the "
+    "positions, their scaling and the direction.",
+}
+
+Heads = Float[np.ndarray, "vectors d_head"]
 
 
-def usual_causes(divergence: Divergence, batch: int) -> Iterator[Pattern | None]:
-    mine = _next_attention(divergence.original, divergence.first_original)
-    theirs = _next_attention(divergence.port, divergence.first_port)
+def usual_causes(divergence: Divergence, batch: int) -> Iterator[Pattern]:
+    original, port = divergence.original, divergence.port
+    mine = _next_attention(original, divergence.first_original)
+    theirs = _next_attention(port, divergence.first_port)
     if mine is None or theirs is None:
         return
-    twins, expected = divergence.port.twins, divergence.original.values[mine]
-    tolerance = 10 * (twins.noise_of(expected) + twins.noise_of(divergence.value))
-    for actual in _steps_before(divergence.port, theirs):
-        for vectors in _steps_before(divergence.original, mine):
-            if (vectors.size, vectors.shape[-1]) == (actual.size, actual.shape[-1]):
-                yield _rotation(vectors, actual, tolerance)
-    if expected.data is not None and (data := divergence.port.values[theirs].data) is not None:
-        yield _tiled_heads(widened(expected.data), widened(data), batch)
+    tolerance = 10 * sum(map(port.twins.noise_of, (original.values[mine], divergence.value)))
+    options = product(_heads_before(original, mine), _heads_before(port, theirs))
+    slips = [_rotation(one, other, tolerance) for one, other in options if one.shape == other.shape]
+    # Where a head is only partly rotated, the pairs may show in that part alone.
+    for slip in sorted(filter(None, slips), key=lambda slip: slip == "pairs"):
+        yield Pattern(f"rotary {slip}", _ROTARY[slip])
+    right, wrong = original.values[mine].data, port.values[theirs].data
+    if right is not None and wrong is not None and right.size == wrong.size:
+        yield from _tiled_heads(right, wrong, batch)
 
 
 def _next_attention(side: Graph, index: int) -> int | None:
     """The first product from here on, if both of its factors depend on the input."""
-    products = (
-        i for i in (index, *sorted(side.descendants(index))) if side.values[i].kind == "product"
-    )
-    return next((i for i in list(products)[:1] if len(side.parents(i)) > 1), None)
+    later = [index, *sorted(side.descendants(index))]
+    found = next((i for i in later if side.values[i].kind == "product"), None)
+    return found if found is not None and len(side.parents(found)) > 1 else None
 
 
-def _steps_before(side: Graph, index: int) -> list[HostArray]:
-    """The values without a twin that lead to it, the latest first, as rows of a head's size."""
-    steps = sorted(ancestors(side.values, [index]).intersection(side.unconfirmed) - {index})
-    arrays = (side.values[i].data for i in steps[::-1][:_MOST_STEPS])
-    wide = (widened(x).reshape(*x.shape[:-1], -1) for x in arrays if x is not None and x.ndim > 1)
-    return [
-        x.reshape(-1, x.shape[-1]) / np.sqrt((x * x).mean())
-        for x in wide
-        if x.shape[-1] % 2 == 0 and x.shape[-1] > 2
-    ]
+def _heads_before(side: Graph, index: int) -> Iterator[Heads]:
+    """The values without a twin that lead to it, the latest first, and all at one scale."""
+    steps = ancestors(side.values, [index]).intersection(side.unconfirmed) - {index}
+    for step in sorted(steps, reverse=True)[:_MOST_STEPS]:
+        if (data := side.values[step].data) is not None and data.ndim > 1:
+            heads = widened(data).reshape(data.size // data.shape[-1], -1)
+            if heads.shape[1] % 2 == 0 and heads.shape[1] > 2:
+                yield heads / np.sqrt((heads**2).mean())
 
 
-def _rotation(expected: HostArray, actual: HostArray, tolerance: float) -> Pattern | None:
+def _rotation(expected: Heads, actual: Heads, tolerance: float) -> str | None:
     """A rotation keeps the length of each head, and of each pair that it turns."""
 
     def same(one: HostArray, other: HostArray) -> bool:
         mine, theirs = sketch(one), sketch(other)
-        return (
-            mine.counts == theirs.counts
-            and mine.is_telling
-            and mine.distance(theirs.ranks) <= tolerance
-        )
+        return mine.counts == theirs.counts and bool(mine.distance(theirs.ranks) <= tolerance)
 
-    def pairings(x: HostArray) -> list[HostArray]:
-        """As halves or as neighbours, of all of a head or of its start."""
-        starts = [
-            x[:, :n] for n in (x.shape[1] // share for share in (1, 2, 4)) if n % 2 == 0 and n > 2
-        ]
-        halves = [s.reshape(len(x), 2, -1).swapaxes(1, 2) for s in starts]
-        return halves + [s.reshape(len(x), -1, 2) for s in starts]
-
-    if same(expected**2, actual**2) or not same((expected**2).sum(1), (actual**2).sum(1)):
+    lengths = (expected**2).sum(1), (actual**2).sum(1)
+    if same(expected**2, actual**2) or not same(*lengths) or lengths[0].std() < 100 * tolerance:
         return None
-    for mine in pairings(expected):
-        for theirs in pairings(actual):
+    for size in range(expected.shape[1], 2, -2):
+        for mine, theirs in product(_pairings(expected[:, :size]), _pairings(actual[:, :size])):
             if same((mine**2).sum(2), (theirs**2).sum(2)) and not same(mine**2, theirs**2):
-                if same(mine[:, 0], theirs[:, 0]):
-                    text = "The fastest rotary pair is right and slower ones are not"
-                    return Pattern(
-                        "rotary base", f"{text}: the rotary base or its scaling differs."
-                    )
-                text = "Even the fastest rotary pair is turned by another angle, or not at all"
-                return Pattern("rotary angles", f"{text}: check the positions and the direction.")
-    text = "The rotation pairs other dimensions of a head, such as neighbours for halves"
-    return Pattern("rotary pairs", f"{text}, as when q or k weights are not permuted.")
+                return "base" if same(mine[:, 0], theirs[:, 0]) else "angles"
+    return "pairs"
 
 
-def _tiled_heads(expected: HostArray, actual: HostArray, batch: int) -> Pattern | None:
-    """Tiling gives a query head the right key head only where h // group == h % key_heads."""
-    if expected.size != actual.size:
-        return None
+def _pairings(heads: Heads) -> list[Float[np.ndarray, "vectors pairs 2"]]:
+    """As halves, and as neighbours."""
+    return [heads.reshape(len(heads), 2, -1).swapaxes(1, 2), heads.reshape(len(heads), -1, 2)]
+
+
+def _tiled_heads(expected: HostArray, actual: HostArray, batch: int) -> Iterator[Pattern]:
+    """Tiling gives query head h the right key head only where h // group == h % key_heads."""
     views = [view.ravel() for _, view in transpositions(actual)]
     actual = views[correlations(views, [expected.ravel()]).argmax()]
-    for heads in (n for n in range(4, _MOST_HEADS + 1) if expected.size % (batch * n) == 0):
-        mine, theirs = (
-            x.reshape(batch, heads, -1).swapaxes(0, 1).reshape(heads, -1)
-            for x in (expected, actual)
-        )
-        is_right = np.diag(correlations(list(mine), list(theirs))) > 0.999
-        for key_heads in (n for n in range(2, heads) if heads % n == 0):
-            h = np.arange(heads)
-            if np.array_equal(is_right, h // (heads // key_heads) == h % key_heads):
-                right = f"Only heads {', '.join(map(str, h[is_right]))} of {heads} are right"
+    for count in (n for n in range(4, _MOST_HEADS + 1) if expected.size % (batch * n) == 0):
+        heads = (list(x.reshape(batch, count, -1).swapaxes(0, 1)) for x in (expected, actual))
+        is_right, h = np.diag(correlations(*heads)) > 0.999, np.arange(count)
+        for key_heads in (n for n in range(2, count) if count % n == 0):
+            if np.array_equal(is_right, h // (count // key_heads) == h % key_heads):
+                right = f"Only heads {', '.join(map(str, h[is_right]))} of {count} are right"
                 cause = f"one side tiles its {key_heads} key or value heads, and one repeats each"
-                return Pattern("tiled heads", f"{right}: {cause}.")
-    return None
+                yield Pattern("tiled heads", f"{right}: {cause}.")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +26,7 @@ from triptych.verify.diff.weights.suspects import Suspects, weight_notes
 from triptych.verify.recording.runs import Inputs
 from triptych.verify.recording.values import ancestors
 from triptych.verify.user_models.arrays import to_numpy
+from triptych.verify.user_models.crashes import Crash
 from triptych.verify.user_models.subjects import Subject
 from triptych_specs.errors import InputError
 
@@ -35,19 +37,18 @@ def compare(sides: Sequence[Side], inputs: Sequence[Inputs], request: Request) -
     request.progress("Pairing their values")
     with np.errstate(all="ignore"):
         dump = Dump(*captures) if any(side.is_dump for side in captures) else None
-
-        def judged(number: int, capture: Capture) -> Outcome:
-            both = [capture if n == number else captures[n] for n in (0, 1)]
-            return judge_outputs(*both, request.outputs, padding)
-
         if dump:
             captures[dump.side] = dump.with_outputs(request.outputs)
-        outcome, flips = judged(0, captures[0]), 0
-        number = 0 if isinstance(sides[0], Subject) else 1
-        if outcome.wrong and isinstance(live := sides[number], Subject) and not request.gradients:
-            outcome, flips = with_ties_flipped(
-                live, inputs[number], captures[number], lambda x: judged(number, x)
-            )
+        live = 0 if isinstance(sides[0], Subject) else 1
+
+        def judged(capture: Capture) -> Outcome:
+            original, port = (captures[0], capture) if live else (capture, captures[1])
+            return judge_outputs(original, port, request.outputs, padding)
+
+        outcome, flips = judged(captures[live]), 0
+        if outcome.wrong and isinstance(subject := sides[live], Subject) and not request.gradients:
+            with suppress(Crash):  # their code may not take another choice
+                outcome, flips = with_ties_flipped(subject, inputs[live], captures[live], judged)
         result = _explained(outcome, request.gradients)
         result = dump.located_in(result) if dump else result
     given = ", ".join(f"{x.dtype} {x.shape}" for x in inputs[0].arrays().values())
@@ -64,9 +65,7 @@ def _padding(given: Padding, sides: Sequence[Side], inputs: Inputs) -> Mask | No
         mask = ids[0] == mask
     shapes = {array.shape[: mask.ndim] for array in arrays}
     if mask.dtype != bool or mask.ndim not in (1, 2) or mask.shape not in shapes or mask.all():
-        raise InputError(
-            "padding must be a pad id, or a boolean for each token that is True at some"
-        )
+        raise InputError("padding must be a pad id, or be True at some of the tokens")
     return np.atleast_2d(mask)
 
 
@@ -99,17 +98,14 @@ def _explained(outcome: Outcome, gradients: bool) -> Difference:
     if all(x.error <= x.leeway for x in wrong.values()):
         copied = {pair.port for pair in pairs if pair.relation != "recomputed"}
         # What differs at the padding would pass for such a step.
-        if (
-            not divergence
-            or "padding" in outcome.scope
-            or not arises_in_one_step(divergence, copied)
-        ):
+        is_one_step = divergence and arises_in_one_step(divergence, copied)
+        if not is_one_step or "padding" in outcome.scope:
             wrong, divergence = {}, None
 
     agree = not (wrong or outcome.randomness or outcome.uncovered)
-    patterns = outcome.randomness or (
-        describe(original, port, names, worst, divergence) if wrong else []
-    )
+    patterns = outcome.randomness
+    if wrong and not patterns:
+        patterns = describe(original, port, names, worst, divergence)
     weights = [] if original.is_dump or port.is_dump else weight_notes(mine, theirs, pairs)
     if divergence and not outcome.randomness:
         suspects = Suspects(mine, theirs, pairs, divergence)
@@ -123,9 +119,7 @@ def _explained(outcome: Outcome, gradients: bool) -> Difference:
 
     is_gradual = not wrong and not worst.agrees and math.isfinite(worst.error)
     last, first = located(divergence)
-    live = ancestors(
-        original.values, [x.end for x in original.outputs.values() if x.end is not None]
-    )
+    live = ancestors(original.values, original.ends)
     return Difference(
         ok=backward.ok if backward else agree,
         error=worst.error,
@@ -135,7 +129,7 @@ def _explained(outcome: Outcome, gradients: bool) -> Difference:
         outputs_agree=agree,
         gradual=is_gradual,
         scope=outcome.scope,
-        near_ties=sum(x.excused for x in outcome.judged.values()),
+        near_ties=sum(x.jumps for x in outcome.judged.values()),
         last=last,
         first=first,
         patterns=(*patterns, *outcome.uncovered),

@@ -29,7 +29,7 @@ def describe(
     """One pattern of each kind, with those of the first difference before those of the output."""
     ids = next((x for x in original.inputs.values() if x.ndim > 1), np.zeros(1))
     found = [
-        next(filter(None, usual_causes(divergence, len(ids))), None) if divergence else None,
+        next(usual_causes(divergence, len(ids)), None) if divergence else None,
         *(_at_the_divergence(divergence, port) if divergence else ()),
         *_at_the_output(
             original.outputs[names[0]].array, port.outputs[names[1]].array, judged, port

@@ -66,8 +66,7 @@ class Dump:
         self.side = int(port.is_dump)
         self._dump, self._other = (port, original) if port.is_dump else (original, port)
         self._tensors, values = self._dump.values, self._other.values
-        self._ends = [x.end for x in self._other.outputs.values() if x.end is not None]
-        live = sorted(ancestors(values, self._ends))
+        live = sorted(ancestors(values, self._other.ends))
         self._live = [i for i in live if values[i].varies and values[i].is_telling]
         arrays = [x.data for x in self._tensors], [values[i].data for i in self._live]
         self._likeness = correlations(*arrays)
@@ -99,7 +98,7 @@ class Dump:
             return result
         self._find_twins(result.error if math.isfinite(result.error) else 0)
         values, first = self._other.values, self._first_without_a_twin()
-        before = ancestors(values, [first[1]] if first else self._ends)
+        before = ancestors(values, [first[1]] if first else self._other.ends)
         twins = [(number, i) for number, i in self._twin_of.items() if i in before]
         last = max(twins, key=lambda pair: pair[1], default=None)
         steps = (values[i] for i in sorted(before - self._confirmed) if values[i].varies)

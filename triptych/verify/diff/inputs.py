@@ -71,8 +71,9 @@ def _are_equal(one: HostArray, other: HostArray) -> bool:
 
 
 def parameters_of(subject: Subject) -> Mapping[str, inspect.Parameter]:
+    model = subject.model
     try:
-        return inspect.signature(getattr(subject.model, "forward", subject.model)).parameters
+        return inspect.signature(model.forward if hasattr(model, "forward") else model).parameters
     except (TypeError, ValueError):  # a built-in function may have no signature
         return inspect.signature(lambda *inputs: None).parameters
 

@@ -34,6 +34,7 @@ class Judgement:
     overall_error: float = math.inf  # in root mean squares, which tells the search what to look for
     is_whole: bool = False
     excused: int = 0
+    jumps: int = 0  # how many of those it moved by flipping a choice
     masked: int = 0  # how many values both sides mask, which are not compared
     is_vacuous: bool = False  # whether no value was left to compare
 
@@ -92,6 +93,7 @@ def judge(original: Output, port: Output, precision: str) -> Judgement:
         _overall_error(actual.reshape(expected.shape)[~is_masked], expected[~is_masked]),
         is_whole,
         excused=int(is_excused.sum()),
+        jumps=int((is_excused & ~is_smooth).sum()),
         masked=int(is_masked.sum()),
     )
 

@@ -1,7 +1,9 @@
 """Whether two sides agree: what of their outputs is compared, and the judgement on each."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from jaxtyping import Bool
@@ -68,18 +70,17 @@ def judge_outputs(
     )
     pairing = pair_outputs(mine, theirs, choice)
     notes = list(_left_out(original, port, pairing))
-    scope = "" if padding is None or not padding.any() else "outside the padding"
     grids = {unbatched(grid_shape(x)) for side in (original, port) for x in side.inputs.values()}
+    scope = "" if padding is None or not padding.any() else "outside the padding"
     kept: tuple[dict[str, Output], ...] = {}, {}
     for name, other in pairing.pairs:
-        pair, hidden = [original.outputs[name], port.outputs[other]], padding
         short, long = sorted((unbatched(mine[name]), unbatched(theirs[other])), key=np.prod)
         last = {unbatched((*long[:-2], *one, *long[-1:])) for one in ((), (1,))}
-        if short != long and short in last and long[:-1] in grids:
-            rows = (long[0] if len(long) == 3 else 1), -1, long[-1]
-            pair = [edited(x, lambda array, rows=rows: array.reshape(rows)[:, -1:]) for x in pair]
-            scope, hidden = "at the last position", None if padding is None else padding[:, -1:]
-        kept[0][name], kept[1][other] = (_without(hidden, x) for x in pair)
+        is_last = short != long and short in last and long[:-1] in grids
+        scope = "at the last position" if is_last else scope
+        edit = partial(_compared_part, padding, long if is_last else None)
+        kept[0][name] = edited(original.outputs[name], edit)
+        kept[1][other] = edited(port.outputs[other], edit)
     original, port = replace(original, outputs=kept[0]), replace(port, outputs=kept[1])
 
     advice = "as when dropout is on, or state is kept from one call to the next"
@@ -97,6 +98,8 @@ def judge_outputs(
     judged = {names: x for names, x in judged.items() if not x.is_vacuous}
     if (masked := sum(x.masked for x in judged.values())) and not scope:
         notes.append(f"Both sides mask the same {masked:,} values, whose fill was not compared.")
+    if count := sum(x.excused - x.jumps for x in judged.values()):
+        notes.append(f"Rounding alone was seen to move {count:,} token(s) as far as they differ.")
     return Outcome(original, port, precision, judged, scope, randomness, uncovered, notes)
 
 
@@ -104,17 +107,17 @@ def edited(output: Output, edit: Callable[[HostArray], HostArray]) -> Output:
     return replace(output, array=edit(output.array), rerounded=tuple(map(edit, output.rerounded)))
 
 
-def _without(padding: Mask | None, output: Output) -> Output:
-    """Padding gets a mask's fill, which is not compared."""
-
-    def fill(array: HostArray) -> HostArray:
-        array = array.copy()
-        for where in () if padding is None else (padding, *padding[: len(padding) == 1]):
-            if array.shape[: where.ndim] == where.shape:
-                array[where] = -np.inf if is_float(array) else 0
-        return array
-
-    return output if padding is None else edited(output, fill)
+def _compared_part(padding: Mask | None, full: tuple[int, ...] | None, x: HostArray) -> HostArray:
+    """Only the last position if `full` is the shape with all. Padding gets a mask's fill."""
+    if full:
+        x = x.reshape(math.prod(full[:-2]), -1, full[-1])[:, -1:]
+        padding = None if padding is None else padding[:, -1:]
+    if padding is not None:
+        where = padding if x.shape[:2] == padding.shape else padding.squeeze()
+        if x.shape[: where.ndim] == where.shape:
+            x = x.copy()
+            x[where] = -np.inf if is_float(x) else 0
+    return x
 
 
 def _with_fair_noise(side: Capture, other: Capture) -> Capture:

@@ -64,8 +64,9 @@ def _chosen(choice: Choice, original: Shapes, port: Shapes) -> list[tuple[list[s
     if not isinstance(names, Sequence | Mapping) or not names:
         raise InputError(f"outputs must be a name, or a list or a dict of names, not {choice!r}")
     chosen = []
-    for name in names:
-        other = names[name] if isinstance(names, Mapping) else name
+    for name, other in (
+        names.items() if isinstance(names, Mapping) else zip(names, names, strict=True)
+    ):
         found = _under(str(name), list(original)), _under(str(other), list(port))
         if not (any(found) if str(name) == str(other) else all(found)):
             unknown = str(other if found[0] else name)

@@ -52,9 +52,8 @@ def with_ties_flipped(
     for _ in range(_MOST_ROUNDS):
         errors = outcome.judged[names].errors
         wrong = np.flatnonzero(errors > worst.tolerance).tolist()
-        trials = {
-            t: flip for t in wrong if (flip := next((x for x in ties[t] if x not in tried), None))
-        }
+        untried = ((token, [flip for flip in ties[token] if flip not in tried]) for token in wrong)
+        trials = {token: flips[0] for token, flips in untried if flips}
         if not trials:
             break
         tried |= set(trials.values())

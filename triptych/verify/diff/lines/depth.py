@@ -1,5 +1,6 @@
 """How far apart the two sides are at each depth."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from triptych.verify.diff.lines.twins import Twins
 
-_MOST_POINTS = 32
+_MOST_POINTS, _STRETCH = 32, 12
 
 
 @dataclass(frozen=True)
@@ -25,18 +26,13 @@ def error_by_depth(twins: Twins, indices: list[int]) -> tuple[Depth, ...]:
     values = twins.mine
     indices = [i for i in indices if values[i].varies and values[i].kind != "layout"]
     usual = np.quantile([values[i].size for i in indices] or [0], 0.25)
-    matches = [
-        (values[i], x) for i in indices if values[i].size >= usual and (x := twins.nearest(i))
-    ]
-    stretches = np.array_split(
-        np.arange(len(matches)), np.clip(len(matches) // 12, 8, _MOST_POINTS)
-    )
+    indices = [i for i in indices if values[i].size >= usual]
+    matches = [(values[i], match) for i in indices if (match := twins.nearest(i))]
+    length = max(math.ceil(len(matches) / _MOST_POINTS), min(len(matches) // 8, _STRETCH), 1)
+    stretches = [matches[:-1][start : start + length] for start in range(0, len(matches), length)]
     points = []
-    for stretch in filter(
-        len, [*(x[x < len(matches) - 1] for x in stretches), range(len(matches))[-1:]]
-    ):
-        options = (matches[number] for number in stretch[::-1])
-        value, match = min(options, key=lambda x: max(x[1].distance / x[1].tolerance, 1))
+    for stretch in filter(None, [*stretches, matches[-1:]]):
+        value, match = min(stretch[::-1], key=lambda x: max(x[1].distance / x[1].tolerance, 1))
         place = value.place.module or f"{Path(value.place.file).name}:{value.place.line}"
         points.append(Depth(place, match.distance, match.tolerance))
     return tuple(points)
