@@ -24,7 +24,7 @@ ARCHITECTURES: dict[str, dict[str, object]] = {
         "max_position_embeddings": 65536,
     },
     "gemma2": {},
-    "qwen3_moe": {},
+    "qwen3_moe": {"head_dim": 128},
     "cohere2": {},
     "stablelm": {},
     "deepseek_v3": {"rope_parameters": _YARN, "max_position_embeddings": 163840},
@@ -104,7 +104,7 @@ def computes_otherwise(one: Any, other: Any) -> bool:
 
 
 def in_mlx(folder: Path, table: Table | None = None) -> tuple[Any, Callable[..., object]]:
-    """mlx-lm's model and its step. It reads the older spelling of the rotary settings."""
+    """mlx-lm's model and its step. It reads older spellings of some settings."""
     import mlx.core as mx
     from mlx_lm.models.cache import make_prompt_cache
     from mlx_lm.utils import load_model
@@ -116,6 +116,7 @@ def in_mlx(folder: Path, table: Table | None = None) -> tuple[Any, Callable[...,
         key: rotary.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rotary
     }
     older["rope_scaling"] = None if rotary.get("rope_type", "default") == "default" else rotary
+    older |= {"num_experts": table["num_local_experts"]} if "num_local_experts" in table else {}
     model, _ = load_model(folder, model_config=table | older)
 
     def step(ids: object, cache: object) -> object:

@@ -37,7 +37,8 @@ def language_of(subject: Subject) -> Language | None:
     """That of one of our models, or of one of transformers' that reads text."""
     model = subject.model
     if config := own_config(subject):
-        settings, stacks = list(config), len(config.stacks)
+        unused = "" if config.positions == "relative" else "relative_max_distance"
+        settings, stacks = [(key, x) for key, x in config if key != unused], len(config.stacks)
         size = min(map(config.vocab_size, config.stacks))
     elif is_a(model, "transformers", "PreTrainedModel") and "input_ids" in parameters_of(subject):
         settings = list(_flat(model.config.to_dict()))
