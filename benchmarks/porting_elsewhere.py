@@ -40,7 +40,8 @@ def placed(folder: Path) -> Iterator[tuple[str, str, str]]:
     for name, table in shrunk.alterations(shrunk.table_of(folder)):
         for place in (place for key, place in shrunk.PLACES.items() if re.search(key, name)):
             result = triptych.diff(folder, shrunk.in_mlx(folder, table)[0])
-            named = f"{result.first.port.module}: {result.first.port.source}" if result.first else ""
+            at = result.first.port if result.first else None
+            named = f"{at.module}: {at.source}" if at else ""
             outcome = "right place" if re.search(place, named) else "WRONG PLACE"
             yield "mlx-lm, altered", "passed" if result.ok else outcome, f"{name}: {named}"
 

@@ -33,7 +33,7 @@ ARCHITECTURES: dict[str, dict[str, object]] = {
 PLACES = {
     "eps": "norm",
     "rope_theta": "rope",
-    "sliding_window$": "attention|attn",
+    "^sliding_window$": "attention|attn",
     "experts_per_tok": "mlp|moe",
     "softcapping": "tanh|softcap",
     "logit_scale": "logit_scale",
