@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from triptych.benchmarking import bench
     from triptych.counting import count, count_all
+    from triptych.course.exercises.folder import exercises
+    from triptych.course.exercises.marking import mark
     from triptych.models.export import export
     from triptych.models.load import load
     from triptych.models.save import save
@@ -35,10 +37,12 @@ _HOMES = {
     "count": "triptych.counting",
     "count_all": "triptych.counting",
     "diff": "triptych.verify.diff",
+    "exercises": "triptych.course.exercises.folder",
     "export": "triptych.models.export",
     "init_weights": "triptych_specs.weights",
     "load": "triptych.models.load",
     "load_config": "triptych.models.sources",
+    "mark": "triptych.course.exercises.marking",
     "report": "triptych.page",
     "report_diff": "triptych.page",
     "save": "triptych.models.save",
@@ -61,10 +65,12 @@ __all__ = [
     "count",
     "count_all",
     "diff",
+    "exercises",
     "export",
     "init_weights",
     "load",
     "load_config",
+    "mark",
     "report",
     "report_diff",
     "save",

@@ -5,8 +5,8 @@ import numpy as np
 from impl_numpy.attention import masked_softmax
 from impl_numpy.modern import delta
 from impl_numpy.modern.caps import SoftCap
-from triptych.course.experiments import apparatus as lab
-from triptych.course.experiments.apparatus import LENGTHS, Result, cache_bytes, noise, size, small
+from triptych.course import apparatus as lab
+from triptych.course.apparatus import LENGTHS, Result, cache_bytes, noise, size, small
 
 
 def grouped_queries() -> Result:

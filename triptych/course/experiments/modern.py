@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from impl_numpy.modern.rotary import Rotary
-from triptych.course.experiments import apparatus as lab
-from triptych.course.experiments.apparatus import TOKENS, WIDTH, Result, layer, noise, size, small
+from triptych.course import apparatus as lab
+from triptych.course.apparatus import TOKENS, WIDTH, Result, layer, noise, size, small
 
 GROWTH = (1, 10, 100)
 

@@ -11,8 +11,8 @@ from impl_numpy.attention import scaled_dot_product_attention
 from impl_numpy.cache import Cache
 from impl_numpy.layers import ACTIVATIONS
 from impl_numpy.primitives import unchanged
-from triptych.course.experiments import apparatus as lab
-from triptych.course.experiments.apparatus import TOKENS, WIDTH, Result, noise, size, small
+from triptych.course import apparatus as lab
+from triptych.course.apparatus import TOKENS, WIDTH, Result, noise, size, small
 
 
 def masks() -> Result:

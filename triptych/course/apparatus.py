@@ -1,6 +1,7 @@
-"""What the experiments share: a small random model in NumPy, and ways of measuring it."""
+"""What experiments and exercises share: a small random model in NumPy, and ways of measuring it."""
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -39,6 +40,16 @@ def small(grown: tuple[str, ...] = (), by: float = 1, /, **fields: object) -> Tr
 
 def layer(**fields: object) -> Module:
     return small(**fields).decoder.layers[0]
+
+
+def weights_of(part: object) -> Any:
+    """A module's weights, in dicts and lists that are nested as its own parts are."""
+    if not isinstance(part, Module):
+        return [*map(weights_of, part)] if isinstance(part, list) else part
+    held = {
+        k: weights_of(x) for k, x in vars(part).items() if isinstance(x, Module | list | ndarray)
+    }
+    return held["weight"] if [*held] == ["weight"] else {k: x for k, x in held.items() if len(x)}
 
 
 def traced(step: str, model: Transformer) -> Values:

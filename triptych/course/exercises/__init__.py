@@ -1,0 +1,1 @@
+"""Exercises: `folder` writes the stubs, and `marking` has `examiner` try them on the `cases`."""

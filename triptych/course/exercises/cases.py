@@ -1,0 +1,156 @@
+"""What each exercise is tried on, simplest first. The NumPy implementation gives the answers."""
+
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from impl_numpy import Transformer, create_future_mask, embeddings
+from impl_numpy.attention import masked_softmax, scaled_dot_product_attention
+from impl_numpy.cache import Cache
+from impl_numpy.modern.rotary import Rotary
+from triptych.course.apparatus import ONE_LAYER, TOKENS, layer, noise, small, weights_of
+
+
+class Case(NamedTuple):
+    about: str
+    reference: Callable[[Any], np.ndarray]  # takes the first argument, and knows the others
+    arguments: tuple[Any, ...]
+    call: Callable[..., object] = operator.call  # how the learner's function is given them
+
+
+X, IDS = noise(2, 5, 64), TOKENS[0, :80].reshape(2, 40)
+PADDING = (np.arange(7) >= np.array([[7], [3]]))[:, None, None]
+PAPER = {"norm": "layer", "norm_first": False, "positions": "none", "activation": "relu"}
+PAPER |= {"gated_feed_forward": False, "feed_forward_bias": True, "layer_norm_eps": 0.01}
+LLAMA = {"num_decoder_layers": 2, "num_kv_heads": 2, "head_size": 6, "rotary_base": 50.0}
+LLAMA |= {"layer_norm_eps": 0.01, "tie_embeddings": "none"}
+
+
+def softmax() -> Iterator[Case]:
+    scores = {"one row": X[0, 0], "a batch": X, "scores near 1000": X + 1000}
+    scores["rows that are far apart"] = X + np.array([500, -500])[:, None, None]
+    for about, x in scores.items():
+        yield Case(about, partial(masked_softmax, mask=np.array(False)), (x,))
+
+
+def future_mask() -> Iterator[Case]:
+    for queries, keys in (4, 4), (1, 5), (3, 7):
+        last_rows = partial(lambda mask, n: mask[0, 0, -n:], create_future_mask(keys))
+        yield Case(f"queries={queries} and keys={keys}", last_rows, (queries, keys))
+
+
+def attention() -> Iterator[Case]:
+    query, (key, value) = noise(2, 5, 3, 8), noise(2, 2, 7, 3, 8, seed=1)
+    for about, keys, mask in [
+        ("no hidden key", key, PADDING & False),
+        ("padding", key, PADDING),
+        ("a mask for each query", key, create_future_mask(7)[:, :, 2:]),
+        ("huge scores at the hidden keys", key * np.where(PADDING, 1e6, 1).swapaxes(1, 3), PADDING),
+        ("a query that sees no key", key, PADDING | (np.arange(5) == 1)[:, None]),
+    ]:
+        attend = partial(scaled_dot_product_attention, key=keys, value=value, mask=mask)
+        yield Case(about, partial(lambda f, q: f(q)[0], attend), (query, keys, value, mask))
+
+
+def multi_head_attention() -> Iterator[Case]:
+    for about, heads in ("one head", 1), ("four heads", 4):
+        part = layer(positions="none", num_heads=heads, num_kv_heads=heads).self_attention
+        source = noise(2, 7, 64, seed=1)
+        arguments = X, source, PADDING, weights_of(part), part.d_head
+        yield Case(about, partial(part, source=source, mask=PADDING), arguments)
+
+
+def sinusoids() -> Iterator[Case]:
+    for start, width in (0, 8), (30, 20):
+        waves = partial(embeddings.sinusoids, config=ONE_LAYER.replace(d_model=width, head_size=8))
+        yield Case(f"positions from {start}", waves, (np.arange(start, start + 6), width))
+
+
+def _norm(kind: str) -> Iterator[Case]:
+    inputs = [("vectors", X, 1e-5), ("vectors about as small as √eps", X / 30, 1e-3)]
+    for about, x, eps in [*inputs, ("vectors with a mean of 100", X + 100, 1e-5)]:
+        norm = layer(norm=kind, layer_norm_eps=eps).feed_forward_norm
+        yield Case(about, norm, (x, norm.weight, *([norm.bias] if kind == "layer" else []), eps))
+
+
+def _feed_forward(about: str, *more: int, **fields: object) -> Iterator[Case]:
+    part = layer(**fields).feed_forward
+    yield Case(about, part, (X, weights_of(part), *more))
+
+
+def encoder_layer() -> Iterator[Case]:
+    part, mask = small(num_encoder_layers=1, **PAPER).encoder.layers[0], PADDING[..., :5]
+    run = partial(part, mask=mask, positions=np.arange(5)[None])
+    yield Case("a padded batch", run, (X, mask, weights_of(part), 8, 0.01))
+
+
+def rotate() -> Iterator[Case]:
+    for start, base in (0, 10000.0), (9, 10000.0), (9, 50.0):
+        turn, positions = Rotary(ONE_LAYER.replace(rotary_base=base)), np.arange(start, start + 5)
+        about, arguments = f"positions from {start} and a base of {base:g}", (positions, base)
+        yield Case(about, partial(turn, positions=positions[None]), (noise(2, 5, 3, 8), *arguments))
+
+
+def mixture_of_experts() -> Iterator[Case]:
+    for n in (4, 2, 1):
+        yield from _feed_forward(f"{n} of 4 experts a token", n, num_experts=4, experts_per_token=n)
+
+
+def grouped_attention() -> Iterator[Case]:
+    for n in (8, 1, 2):
+        part, rest = layer(**LLAMA | {"num_kv_heads": n}).self_attention, create_future_mask(5)
+        run = partial(lambda f, mask, x: f(x, x, mask, np.arange(5)[None]), part, rest)
+        yield Case(f"8 query heads and {n} for keys", run, (X, weights_of(part), 6, 50.0))
+
+
+def _arguments(model: Transformer, ids: np.ndarray) -> tuple[Any, ...]:
+    weights = weights_of(model.decoder) | {"output": weights_of(model.output)}
+    config, weights["tokens"] = model.config, weights.pop("embedding")["tokens"]
+    return ids, weights, config.d_head, config.rotary_base, config.layer_norm_eps
+
+
+def decoder() -> Iterator[Case]:
+    for about, fields in ("one layer", {"tie_embeddings": "none"}), ("two layers", LLAMA):
+        model = small(**fields)
+        yield Case(about, partial(model, None), _arguments(model, IDS[:, :5]))
+
+
+def cached_decoder() -> Iterator[Case]:
+    """Only a cache that is really read still shows the weights that it was filled with."""
+    model = small(**LLAMA)
+    for about, ends, first in [
+        ("an empty cache", (0, 5), model),
+        ("single ids after the first five", (0, 5, 6, 7), model),
+        ("35 ids after the first five", (0, 5, 40), model),
+        (READS_THE_CACHE, (0, 5, 6), small(("value.weight",), 2, **LLAMA)),
+    ]:
+        arguments = *_arguments(model, IDS), _arguments(first, IDS)[1]
+        yield Case(about, partial(_ours, ends, first, model), arguments, partial(_theirs, ends))
+
+
+def _ours(ends: tuple[int, ...], first: Transformer, then: Transformer, ids: Any) -> np.ndarray:
+    cache = Cache(first, room=64)
+    for start, end in pairwise(ends):
+        mask, positions = create_future_mask(end)[:, :, start:], np.arange(start, end)[None]
+        logits, cache.model = cache.step(ids[:, start:end], positions, mask, end - start), then
+    return logits
+
+
+def _theirs(ends: tuple[int, ...], step: Any, ids: Any, weights: Any, *rest: Any) -> object:
+    (*sizes, first), cache = rest, None
+    for start, end in pairwise(ends):
+        result = step(ids[:, start:end], cache, weights if start else first, *sizes)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError("it must return the logits and the cache")
+        logits, cache = result
+    return logits
+
+
+READS_THE_CACHE = "a cache that was filled with other weights, to show that it is really read"
+layer_norm, rms_norm = partial(_norm, "layer"), partial(_norm, "rms")
+feed_forward = partial(_feed_forward, "a batch", **PAPER)
+gated_feed_forward = partial(_feed_forward, "a batch")
