@@ -86,7 +86,7 @@ SLIPS = [
     ("softmax", "exp.sum(-1)[..., None]", "exp.sum(0)", "a batch, its error"),
     ("future_mask", " > ", " <= ", "16 of its 16 entries are wrong"),
     ("future_mask", "keys - queries, keys", "queries", "queries=1 and keys=5"),
-    ("attention", " / query.shape[-1] ** 0.5", "", "no hidden key, its error.*line [67]"),
+    ("attention", " / query.shape[-1] ** 0.5", "", "no hidden key, its error.*line 8,"),
     ("attention", " * ~mask", "", "sees no key, its error"),
     ("attention", "-1e30", "-xp.inf", "sees no key, its result holds NaN"),
     ("attention", "xp.where(mask, -1e30, scores)", "scores - 1e4 * mask", "huge scores"),
@@ -110,10 +110,10 @@ SLIPS = [
     ("rotate", "a * cos - b * sin, a * sin + b", "a * cos + b * sin, -a * sin + b", "error"),
     ("rotate", "base **", "10000 **", "a base of 50"),
     ("gated_feed_forward", "gate, hidden =", "hidden, gate =", "its error"),
-    ("mixture_of_experts", "shares / shares.sum(-1)[..., None]", "shares", "2 of 4"),
+    ("mixture_of_experts", "shares / shares.sum(-1)[..., None]", "shares", "2 of 4.*line 1[01],"),
     ("grouped_attention", "// (query.shape[2] // key.shape[2])", "% key.shape[2]", "2 for keys"),
     ("decoder", 'rms_norm(x, weights["norm"], eps)', "x", "one layer"),
-    ("cached_decoder", "start + xp.arange", "xp.arange", "single ids"),
+    ("cached_decoder", "start + xp.arange", "xp.arange", "single ids.*line 2[0-3],"),
     ("cached_decoder", "key.shape[1])", "key.shape[1]) & (start == 0)", "35 ids"),
     ("cached_decoder", '["output"], cache', '["output"]', "must return the logits and the cache"),
 ]
@@ -132,7 +132,7 @@ def test_a_usual_slip_fails_and_is_described(slip, tmp_path):
 def test_the_line_of_a_slip_is_found_in_any_framework(framework, tmp_path):
     mark = alone(tmp_path, ("rms_norm", "(x * x).mean", "(x * x).sum"), framework)
     print(mark.message)
-    assert "ex09_rms_norm.py, line 6" in mark.message
+    assert "at line 6," in mark.message
 
 
 def test_answers_that_misbehave_get_clear_messages(tmp_path):
@@ -158,10 +158,10 @@ def test_answers_that_misbehave_get_clear_messages(tmp_path):
         "multi_head_attention": "imports impl_numpy.* in ex04_multi_head_attention.py, line 7",
         "sinusoids": "SyntaxError in ex05_sinusoids.py, line 6: invalid syntax",
         "layer_norm": "changes an argument in place",
-        "feed_forward": "returns a NoneType",
+        "feed_forward": "returns NoneType",
         "encoder_layer": "imports impl_numpy",
         "mixture_of_experts": "KeyError in ex12_mixture_of_experts.py, line 8: 'gate'",
-        "cached_decoder": "really read",
+        "cached_decoder": "to see that it is read",
     }
     assert said.keys() == expected.keys()
     assert not [said[name] for name, words in expected.items() if not re.search(words, said[name])]

@@ -8,6 +8,7 @@ import pytest
 from pytest import approx
 
 from triptych.course.experiments import EXPERIMENTS, run_experiment
+from triptych.page.concepts import CONCEPTS
 
 
 def zero(values):
@@ -39,19 +40,18 @@ EFFECTS = {
     "long-context": lambda new, steps: new == [11, 0, 0, 0] and steps == [1, 0.25, 1, 1],
     "no-positions": lambda gaps: zero(gaps[0]) and min(gaps[1:]) > 0.1,
     "relative-bias": lambda biases: biases[0] == 16 > max(biases[1:]) and biases[-1] == 1,
-    "gated-feed-forward": lambda plain, gated: plain + gated == approx([1, 2, 3, 1, 4, 9]),
-    "clamped-feed-forward": lambda free, held: free[-1] > 100 * held[-1] and max(held) < 7 * 8,
+    "gated-feed-forward": lambda plain, gated, held: (
+        [plain[2] / plain[1], gated[2] / gated[1]] == approx([10, 100], 0.05) and max(held) < 7 * 8
+    ),
     "experts": lambda none, loss, bias: max(none) > 10 * min(none) and flat(loss + bias, 0.2),
     "routing": lambda visits: visits[0] > 4 >= visits[1] > 2 >= visits[2],
     "shared-expert": lambda changed: 0 < min(changed) <= max(changed[:2]) < changed[2] == 32,
-    "sandwich-norm": lambda free, held: flat(held) and free[-1] > 50 * free[0],
-    "norm-after": lambda queries, added: flat(added) and queries[-1] > 50 * queries[0],
+    "sandwich-norm": lambda before, both, after: flat(both) and flat(after) and before[2] > 50,
     "parallel-sublayers": lambda gaps: gaps[0] > 0.1 and gaps[1] == 0,
     "task-heads": lambda encoder, decoder: (encoder, decoder) == ([6] * 6, [1, 2, 3, 4, 5, 6]),
-    "grouped-queries": lambda held: held == [2 * 256 * heads * 8 * 4 for heads in (8, 4, 2, 1)],
-    "window": lambda full, near: rises(full) and near[1] == near[2] == 2 * 32 * 64 * 4,
-    "latent-attention": lambda plain, grouped, latent, delta: (
-        plain[-1] > grouped[-1] > latent[-1] == 256 * (16 + 4) * 4 > delta[-1] == delta[0]
+    "grouped-queries": lambda short, middle, long: (
+        long[:4] == [4 * n for n in (256 * 2 * 64, 256 * 2 * 16, 256 * (16 + 4), 32 * 2 * 64)]
+        and (middle[3], short[4]) == (long[3], long[4])
     ),
     "delta-rule": lambda first, last: rises(first[::-1]) and last == approx([1] * 4),
     "short-convolution": lambda gaps: np.flatnonzero(gaps).tolist() == [1, 2, 3, 4],
@@ -65,7 +65,8 @@ EFFECTS = {
 @pytest.mark.parametrize("concept", EXPERIMENTS)
 def test_an_experiment_shows_its_effect(concept):
     finding = run_experiment(concept)
-    assert EFFECTS[concept](*list(finding.columns.values())[1:]), finding
+    effect = EFFECTS[EXPERIMENTS[concept].__name__.replace("_", "-")]  # some serve several
+    assert effect(*list(finding.columns.values())[1:]), finding
     assert "?" in finding.question and re.search(r"\d", finding.sentence)
     assert json.loads(json.dumps(finding.to_dict()))["columns"] == finding.columns
     assert all(cell in str(finding) for row in finding.cells for cell in row)
@@ -73,3 +74,7 @@ def test_an_experiment_shows_its_effect(concept):
 
 def test_the_cache_changes_no_logit():
     assert run_experiment("cache").sentence.endswith("differ by 0.000000.")
+
+
+def test_every_lesson_has_an_experiment():
+    assert CONCEPTS.keys() <= EXPERIMENTS.keys()

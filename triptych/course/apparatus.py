@@ -20,7 +20,6 @@ ONE_LAYER = load_config("modern", d_model=WIDTH, num_heads=8, num_kv_heads=8, d_
     src_vocab_size=100, tgt_vocab_size=100, src_pad_id=None, num_decoder_layers=1
 )
 TOKENS = np.random.default_rng(0).integers(100, size=(1, 256))
-LENGTHS = (16, 64, 256)
 
 
 def noise(*shape: int, seed: int = 0) -> Values:

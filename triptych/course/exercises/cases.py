@@ -22,7 +22,8 @@ class Case(NamedTuple):
     call: Callable[..., object] = operator.call  # how the learner's function is given them
 
 
-X, IDS = noise(2, 5, 64), TOKENS[0, :80].reshape(2, 40)
+X = np.round(noise(2, 5, 64) * 4096) / 4096  # float32 holds these exactly, even near 1000
+IDS = TOKENS[0, :80].reshape(2, 40)
 PADDING = (np.arange(7) >= np.array([[7], [3]]))[:, None, None]
 PAPER = {"norm": "layer", "norm_first": False, "positions": "none", "activation": "relu"}
 PAPER |= {"gated_feed_forward": False, "feed_forward_bias": True, "layer_norm_eps": 0.01}
@@ -83,9 +84,9 @@ def _feed_forward(about: str, *more: int, **fields: object) -> Iterator[Case]:
 
 
 def encoder_layer() -> Iterator[Case]:
-    part, mask = small(num_encoder_layers=1, **PAPER).encoder.layers[0], PADDING[..., :5]
-    run = partial(part, mask=mask, positions=np.arange(5)[None])
-    yield Case("a padded batch", run, (X, mask, weights_of(part), 8, 0.01))
+    part = small(num_encoder_layers=1, num_heads=4, num_kv_heads=4, **PAPER).encoder.layers[0]
+    run = partial(part, mask=PADDING[..., :5], positions=np.arange(5)[None])
+    yield Case("a padded batch", run, (X, PADDING[..., :5], weights_of(part), 16, 0.01))
 
 
 def rotate() -> Iterator[Case]:
@@ -102,8 +103,8 @@ def mixture_of_experts() -> Iterator[Case]:
 
 def grouped_attention() -> Iterator[Case]:
     for n in (8, 1, 2):
-        part, rest = layer(**LLAMA | {"num_kv_heads": n}).self_attention, create_future_mask(5)
-        run = partial(lambda f, mask, x: f(x, x, mask, np.arange(5)[None]), part, rest)
+        part = layer(**LLAMA | {"num_kv_heads": n}).self_attention
+        run = partial(lambda f, x: f(x, x, create_future_mask(5), np.arange(5)[None]), part)
         yield Case(f"8 query heads and {n} for keys", run, (X, weights_of(part), 6, 50.0))
 
 
@@ -121,12 +122,12 @@ def decoder() -> Iterator[Case]:
 
 def cached_decoder() -> Iterator[Case]:
     """Only a cache that is really read still shows the weights that it was filled with."""
-    model = small(**LLAMA)
+    model, other = small(**LLAMA), small(("value.weight",), 2, **LLAMA)
     for about, ends, first in [
         ("an empty cache", (0, 5), model),
         ("single ids after the first five", (0, 5, 6, 7), model),
         ("35 ids after the first five", (0, 5, 40), model),
-        (READS_THE_CACHE, (0, 5, 6), small(("value.weight",), 2, **LLAMA)),
+        ("a cache that was filled with other weights, to see that it is read", (0, 5, 6), other),
     ]:
         arguments = *_arguments(model, IDS), _arguments(first, IDS)[1]
         yield Case(about, partial(_ours, ends, first, model), arguments, partial(_theirs, ends))
@@ -150,7 +151,6 @@ def _theirs(ends: tuple[int, ...], step: Any, ids: Any, weights: Any, *rest: Any
     return logits
 
 
-READS_THE_CACHE = "a cache that was filled with other weights, to show that it is really read"
 layer_norm, rms_norm = partial(_norm, "layer"), partial(_norm, "rms")
 feed_forward = partial(_feed_forward, "a batch", **PAPER)
 gated_feed_forward = partial(_feed_forward, "a batch")

@@ -5,6 +5,7 @@ import importlib
 import io
 import json
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -56,8 +57,8 @@ class Examiner:
             if fault:
                 report("wrong", message := f"Given {case.about}, {fault}.")
                 with suppress(InputError), self.watching(Printed(), hidden=()):
-                    clues = self.clues(function, case) if "error" in fault else []
-                    report("wrong", " ".join([message, *clues]))
+                    if fault.startswith("its error"):
+                        report("wrong", message + self.clues(function, case, file))
                 return None
         return report("right") if file.exists() else report("blank", "The file is missing.")
 
@@ -79,7 +80,7 @@ class Examiner:
 
     def fault_in(self, result: object, given: tuple[Any, ...], case: cases.Case) -> str:
         if arrays.framework_of(result) != self.framework:
-            return f"it returns a {type(result).__name__}, and not an array of {self.framework}"
+            return f"it returns {type(result).__name__}, and not a {self.framework} array"
         now = dict(arrays.named_arrays(arrays.map_arrays(arrays.to_numpy, given)))
         before = arrays.named_arrays(arrays.map_arrays(_single, case.arguments))
         if not all(np.array_equal(now.get(path, ()), x) for path, x in before):
@@ -97,15 +98,19 @@ class Examiner:
         error, limit = relative_error(actual, wanted), TOLERANCES["float32"].intermediate
         return f"its error is {error:.2g}, where rounding allows {limit:g}" if error > limit else ""
 
-    def clues(self, function: Callable[..., object], case: cases.Case) -> list[str]:
-        """What `diff` sees: the look of the difference, and the line where it starts."""
+    def clues(self, function: Callable[..., object], case: cases.Case, file: Path) -> str:
+        """What `diff` sees: the line where the difference starts, and what it looks like."""
         first, rest = _single(case.arguments[0]), self.theirs(case.arguments[1:])
         sides = case.reference, lambda x: case.call(function, x, *rest)
         found = diff(*sides, first, frameworks=("numpy", self.framework))
-        clues = [x.text for x in found.patterns]
-        if found.first and (at := found.first.port).file:
-            clues.append(f"Look at {Path(at.file).name}, line {at.line}, and just before it.")
-        return clues
+        at = found.first and found.first.port
+        places = " ".join([f"{at.file}:{at.line}", *at.callers]) if at else ""
+        lines = re.findall(rf"{file.name}:(\d+)", places)[:1]
+        clues = [
+            f" Its values part from the reference's at line {n}, or just before." for n in lines
+        ]
+        # How to rearrange the values would be the answer.
+        return "".join(clues + [f" {re.sub(', port = .*', '.', x.text)}" for x in found.patterns])
 
     def failure(self, error: BaseException, file: Path, case: cases.Case) -> tuple[str, str]:
         places = [(x.filename, x.lineno) for x in traceback.extract_tb(error.__traceback__)]

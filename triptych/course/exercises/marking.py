@@ -19,6 +19,7 @@ from triptych.system.terminal import printable
 from triptych_specs.errors import InputError, did_you_mean, require_at_least, require_at_most
 
 _STYLES = {"right": "green", "wrong": "red", "stopped": "red", "blank": "dim", "unmarked": "dim"}
+_QUICK_JAX = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
 class Mark(NamedTuple):
@@ -66,8 +67,7 @@ def mark(folder: str | os.PathLike[str], *names: str, time_limit: int = 20) -> M
     marks = {name: Mark(name, f"{MODULES[name]}.py") for name in chosen or MODULES}
     # -B, because cached bytecode would hide an edit that was made within the same second.
     command = [sys.executable, "-BPm", f"{__package__}.examiner", folder.resolve(), str(time_limit)]
-    paths = os.pathsep.join(filter(None, sys.path))
-    environment = os.environ | {"PYTHONPATH": paths, "JAX_PLATFORMS": "cpu"}
+    environment = os.environ | _QUICK_JAX | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     done = subprocess.run([*command, *marks], input=b"", capture_output=True, env=environment)
     output = done.stdout.decode(errors="replace")
     if not output:
@@ -78,6 +78,5 @@ def mark(folder: str | os.PathLike[str], *names: str, time_limit: int = 20) -> M
         place = re.search(r'(ex\d+_\w+\.py)", (line \d+)', output)
         where = f" in {place[1]}, {place[2]}" if place else ""
         message = f"It was still running{where} after {time_limit} s. Is a loop endless?"
-    return Marks(
-        [x._replace(message=message) if x.status == "stopped" else x for x in marks.values()]
-    )
+    marks |= {k: x._replace(message=message) for k, x in marks.items() if x.status == "stopped"}
+    return Marks([*marks.values()])

@@ -6,36 +6,24 @@ from impl_numpy.attention import masked_softmax
 from impl_numpy.modern import delta
 from impl_numpy.modern.caps import SoftCap
 from triptych.course import apparatus as lab
-from triptych.course.apparatus import LENGTHS, Result, cache_bytes, noise, size, small
+from triptych.course.apparatus import Result, noise, size, small
 
 
 def grouped_queries() -> Result:
-    """A layer with 8 query heads reads 256 tokens. How many bytes does its cache hold?"""
-    heads = (8, 4, 2, 1)
-    held = [cache_bytes(256, num_kv_heads=n) for n in heads]
-    table = {"key heads": heads, "bytes": held}
-    return table, f"In groups of four, the cache is {held[0] / held[2]:.0f} times smaller."
-
-
-def window() -> Result:
-    """How many bytes does a layer's cache hold as the text grows?"""
-    full, near = ([cache_bytes(n, window=width) for n in LENGTHS] for width in (None, 32))
-    table = {"tokens": LENGTHS, "no window": full, "window of 32": near}
-    return table, f"With the window it stops growing at {near[-1]:,} bytes."
-
-
-def latent_attention() -> Result:
-    """How many bytes does the cache of a layer with 8 heads hold, under each kind of mixer?"""
+    """How many bytes does the cache of a layer with 8 query heads hold, as the text grows?"""
     mixers: dict[str, dict[str, object]] = {
-        "plain": {},
+        "plain attention": {},
         "2 key heads": {"num_kv_heads": 2},
-        "latent of 16 + 4": {"d_latent": 16, "d_shared_key": 4},
-        "delta rule": {"mixer_pattern": "d"},
+        "a latent of 16 + 4": {"d_latent": 16, "d_shared_key": 4},
+        "a window of 32": {"window": 32},
+        "the delta rule": {"mixer_pattern": "d"},
     }
-    held = {name: [cache_bytes(n, **fields) for n in LENGTHS] for name, fields in mixers.items()}
-    ratio = held["plain"][0] / held["latent of 16 + 4"][0]
-    sentence = f"The latent is {ratio:.1f} times smaller, yet every head has keys of its own."
-    return {"tokens": LENGTHS} | held, sentence
+    held = {
+        f"{n} tokens": [lab.cache_bytes(n, **x) for x in mixers.values()] for n in (16, 64, 256)
+    }
+    plain, grouped, latent, *_ = held["256 tokens"]
+    saved = f"Grouping divides it by {plain / grouped:g}, and the latent by {plain / latent:g}."
+    return {"mixer": mixers.keys(), **held}, f"{saved} The last two stop growing."
 
 
 def delta_rule() -> Result:
@@ -87,11 +75,11 @@ def soft_caps() -> Result:
 
 def output_gate() -> Result:
     """All the logits of the gate are set to one number. How large is attention's result?"""
-    attend = lab.layer(attention_gate=True, attention_bias=True, attention_output_bias=False)
+    attend = lab.layer(attention_gate=True).self_attention
     x, mask, logits, sizes = noise(1, 8, 64), np.zeros((1, 1, 1, 8), bool), (5, 0, -5), []
     for logit in logits:
-        attend.self_attention.gate.weight[:], attend.self_attention.gate.bias[:] = 0, logit
-        sizes.append(size(attend.self_attention(x, x, mask)))
+        attend.gate.weight[:], attend.gate.bias = 0, logit
+        sizes.append(size(attend(x, x, mask)))
     table = {"gate's logits": logits, "result": sizes}
     return table, f"The weights still sum to 1, but a shut gate passes {sizes[2] / sizes[0]:.1%}."
 
@@ -103,3 +91,6 @@ def sinks() -> Result:
     plain, sunk = ([f(noise(1, 8, 1, 8) + n, mask).sum(-1).mean() for n in levels] for f in rules)
     table = {"scores near": levels, "softmax": plain, "with a sink": sunk}
     return table, f"A softmax must attend to something. With a sink, {sunk[2]:.0%} is spent at -5."
+
+
+latent_attention = window = grouped_queries

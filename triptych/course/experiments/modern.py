@@ -62,20 +62,11 @@ def relative_bias() -> Result:
 
 
 def gated_feed_forward() -> Result:
-    """The input of a feed-forward with ReLU is scaled. By what factor does its result grow?"""
-    x, factors = noise(1, 8, WIDTH), (1, 2, 3)
-    networks = [layer(activation="relu", gated_feed_forward=x).feed_forward for x in (False, True)]
-    plain, gated = ([size(f(n * x)) / size(f(x)) for n in factors] for f in networks)
-    table = {"input ×": factors, "plain": plain, "gated": gated}
-    return table, f"A gate multiplies one feature by another, so 2 becomes {gated[1]:.0f}."
-
-
-def clamped_feed_forward() -> Result:
-    """A gated feed-forward's input grows. How large is its result?"""
-    x, networks = noise(1, 8, WIDTH), [layer(gate_limit=x).feed_forward for x in (None, 7.0)]
-    free, held = ([size(network(n * x)) for n in GROWTH] for network in networks)
-    table = {"input ×": GROWTH, "gated": free, "clamped at 7": held}
-    return table, f"A product grows without bound. Clamped, it reaches {held[-1]:.0f}."
+    """A feed-forward's input grows. How large is its result?"""
+    x, kinds = noise(1, 8, WIDTH), ({"gated_feed_forward": False}, {}, {"gate_limit": 7.0})
+    plain, gated, held = ([size(layer(**k).feed_forward(n * x)) for n in GROWTH] for k in kinds)
+    table = {"input ×": GROWTH, "plain": plain, "gated": gated, "gated and clamped at 7": held}
+    return table, f"A gate multiplies features, so it reaches {gated[2]:,.0f} unless it is clamped."
 
 
 def experts() -> Result:
@@ -113,30 +104,16 @@ def shared_expert() -> Result:
     cut = [lab.traced("feed_forward", small((f"{x}.output.weight",), 0, **fields)) for x in names]
     counts = [(x != whole).any(axis=-1).sum() for x in cut]
     table = {"silenced": names, "tokens changed": counts}
-    return (
-        table,
-        f"The shared one serves all {counts[-1]}, so it can hold what is common.",
-    )
+    return table, f"The shared one serves all {counts[-1]}, so it can hold what is common."
 
 
 def sandwich_norm() -> Result:
     """A feed-forward's weights grow, as they may in training. How large is the layer's result?"""
-    grown = ("feed_forward.output.weight",)
-    models = [[small(grown, n, sandwich_norm=on) for n in GROWTH] for on in (False, True)]
-    free, held = ([size(lab.traced("", model)) for model in row] for row in models)
-    table = {"weights ×": GROWTH, "norm before": free, "norm on both sides": held}
-    return table, f"The second norm holds it at {held[-1]:.1f}, where it would be {free[-1]:.0f}."
-
-
-def norm_after() -> Result:
-    """The state that enters a layer grows. How large are the queries, and what attention adds?"""
-    models = [
-        small(("tokens.weight",), n, norm_first=False, norm_after_sublayer=True) for n in GROWTH
-    ]
-    steps = ("self_attention.query", "self_attention_output_norm")
-    queries, added = ([size(lab.traced(step, model)) for model in models] for step in steps)
-    table = {"state ×": GROWTH, "queries": queries, "added": added}
-    return table, f"What is added stays at {added[-1]:.1f}. The queries grow, so they need QK-norm."
+    places = {}, {"sandwich_norm": True}, {"norm_first": False, "norm_after_sublayer": True}
+    models = [[small(("forward.output.weight",), n, **x) for n in GROWTH] for x in places]
+    before, both, after = ([size(lab.traced("", model)) for model in row] for row in models)
+    table = {"weights ×": GROWTH, "norm before": before, "on both sides": both, "after": after}
+    return table, f"A norm after it holds the result at {after[2]:.1f}, and not {before[2]:.0f}."
 
 
 def parallel_sublayers() -> Result:
@@ -155,3 +132,6 @@ def task_heads() -> Result:
     encoder, decoder = (sum(lab.moved(run, n) > 0 for n in range(6)) for run in runs)
     table = {"position": range(6), "encoder": encoder, "decoder": decoder}
     return table, f"A decoder's first state has seen {decoder[0]}, so its head must read the last."
+
+
+clamped_feed_forward, norm_after = gated_feed_forward, sandwich_norm
