@@ -3,7 +3,7 @@ NEWEST_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install compare test test-slow test-pretrained test-browser test-packaging lint bench
+.PHONY: install compare test test-slow test-pretrained test-browser test-packaging lint reference bench
 
 install: $(INSTALLED)
 
@@ -42,6 +42,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes docs/reference.md anew, from the signatures and docstrings.
+reference: $(INSTALLED)
+	$(BIN)/python docs/reference.py
 
 # Options go in ARGS, as in `make bench ARGS=--quick`.
 bench: $(INSTALLED)

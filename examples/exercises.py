@@ -1,6 +1,6 @@
 """Four first attempts at a part of a Transformer. Each runs, and each has one mistake.
 
-Mend a part until `triptych check` agrees. docs/learn.md has the commands and the answers.
+Mend a part until `triptych check` agrees. docs/learn.md has the commands.
 
 triptych check examples/exercises.py:with_my_mask
 """

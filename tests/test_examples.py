@@ -9,6 +9,8 @@ import pytest
 
 import triptych
 from tests.support import ROOT, run_cli
+from triptych.course.exercises.folder import MODULES
+from triptych.course.experiments import EXPERIMENTS, run_experiment
 
 PAGES = ["README.md", *(f"docs/{page}.md" for page in ("architecture", "config", "checkpoints"))]
 PAGES += ["docs/generation.md", "docs/porting.md", "docs/learn.md"]
@@ -65,13 +67,17 @@ def test_a_snippet_prints_what_its_comments_say(name, code, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("number", "cause"),
-    list(enumerate(["future-mask", "attention-scale", "layer-norm-variance", "rotary"], start=1)),
+    ("number", "cause", "wrong", "right"),
+    [
+        (0, "future-mask", "k=2", "k=1"),
+        (1, "attention-scale", "(-1, -2)", "(-1, -2) / np.sqrt(query.shape[-1])"),
+        (2, "layer-norm-variance", "ddof=1", "ddof=0"),
+        (3, "rotary", "+ b * sin, b * cos -", "- b * sin, b * cos +"),
+    ],
 )
-def test_an_exercise_is_marked_wrong_until_its_answer_is_put_in(number, cause, tmp_path):
+def test_a_planted_bug_is_named_until_it_is_mended(number, cause, wrong, right, tmp_path):
     page, code = ((ROOT / name).read_text() for name in ("docs/learn.md", "examples/exercises.py"))
-    command = re.findall(r"triptych check examples/exercises.py:(.*)", page)[number - 1].split()
-    wrong, right = re.search(rf"^\| {number} \| `(.*?)` \| `(.*?)`", page, re.M).groups()
+    command = re.findall(r"triptych check examples/exercises.py:(.*)", page)[number].split()
 
     def mark(name, text):
         (tmp_path / name).write_text(text)
@@ -89,9 +95,22 @@ def test_the_readme_quotes_the_three_implementations_as_they_are():
         assert textwrap.indent(lines, "    ") in (ROOT / file).read_text()
 
 
-def test_every_exported_name_is_there_and_documented():
+def test_the_reference_is_complete_and_current():
+    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert page == runpy.run_path(str(ROOT / "docs/reference.py"))["page"](), "run `make reference`"
     for name in triptych.__all__:
-        assert getattr(triptych, name).__doc__
+        assert getattr(triptych, name).__doc__ and f"\n### {name}\n" in page
+
+
+def test_the_learning_path_leads_through_every_lesson_and_every_exercise():
+    page = (ROOT / "docs/learn.md").read_text(encoding="utf-8")
+    columns = zip(*re.findall(r"^\| (`.*?) \| .*? \|(.*)\|$", page, re.M), strict=True)
+    lessons, exercises = (re.findall(r"`(.*?)`", " ".join(column)) for column in columns)
+    assert (set(lessons), exercises) == (set(EXPERIMENTS), list(MODULES))
+
+
+def test_the_learning_path_quotes_an_experiment_as_it_runs():
+    assert str(run_experiment("attention")) in (ROOT / "docs/learn.md").read_text(encoding="utf-8")
 
 
 def test_every_link_in_the_docs_leads_somewhere():

@@ -28,6 +28,8 @@ USES = {
     "check port.py:forward": "agrees",
     "diff port.py:original port.py:ported --inputs inputs.npz --frameworks torch,jax": "agree:",
     "train --out run --steps 2 --set max_len=48": "BLEU",
+    "exercises answers": "Wrote 15 blanks",
+    "mark solved softmax": "1 of 1 right",
     "export run exported": "Exported as",
     "bench tiny --only tuned --rounds 1 --out results": "Flax",
     "report tiny --benchmarks results --training run": "All three agree",
@@ -35,6 +37,8 @@ USES = {
 
 # A user's project, whose own `shared` must neither break ours nor be hidden by it.
 PROJECT = {
+    "solved/exercises.toml": 'framework = "torch"\n',
+    "solved/ex01_softmax.py": "def softmax(scores):\n    return scores.softmax(-1)\n",
     "shared.py": "from impl_numpy import Transformer\n",
     "port.py": """
 import shared
@@ -54,6 +58,7 @@ def ported(x):
 
 def write_project(folder):
     for name, code in PROJECT.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(code)
     np.savez(folder / "inputs.npz", x=np.linspace(0, 1, 6, dtype=np.float32).reshape(2, 3))
 

@@ -55,8 +55,9 @@ EFFECTS = {
     ),
     "delta-rule": lambda first, last: rises(first[::-1]) and last == approx([1] * 4),
     "short-convolution": lambda gaps: np.flatnonzero(gaps).tolist() == [1, 2, 3, 4],
-    "qk-norm": lambda free, held: flat(held) and rises(free) and free[-1] > 0.95,
-    "soft-caps": lambda capped: capped[0] == approx(1, 1e-3) and 49 < capped[-1] <= 50,
+    "qk-norm": lambda free, normed, capped: (
+        flat(normed) and free[2] == approx(100 * free[0]) and 49 < capped[2] <= 50 < free[2]
+    ),
     "output-gate": lambda sizes: sizes[2] < sizes[0] / 100,
     "sinks": lambda plain, sunk: plain == approx([1] * 4) and sunk[0] > 0.99 > 0.01 > sunk[-1],
 }
@@ -77,4 +78,4 @@ def test_the_cache_changes_no_logit():
 
 
 def test_every_lesson_has_an_experiment():
-    assert CONCEPTS.keys() <= EXPERIMENTS.keys()
+    assert CONCEPTS.keys() == EXPERIMENTS.keys()

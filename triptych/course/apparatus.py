@@ -1,19 +1,18 @@
 """What experiments and exercises share: a small random model in NumPy, and ways of measuring it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 from numpy import ndarray
 
-from impl_numpy import Transformer, create_future_mask
-from impl_numpy.cache import Cache
+from impl_numpy import Transformer
 from impl_numpy.primitives import Module, Values
 from triptych.models.sources import load_config
 from triptych_specs.weights import init_weights
 
-Result = tuple[Mapping[str, Iterable[object]], str]  # a table's columns, and what they show
+Result = tuple[dict[str, Any], str]  # a table's columns, and what they show
 
 WIDTH = 64
 ONE_LAYER = load_config("modern", d_model=WIDTH, num_heads=8, num_kv_heads=8, d_ff=128).replace(
@@ -37,7 +36,7 @@ def small(grown: tuple[str, ...] = (), by: float = 1, /, **fields: object) -> Tr
     return Transformer.from_weights(config, {k: x * by ** k.endswith(grown) for k, x in weights})
 
 
-def layer(**fields: object) -> Module:
+def layer(**fields: object) -> Any:  # which parts it has depends on the fields
     return small(**fields).decoder.layers[0]
 
 
@@ -45,9 +44,8 @@ def weights_of(part: object) -> Any:
     """A module's weights, in dicts and lists that are nested as its own parts are."""
     if not isinstance(part, Module):
         return [*map(weights_of, part)] if isinstance(part, list) else part
-    held = {
-        k: weights_of(x) for k, x in vars(part).items() if isinstance(x, Module | list | ndarray)
-    }
+    kinds = Module | list | ndarray
+    held = {name: weights_of(x) for name, x in vars(part).items() if isinstance(x, kinds)}
     return held["weight"] if [*held] == ["weight"] else {k: x for k, x in held.items() if len(x)}
 
 
@@ -59,11 +57,3 @@ def moved(run: Callable[[ndarray], ndarray], position: int) -> Float[ndarray, " 
     """How far the result for each of six tokens moves when the one at `position` is replaced."""
     ids = TOKENS[:, :6]
     return abs(run(ids) - run(np.where(np.arange(6) == position, 0, ids)))[0].max(axis=-1)
-
-
-def cache_bytes(length: int, **fields: object) -> int:
-    """What a layer's cache holds, in float32, once it has read so many tokens."""
-    config = ONE_LAYER.replace(**fields)
-    cache = Cache(Transformer.from_weights(config, init_weights(config)), room=length)
-    cache.step(TOKENS[:, :length], np.arange(length)[None], create_future_mask(length), last=1)
-    return sum(x.nbytes for state in cache.layers[0] if state for x in state.arrays)

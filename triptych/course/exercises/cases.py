@@ -23,19 +23,20 @@ class Case(NamedTuple):
 
 
 X = np.round(noise(2, 5, 64) * 4096) / 4096  # float32 holds these exactly, even near 1000
-IDS = TOKENS[0, :80].reshape(2, 40)
+SOURCE, IDS = noise(2, 7, 64, seed=1), TOKENS[0, :80].reshape(2, 40)
 PADDING = (np.arange(7) >= np.array([[7], [3]]))[:, None, None]
+SOFTMAX = partial(masked_softmax, mask=np.array(False))
 PAPER = {"norm": "layer", "norm_first": False, "positions": "none", "activation": "relu"}
 PAPER |= {"gated_feed_forward": False, "feed_forward_bias": True, "layer_norm_eps": 0.01}
-LLAMA = {"num_decoder_layers": 2, "num_kv_heads": 2, "head_size": 6, "rotary_base": 50.0}
-LLAMA |= {"layer_norm_eps": 0.01, "tie_embeddings": "none"}
+LLAMA = {"num_decoder_layers": 2, "num_kv_heads": 2, "head_size": 6, "tie_embeddings": "none"}
+LLAMA |= {"layer_norm_eps": 0.01, "rotary_base": 50.0}
 
 
 def softmax() -> Iterator[Case]:
     scores = {"one row": X[0, 0], "a batch": X, "scores near 1000": X + 1000}
     scores["rows that are far apart"] = X + np.array([500, -500])[:, None, None]
     for about, x in scores.items():
-        yield Case(about, partial(masked_softmax, mask=np.array(False)), (x,))
+        yield Case(about, SOFTMAX, (x,))
 
 
 def future_mask() -> Iterator[Case]:
@@ -60,9 +61,8 @@ def attention() -> Iterator[Case]:
 def multi_head_attention() -> Iterator[Case]:
     for about, heads in ("one head", 1), ("four heads", 4):
         part = layer(positions="none", num_heads=heads, num_kv_heads=heads).self_attention
-        source = noise(2, 7, 64, seed=1)
-        arguments = X, source, PADDING, weights_of(part), part.d_head
-        yield Case(about, partial(part, source=source, mask=PADDING), arguments)
+        arguments = X, SOURCE, PADDING, weights_of(part), part.d_head
+        yield Case(about, partial(part, source=SOURCE, mask=PADDING), arguments)
 
 
 def sinusoids() -> Iterator[Case]:
@@ -78,9 +78,9 @@ def _norm(kind: str) -> Iterator[Case]:
         yield Case(about, norm, (x, norm.weight, *([norm.bias] if kind == "layer" else []), eps))
 
 
-def _feed_forward(about: str, *more: int, **fields: object) -> Iterator[Case]:
+def _feed_forward(**fields: object) -> Iterator[Case]:
     part = layer(**fields).feed_forward
-    yield Case(about, part, (X, weights_of(part), *more))
+    yield Case("a batch", part, (X, weights_of(part)))
 
 
 def encoder_layer() -> Iterator[Case]:
@@ -98,7 +98,9 @@ def rotate() -> Iterator[Case]:
 
 def mixture_of_experts() -> Iterator[Case]:
     for n in (4, 2, 1):
-        yield from _feed_forward(f"{n} of 4 experts a token", n, num_experts=4, experts_per_token=n)
+        part = layer(num_experts=4, experts_per_token=n).feed_forward
+        part.routing.scores = SOFTMAX  # `diff` cannot see into SciPy's
+        yield Case(f"{n} of 4 experts a token", part, (X, weights_of(part), n))
 
 
 def grouped_attention() -> Iterator[Case]:
@@ -152,5 +154,4 @@ def _theirs(ends: tuple[int, ...], step: Any, ids: Any, weights: Any, *rest: Any
 
 
 layer_norm, rms_norm = partial(_norm, "layer"), partial(_norm, "rms")
-feed_forward = partial(_feed_forward, "a batch", **PAPER)
-gated_feed_forward = partial(_feed_forward, "a batch")
+feed_forward, gated_feed_forward = partial(_feed_forward, **PAPER), _feed_forward

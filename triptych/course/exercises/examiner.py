@@ -70,7 +70,7 @@ class Examiner:
         """Against the clock, and without our implementations to call on."""
         ours = {k: sys.modules.pop(k) for k in list(sys.modules) if k.split(".")[0] in hidden}
         sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-        faulthandler.dump_traceback_later(self.seconds, file=self.channel, exit=True)
+        faulthandler.dump_traceback_later(min(self.seconds, 10**6), file=self.channel, exit=True)
         try:
             with redirect_stdout(printed), redirect_stderr(printed):
                 yield
@@ -106,9 +106,7 @@ class Examiner:
         at = found.first and found.first.port
         places = " ".join([f"{at.file}:{at.line}", *at.callers]) if at else ""
         lines = re.findall(rf"{file.name}:(\d+)", places)[:1]
-        clues = [
-            f" Its values part from the reference's at line {n}, or just before." for n in lines
-        ]
+        clues = [f" It parts from the reference at line {n}, or just before." for n in lines]
         # How to rearrange the values would be the answer.
         return "".join(clues + [f" {re.sub(', port = .*', '.', x.text)}" for x in found.patterns])
 
@@ -131,7 +129,7 @@ def _single(x: np.ndarray) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    examiner = Examiner(Path(sys.argv[1]), float(sys.argv[2]), os.fdopen(os.dup(1), "w"))
+    examiner = Examiner(Path(sys.argv[1]), int(sys.argv[2]), os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # native code and child processes write past `sys.stdout`
     sys.path.append(sys.argv[1])
     for exercise in sys.argv[3:]:

@@ -55,6 +55,5 @@ def _stub(name: str, framework: Framework) -> str:
     stub = STUBS[name]
     uses = "".join(f"from {MODULES[used]} import {used}\n" for used in stub.get("uses", []))
     body = textwrap.indent(f'"""{stub["task"]}"""\nraise NotImplementedError\n', "    ")
-    lesson = f"# If you are stuck, the lesson is `triptych show {stub['lesson']}`."
-    header = f"{lesson}\n\nimport {_IMPORTS[framework]}\n{uses}"
+    header = f"# Lesson: `triptych show {stub['lesson']}`\n\nimport {_IMPORTS[framework]}\n{uses}"
     return f"{header}\n\ndef {name}({stub['arguments']}):\n{body}"

@@ -16,7 +16,7 @@ from rich.text import Text
 from triptych.course.exercises.folder import MODULES, framework_in
 from triptych.system.display import Displayable
 from triptych.system.terminal import printable
-from triptych_specs.errors import InputError, did_you_mean, require_at_least, require_at_most
+from triptych_specs.errors import InputError, did_you_mean, require_at_least
 
 _STYLES = {"right": "green", "wrong": "red", "stopped": "red", "blank": "dim", "unmarked": "dim"}
 _QUICK_JAX = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
@@ -57,21 +57,19 @@ def mark(folder: str | os.PathLike[str], *names: str, time_limit: int = 20) -> M
 
     A call that takes over `time_limit` seconds is stopped, and later exercises stay unmarked.
     """
-    folder = Path(folder).expanduser()
+    folder = Path(folder).expanduser().resolve()
     framework_in(folder)
     require_at_least(1, time_limit=time_limit)
-    require_at_most(86_400, time_limit=time_limit)
     chosen = [re.sub(r"^ex\d+_", "", Path(name).stem).replace("-", "_") for name in names]
     for name in set(chosen) - set(MODULES):
         raise InputError(f"no exercise {name!r}{did_you_mean(name, MODULES)}")
     marks = {name: Mark(name, f"{MODULES[name]}.py") for name in chosen or MODULES}
     # -B, because cached bytecode would hide an edit that was made within the same second.
-    command = [sys.executable, "-BPm", f"{__package__}.examiner", folder.resolve(), str(time_limit)]
+    command = [sys.executable, "-BPm", f"{__package__}.examiner", str(folder), str(time_limit)]
     environment = os.environ | _QUICK_JAX | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     done = subprocess.run([*command, *marks], input=b"", capture_output=True, env=environment)
     output = done.stdout.decode(errors="replace")
-    if not output:
-        raise RuntimeError(f"the examiner did not start:\n{done.stderr.decode(errors='replace')}")
+    assert output, done.stderr.decode(errors="replace")  # it reports before it runs their code
     marks |= {x[0]: Mark(*x) for x in map(json.loads, re.findall(r"^\[.*", output, re.M))}
     message = f"It ended Python, with the status {done.returncode}."
     if re.search("^Timeout", output, re.M):  # the traceback follows, innermost call first

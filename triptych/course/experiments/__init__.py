@@ -7,14 +7,14 @@ from functools import cache
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from triptych.course.experiments import mixers, modern, paper
+from triptych.course.experiments import modern, paper
 from triptych.system import terminal
 from triptych.system.display import Displayable
 from triptych_specs.scalars import python_value
 
 EXPERIMENTS = {
     name.replace("_", "-"): function
-    for module in (paper, modern, mixers)
+    for module in (paper, modern)
     for name, function in vars(module).items()
     if inspect.isfunction(function) and function.__module__ == module.__name__
 }

@@ -1,9 +1,15 @@
-"""Experiments on the newer norms, positions, feed-forwards and layers."""
+"""Experiments on what has changed since 2017."""
 
 import math
+from typing import Any
 
 import numpy as np
 
+from impl_numpy import create_future_mask
+from impl_numpy.attention import masked_softmax
+from impl_numpy.cache import Cache
+from impl_numpy.modern import delta
+from impl_numpy.modern.caps import SoftCap
 from impl_numpy.modern.rotary import Rotary
 from triptych.course import apparatus as lab
 from triptych.course.apparatus import TOKENS, WIDTH, Result, layer, noise, size, small
@@ -16,10 +22,7 @@ def rms_norm() -> Result:
     x, norms = noise(8, WIDTH), [layer(norm=kind).feed_forward_norm for kind in ("layer", "rms")]
     old, new = ([round(size(f(y) - f(x)), 4) for y in (100 * x, x + 1)] for f in norms)
     table = {"input": ["× 100", "+ 1"], "LayerNorm": old, "RMSNorm": new}
-    return (
-        table,
-        f"Both undo a scale. RMSNorm does not centre: a shift moves it {new[1]:.2f}.",
-    )
+    return table, f"Both undo a scale. RMSNorm does not centre: a shift moves it {new[1]:.2f}."
 
 
 def rotary() -> Result:
@@ -61,9 +64,91 @@ def relative_bias() -> Result:
     return table, f"The nearest {counts[0]} have a bias each, and all the far ones share."
 
 
+def grouped_queries() -> Result:
+    """How many bytes of float32 does a layer with 8 query heads cache, as the text grows?"""
+
+    def held(length: int, **fields: object) -> int:
+        cache, mask = Cache(small(**fields), room=length), create_future_mask(length)
+        cache.step(TOKENS[:, :length], np.arange(length)[None], mask, last=1)
+        return sum(x.size * 4 for state in cache.layers[0] if state for x in state.arrays)
+
+    mixers: dict[str, dict[str, object]] = {
+        "plain attention": {},
+        "2 key heads": {"num_kv_heads": 2},
+        "a latent of 16 + 4": {"d_latent": 16, "d_shared_key": 4},
+        "a window of 32": {"window": 32},
+        "the delta rule": {"mixer_pattern": "d"},
+    }
+    table = {f"{n} tokens": [held(n, **x) for x in mixers.values()] for n in (16, 64, 256)}
+    plain, grouped, latent, *_ = table["256 tokens"]
+    saved = f"Grouping divides it by {plain / grouped:g}, and the latent by {plain / latent:g}."
+    return {"mixer": mixers.keys(), **table}, f"{saved} The last two stop growing."
+
+
+def delta_rule() -> Result:
+    """A matrix of 32 × 32 is shown keys and their values. How well does it recall the first value,
+    and the last? A cosine of 1 is perfect."""
+
+    def recall(count: int, index: int) -> float:
+        pairs = noise(2, 8, count, 1, 32)
+        key, value = pairs / np.linalg.norm(pairs, axis=-1, keepdims=True)
+        ones, empty = np.ones((8, count, 1)), np.zeros((8, 1, 32, 32))
+        read = key[:, index] @ delta.delta_rule(key, key, value, 0 * ones, ones, empty)[1][:, 0]
+        return (np.vecdot(read, value[:, index]) / np.linalg.norm(read, axis=-1)).mean()
+
+    counts = (2, 8, 32, 256)
+    first, last = ([recall(count, index) for count in counts] for index in (0, -1))
+    table = {"pairs shown": counts, "the first": first, "the last": last}
+    return table, f"A state that never grows must forget: the first fades to {first[-1]:.2f}."
+
+
+def short_convolution() -> Result:
+    """The token at position 1 is replaced. How far does the result move at each position?"""
+    convolution = layer(mixer_pattern="d").self_attention.convolution
+    vectors, padding = noise(100, convolution.weight.shape[1]), np.zeros((1, 6), bool)
+    gaps = lab.moved(lambda ids: convolution(vectors[ids], padding, None)[0], 1)
+    table = {"position": range(6), "difference": gaps}
+    return table, f"It reaches {np.count_nonzero(gaps)} positions, one for each tap."
+
+
+def qk_norm() -> Result:
+    """The weights for Q and K grow, as they may in training. How large is the largest score?"""
+
+    def largest(growth: int, **fields: object) -> float:
+        model = small(("query.weight", "key.weight"), growth, **fields)
+        query, key = (lab.traced(f"self_attention.{name}", model) for name in ("query", "key"))
+        return np.einsum("bqhd,bkhd->bhqk", query, key).max() / math.sqrt(key.shape[-1])
+
+    growth = (1, 3, 10)
+    free, normed = (np.array([largest(n, qk_norm=on) for n in growth]) for on in (False, True))
+    table = {"weights ×": growth, "plain": free, "QK-norm": normed, "cap of 50": SoftCap(50)(free)}
+    return table, f"Left alone it reaches {free[-1]:.0f}, where a softmax has no gradient to give."
+
+
+def output_gate() -> Result:
+    """All the logits of the gate are set to one number. How large is attention's result?"""
+    attend = layer(attention_gate=True).self_attention
+    x, mask, logits, sizes = noise(1, 8, 64), np.zeros((1, 1, 1, 8), bool), (5, 0, -5), []
+    for logit in logits:
+        attend.gate.weight[:], attend.gate.bias = 0, logit
+        sizes.append(size(attend(x, x, mask)))
+    table = {"gate's logits": logits, "result": sizes}
+    return table, f"The weights still sum to 1, but a shut gate passes {sizes[2] / sizes[0]:.1%}."
+
+
+def sinks() -> Result:
+    """All of a query's 8 scores fall, as when no key suits it. What do its weights sum to?"""
+    levels, mask = (5, 0, -5, -10), np.zeros((1, 1, 1, 8), bool)
+    rules = masked_softmax, layer(attention_sinks=True).self_attention.kernel.sinks
+    plain, sunk = ([f(noise(1, 8, 1, 8) + n, mask).sum(-1).mean() for n in levels] for f in rules)
+    table = {"scores near": levels, "softmax": plain, "with a sink": sunk}
+    return table, f"A softmax must attend to something. With a sink, {sunk[2]:.0%} is spent at -5."
+
+
 def gated_feed_forward() -> Result:
     """A feed-forward's input grows. How large is its result?"""
-    x, kinds = noise(1, 8, WIDTH), ({"gated_feed_forward": False}, {}, {"gate_limit": 7.0})
+    kinds: list[dict[str, object]] = [{"gated_feed_forward": False}, {}, {"gate_limit": 7.0}]
+    x = noise(1, 8, WIDTH)
     plain, gated, held = ([size(layer(**k).feed_forward(n * x)) for n in GROWTH] for k in kinds)
     table = {"input ×": GROWTH, "plain": plain, "gated": gated, "gated and clamped at 7": held}
     return table, f"A gate multiplies features, so it reaches {gated[2]:,.0f} unless it is clamped."
@@ -75,7 +160,7 @@ def experts() -> Result:
     x = noise(1, 512, WIDTH) + noise(WIDTH, seed=1)
     fresh, taught, nudged = (layer(num_experts=8, selection_bias=True).feed_forward for _ in "123")
 
-    def load(mixture: lab.Module) -> lab.Values:
+    def load(mixture: Any) -> lab.Values:
         return (mixture.routing(mixture.router(x)) > 0).mean(axis=(0, 1)) / 2
 
     for _ in range(200):
@@ -109,7 +194,7 @@ def shared_expert() -> Result:
 
 def sandwich_norm() -> Result:
     """A feed-forward's weights grow, as they may in training. How large is the layer's result?"""
-    places = {}, {"sandwich_norm": True}, {"norm_first": False, "norm_after_sublayer": True}
+    places = [{}, {"sandwich_norm": True}, {"norm_first": False, "norm_after_sublayer": True}]
     models = [[small(("forward.output.weight",), n, **x) for n in GROWTH] for x in places]
     before, both, after = ([size(lab.traced("", model)) for model in row] for row in models)
     table = {"weights ×": GROWTH, "norm before": before, "on both sides": both, "after": after}
@@ -129,9 +214,11 @@ def task_heads() -> Result:
     """Each of six tokens is replaced in turn. How many does each position's state notice?"""
     both = small(num_encoder_layers=1)
     runs = both.encode, lambda ids: both(TOKENS[:, :1], ids)
-    encoder, decoder = (sum(lab.moved(run, n) > 0 for n in range(6)) for run in runs)
+    encoder, decoder = (np.sum([lab.moved(run, n) > 0 for n in range(6)], 0) for run in runs)
     table = {"position": range(6), "encoder": encoder, "decoder": decoder}
     return table, f"A decoder's first state has seen {decoder[0]}, so its head must read the last."
 
 
-clamped_feed_forward, norm_after = gated_feed_forward, sandwich_norm
+# These are best seen beside their alternatives, in one table.
+latent_attention = window = grouped_queries
+soft_caps, clamped_feed_forward, norm_after = qk_norm, gated_feed_forward, sandwich_norm

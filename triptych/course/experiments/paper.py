@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from scipy.special import softmax
@@ -44,10 +45,7 @@ def attention() -> Result:
     widths = (4, 32, 256)
     scaled, bare = ([largest(d, d**power) for d in widths] for power in (0, 0.5))
     table = {"d_head": widths, "divided by √d_head": scaled, "not divided": bare}
-    return (
-        table,
-        f"Unscaled, a wide head gives one key {bare[-1]:.0%} before any training.",
-    )
+    return table, f"Unscaled, a wide head gives one key {bare[-1]:.0%} before any training."
 
 
 def feed_forward() -> Result:
@@ -63,8 +61,9 @@ def feed_forward() -> Result:
 
 def norms() -> Result:
     """A vector passes through 32 feed-forward sublayers. How large is it on the way?"""
-    fields = {"norm": "layer", "gated_feed_forward": False, "activation": "relu"}
-    stack, x = small(num_decoder_layers=32, **fields).decoder.layers, noise(1, 8, WIDTH)
+    plain = small(num_decoder_layers=32, norm="layer", gated_feed_forward=False, activation="relu")
+    stack: list[Any] = plain.decoder.layers
+    x = noise(1, 8, WIDTH)
     bare = accumulate(stack, lambda x, f: x + f.feed_forward(x), initial=x)
     normed = accumulate(stack, lambda x, f: f.feed_forward_norm(x + f.feed_forward(x)), initial=x)
     wild, tame = ([*map(size, states)][::8] for states in (bare, normed))
@@ -74,7 +73,7 @@ def norms() -> Result:
 
 def layers() -> Result:
     """Tokens pass through attention four times. How much do they still differ from each other?"""
-    stack = [layer.self_attention for layer in small(num_decoder_layers=4).decoder.layers]
+    stack = [vars(x)["self_attention"] for x in small(num_decoder_layers=4).decoder.layers]
     x, mask = noise(1, 16, WIDTH), np.zeros((1, 1, 1, 16), bool)
     summed = accumulate(stack, lambda x, attend: x + attend(x, x, mask), initial=x)
     bare = accumulate(stack, lambda x, attend: attend(x, x, mask), initial=x)
@@ -95,8 +94,8 @@ def model() -> Result:
 def counting() -> Result:
     """One size of the paper's layer is doubled. How many parameters has the layer then?"""
     paper = lab.load_config("encoder", num_encoder_layers=1)
-    doubled = {name: {name: 2 * getattr(paper, name)} for name in ("num_heads", "d_ff", "d_model")}
-    configs = [paper.replace(**fields) for fields in ({}, *doubled.values())]
+    doubled = ("num_heads", "d_ff", "d_model")
+    configs = [paper, *(paper.replace(**{name: 2 * getattr(paper, name)}) for name in doubled)]
     counts = [x.total - x.embedding for x in map(count_parameters, configs)]
     table = {"doubled": ["nothing", *doubled], "parameters": counts}
     return table, f"More heads add {counts[1] - counts[0]}: they cut the same matrices finer."
