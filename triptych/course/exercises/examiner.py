@@ -104,8 +104,8 @@ class Examiner:
         sides = case.reference, lambda x: case.call(function, x, *rest)
         found = diff(*sides, first, frameworks=("numpy", self.framework))
         at = found.first and found.first.port
-        places = " ".join([f"{at.file}:{at.line}", *at.callers]) if at else ""
-        lines = re.findall(rf"{file.name}:(\d+)", places)[:1]
+        places = [f"{at.file}:{at.line}", *at.callers] if at else []
+        lines = re.findall(rf"{file.name}:(\d+)", " ".join(places))[:1]
         clues = [f" It parts from the reference at line {n}, or just before." for n in lines]
         # How to rearrange the values would be the answer.
         return "".join(clues + [f" {re.sub(', port = .*', '.', x.text)}" for x in found.patterns])

@@ -86,8 +86,7 @@ def grouped_queries() -> Result:
 
 
 def delta_rule() -> Result:
-    """A matrix of 32 × 32 is shown keys and their values. How well does it recall the first value,
-    and the last? A cosine of 1 is perfect."""
+    """A 32 × 32 matrix is shown keys and values. What is the cosine of a value with its recall?"""
 
     def recall(count: int, index: int) -> float:
         pairs = noise(2, 8, count, 1, 32)
@@ -155,8 +154,7 @@ def gated_feed_forward() -> Result:
 
 
 def experts() -> Result:
-    """Tokens that are much alike each choose 2 of 8 experts. What percentage goes to each, as the
-    router starts, and after 200 steps of either way of balancing?"""
+    """Similar tokens each choose 2 of 8 experts. What percentage goes to each expert?"""
     x = noise(1, 512, WIDTH) + noise(WIDTH, seed=1)
     fresh, taught, nudged = (layer(num_experts=8, selection_bias=True).feed_forward for _ in "123")
 
@@ -170,7 +168,7 @@ def experts() -> Result:
         nudged.routing.selection_bias -= 0.003 * np.sign(load(nudged) - 1 / 8)
     none, loss, bias = (100 * load(mixture) for mixture in (fresh, taught, nudged))
     table = {"expert": range(8), "unbalanced": none, "balancing loss": loss, "selection bias": bias}
-    return table, f"The busiest has {none.max():.0f}%, and at most {max(*loss, *bias):.0f}% after."
+    return table, f"The busiest has {none.max():.0f}%, or {max(*loss, *bias):.0f}% once balanced."
 
 
 def routing() -> Result:
@@ -212,8 +210,7 @@ def parallel_sublayers() -> Result:
 
 def task_heads() -> Result:
     """Each of six tokens is replaced in turn. How many does each position's state notice?"""
-    both = small(num_encoder_layers=1)
-    runs = both.encode, lambda ids: both(TOKENS[:, :1], ids)
+    runs = small(num_encoder_layers=1).encode, lambda ids: small()(tgt=ids)
     encoder, decoder = (np.sum([lab.moved(run, n) > 0 for n in range(6)], 0) for run in runs)
     table = {"position": range(6), "encoder": encoder, "decoder": decoder}
     return table, f"A decoder's first state has seen {decoder[0]}, so its head must read the last."

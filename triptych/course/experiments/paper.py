@@ -83,12 +83,11 @@ def layers() -> Result:
 
 
 def model() -> Result:
-    """Token 3 of the source or of the target is replaced. How far do the logits move?"""
+    """Token 3 of the source or of the target is replaced. Which positions' logits move?"""
     both, ids = small(num_encoder_layers=1), TOKENS[:, :6]
     source, target = lab.moved(partial(both, tgt=ids), 3), lab.moved(partial(both, ids), 3)
     table = {"target position": range(6), "source changed": source, "target changed": target}
-    reached = [np.count_nonzero(x) for x in (source, target)]
-    return table, "A source token reaches {} predictions, and a target token {}.".format(*reached)
+    return table, f"One reaches all {(source > 0).sum()}, and the other only {(target > 0).sum()}."
 
 
 def counting() -> Result:
