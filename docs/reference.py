@@ -4,7 +4,7 @@ import inspect
 import textwrap
 from pathlib import Path
 
-import impl_numpy
+import impl_torch
 import triptych
 from triptych.models.load import LoadedModel
 
@@ -41,7 +41,7 @@ def page() -> str:
     sections = {
         "triptych": (triptych, triptych.__all__),
         "A loaded model": (LoadedModel, methods),
-        "impl_torch, impl_flax and impl_numpy": (impl_numpy, impl_numpy.__all__),
+        "impl_torch, whose names impl_flax and impl_numpy share": (impl_torch, impl_torch.__all__),
     }
     parts = [INTRODUCTION]
     for title, (owner, names) in sections.items():

@@ -79,11 +79,8 @@ def with_my_norm(config, weights, src, tgt):
 
 
 def with_my_rotation(config, weights, src, tgt):
-    def rotary(query, key, positions):
-        return rotate(query, positions), rotate(key, positions)
-
     require_tiny(config, positions="rotary_halves")
-    return run(config, weights, src, tgt, "rotary", lambda _: rotary)
+    return run(config, weights, src, tgt, "rotary", lambda _: rotate)
 
 
 def run(config, weights, src, tgt, kind, replacement):

@@ -49,6 +49,27 @@ def test_right_answers_pass(framework, tmp_path):
     assert (run.status, run.out.splitlines()[0]) == (0, "15 of 15 right."), run.out
 
 
+@SLOW
+def test_right_answers_of_another_make_pass_as_windows_saves_them(tmp_path):
+    bodies = {
+        "softmax": "(scores - scores.logsumexp(-1, keepdim=True)).exp()",
+        "future_mask": "~torch.ones(queries, keys, dtype=bool).tril(keys - queries)",
+        "attention": "F.scaled_dot_product_attention("
+        "*(x.transpose(1, 2) for x in (query, key, value)), ~mask).transpose(1, 2)",
+        "sinusoids": "torch.view_as_real(1j * torch.exp(-1j * positions[:, None] "
+        "* torch.exp(-9.210340372 * torch.arange(0, d_model, 2) / d_model))).flatten(1)",
+        "layer_norm": "F.layer_norm(x, gain.shape, gain, bias, eps)",
+        "rms_norm": "F.rms_norm(x.double(), gain.shape, gain.double(), eps).requires_grad_()",
+    }
+    for file in triptych.exercises(tmp_path, "torch"):
+        body = bodies.get(file.stem[5:])
+        text = file.read_text().replace("raise NotImplementedError", f"return {body}")
+        text = text.replace("import torch", "import torch\nimport torch.nn.functional as F")
+        file.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    marks = triptych.mark(tmp_path, *bodies, time_limit=300)
+    assert marks.ok, marks
+
+
 def test_no_blank_passes(tmp_path):
     assert "Wrote 15 blanks" in run_cli("exercises", tmp_path / "new folder").out
     run = run_cli("mark", tmp_path / "new folder", "--json")
