@@ -249,6 +249,7 @@ UNPAIRED = {
     "d_latent": None,
     "mixer_pattern": "a",
     "d_shared_expert": None,
+    "shared_expert_gate": False,
     "task_head": "none",
 }
 
@@ -265,7 +266,7 @@ def test_a_part_that_cannot_be_paired_is_refused(part):
 @pytest.mark.slow
 @pytest.mark.parametrize("config", [config for config, _ in COVERING])
 def test_any_combination_of_parts_is_recognised(config):
-    config = config.replace(**UNPAIRED)
+    config = config.replace(**UNPAIRED, **{"rotary_scaling": "none"} if config.d_latent else {})
     # A source without a padding mask is a mistake, unless it is said to be meant.
     unpadded = {"src_pad_id": None} if config.src_pad_id is None else {}
     result = check_module(
@@ -274,5 +275,6 @@ def test_any_combination_of_parts_is_recognised(config):
         **unpadded,
     )
     assert result.ok, result
-    parts = ("positions", "norm", "qk_norm", "window", "sandwich_norm", "num_experts", "logit_cap")
+    parts = ("positions", "norm", "qk_norm", "window", "sandwich_norm", "num_experts")
+    parts += ("logit_cap",) * config.has_decoder
     assert [getattr(result.config, x) for x in parts] == [getattr(config, x) for x in parts]

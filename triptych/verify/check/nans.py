@@ -21,7 +21,7 @@ Places = dict[Probe, Bool[np.ndarray, "batch len"]]
 
 def banned(port: Port, output: Output) -> Bool[np.ndarray, " width"]:
     """The tokens that a model rules out by design, with a logit that is always -inf."""
-    columns = np.isneginf(output).all(axis=(0, 1))
+    columns = np.asarray(np.isneginf(output).all(axis=(0, 1)))
     return columns & (port.is_model and not columns.all())
 
 

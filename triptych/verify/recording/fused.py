@@ -62,11 +62,11 @@ def _layer_norm(
 
 
 def _group_norm(_: HostArray, x: HostArray, *options: float) -> Steps:
-    *_, groups, eps = options
+    groups, eps = options[-2:]
     return _normalised(x.reshape(len(x), int(groups), -1), (2,), eps)
 
 
-def _batch_norm(_: HostArray, x: HostArray, *options: Array) -> Steps:
+def _batch_norm(result: HostArray, x: HostArray, *options: Array) -> Steps:
     channels = (-1,) + (1,) * (x.ndim - 2)
     gain, _, mean, variance = (None if a is None else a.reshape(channels) for a in options[:4])
     training, _, eps = options[4:]

@@ -30,7 +30,7 @@ def traced(function: Callable[[], object]) -> Callable[[], object]:
     """
     program, shapes = jax.make_jaxpr(function, return_shape=True)()
     tree = jax.tree.structure(shapes)
-    return lambda: tree.unflatten(core.eval_jaxpr(program.jaxpr, program.consts))
+    return lambda: jax.tree.unflatten(tree, core.eval_jaxpr(program.jaxpr, program.consts))
 
 
 @contextlib.contextmanager

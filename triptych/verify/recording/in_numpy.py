@@ -34,7 +34,7 @@ class Watched(np.ndarray):
         return _perform(name, getattr(ufunc, method), args, kwargs, written)
 
     def __array_function__(
-        self, func: Function, types: object, args: Arguments, kwargs: Keywords
+        self, func: Function, types: object, args: Array, kwargs: Keywords
     ) -> Array:
         written = args[0] if func in (np.copyto, np.put_along_axis) else kwargs.get("out")
         return _perform(func.__name__, func, args, kwargs, written)

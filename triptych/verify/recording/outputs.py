@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from triptych.verify.user_models.arrays import framework_of, is_a, is_float, joined, to_numpy
+from triptych.verify.user_models.arrays import Array, framework_of, is_a, is_float, joined, to_numpy
 
 # Marks the names of the keys and values that transformers returns unless it is told not to.
 UNASKED = "Cache"
@@ -12,7 +12,7 @@ UNASKED = "Cache"
 
 def named_outputs(
     result: object, path: str = "", within: tuple[int, ...] = ()
-) -> Iterator[tuple[str, object]]:
+) -> Iterator[tuple[str, Array]]:
     """A list of numbers is one output, and so is a text. An object's attributes are outputs."""
     if framework_of(result) or isinstance(result, int | float | complex):
         yield path, result
@@ -44,7 +44,7 @@ def _as_one_array(items: object) -> np.ndarray | None:
     """What `tolist` gave, or ids that were gathered one by one. A tuple of floats stays several."""
     if not isinstance(items, list | tuple) or hasattr(items, "_fields"):
         return None
-    rows = []
+    rows: list[np.ndarray] = []
     for item in items:
         is_id = bool(framework_of(item)) and not item.ndim and not is_float(item)
         is_number = is_id or isinstance(item, int) or (type(item), type(items)) == (float, list)

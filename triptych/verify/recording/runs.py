@@ -36,7 +36,7 @@ class Inputs:
     loose: bool = False  # whether a keyword that a model does not know is passed by position
 
     def arrays(self) -> dict[str, HostArray]:
-        named = named_arrays({**dict(enumerate(self.args)), **self.kwargs})
+        named = named_arrays(dict([*enumerate(self.args), *self.kwargs.items()]))
         return {name: np.asarray(array) for name, array in named}
 
     def map(self, function: Callable[[Array], object]) -> "Inputs":

@@ -40,13 +40,13 @@ class JaxModule(Module):
     def run_rewritten(self, call: Call, *inputs: HostArray | None) -> Array:
         # Compiling the whole call takes a fraction of the time that compiling each step does.
         function, key = partial(self._apply, call), (call, self._has_dropout)
-        arguments = self._values, *(None if x is None else jnp.asarray(x) for x in inputs)
+        arrays = [None if x is None else jnp.asarray(x) for x in inputs]
         if compiled := self._compiled.setdefault(key, jax.jit(function)):
             try:
-                return compiled(*arguments)
+                return compiled(self._values, *arrays)
             except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
                 self._compiled[key] = None
-        return function(*arguments)
+        return function(self._values, *arrays)
 
     def rewrite(self, path: str, write: Callable[[HostArray], None]) -> None:
         array = np.array(self._values[path])
@@ -118,6 +118,10 @@ class LinenModule(JaxModule):
 
     kind = "linen"
 
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._keys = {"params": jax.random.key(0), "dropout": jax.random.key(1)}
+
     def private_copy(self) -> Self:
         if self.model.scope is None:
             return type(self)(self.model)
@@ -131,10 +135,6 @@ class LinenModule(JaxModule):
             variables = linen.init(call, self.model)(self._keys, *arrays)
             self.model = self.model.bind(variables, rngs=self._keys)
         return super().run_rewritten(call, *inputs)
-
-    @cached_property
-    def _keys(self) -> dict[str, jax.Array]:
-        return {"params": jax.random.key(0), "dropout": jax.random.key(1)}
 
     def _tree(self) -> PyTree:
         return self.model.variables

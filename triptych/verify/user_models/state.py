@@ -75,7 +75,7 @@ def _keep_torch_module(module: "nn.Module", undo: contextlib.ExitStack) -> None:
             undo.callback(_rewrite, buffer, buffer.detach().clone())
 
 
-def _refill(held: dict[str, object], entries: dict[str, object]) -> None:
+def _refill(held: dict[str, Array], entries: dict[str, Array]) -> None:
     held.clear()
     held |= entries  # MLX gives `update` another meaning
 

@@ -62,7 +62,7 @@ class WithoutHalves(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Array:
-        def widened(value: object) -> object:
+        def widened(value: Array) -> Array:
             return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
 
         func = torch.Tensor.float if func in (torch.Tensor.bfloat16, torch.Tensor.half) else func

@@ -16,7 +16,7 @@ from triptych.verify.check.modules.experiments import Experiments
 from triptych.verify.check.modules.flow import Tensor
 from triptych.verify.check.modules.hints import Hints
 from triptych.verify.check.modules.pairing import Pairing, gainless_norms
-from triptych.verify.check.modules.placement import Piece, Placement, matrix
+from triptych.verify.check.modules.placement import Piece, Placement, matrix, size
 from triptych.verify.check.modules.structure import Structure
 from triptych_specs.config import FAST_TURNS, Stack, TransformerConfig
 from triptych_specs.errors import InputError, did_you_mean
@@ -46,9 +46,11 @@ class Intent:
     def meant_at(self, config: TransformerConfig) -> Settings:
         """A scale that follows from a size in `like` may follow from that size in `config`."""
         meant = self.meant
-        for field, size in (("logit_scale", "d_model"), ("attention_scale", "d_head")):
+        for field, length in (("logit_scale", "d_model"), ("attention_scale", "d_head")):
             if self.like and field not in self.given:
-                pairs = ((getattr(x, field), getattr(x, size) ** -0.5) for x in (self.like, config))
+                pairs = (
+                    (getattr(x, field), getattr(x, length) ** -0.5) for x in (self.like, config)
+                )
                 if all(math.isclose(scale or root, root) for scale, root in pairs):
                     meant[field] = getattr(config, field)
         return meant
@@ -182,7 +184,8 @@ def _placement(adapter: Adapter, name: str, theirs: str) -> Placement:
         place = tuple(replace(piece, is_transposed=is_output) for piece in known[theirs])
     else:
         tensor = Tensor(theirs, tuple(tensors[theirs].shape))
-        place = (Piece(tensor) if len(shape) == 1 else matrix(tensor, width, False, is_output),)
-    if not all(place) or sum(piece.size for piece in place) != math.prod(shape):
+        piece = Piece(tensor) if len(shape) == 1 else matrix(tensor, width, False, is_output)
+        place = (piece,) if piece else ()
+    if size(place) != math.prod(shape):
         raise InputError(f"pairing: {theirs} does not have the shape of {name}, {shape}")
     return place

@@ -63,7 +63,7 @@ class Experiments:
                     ids[stack][:, 1 % length] = column
                     outputs.append(self.output(adapter, replace(probe, ids=ids)))
                 largest = np.abs(outputs[1][np.isfinite(outputs[1])]).max(initial=0)
-                same = np.isclose(*outputs, rtol=0, atol=SAME * largest, equal_nan=True)
+                same = np.isclose(outputs[0], outputs[1], 0, SAME * largest, equal_nan=True)
                 if len(special := set(group[~same.all(axis=(1, 2))].tolist())) == 1:
                     found["src_pad_id" if stack == "encoder" else "tgt_pad_id"] = special.pop()
                     break

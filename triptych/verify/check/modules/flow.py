@@ -105,8 +105,8 @@ class Flow:
             parents = [i for i in value.parents if run.values[i].operation != "step"]
             if value.operation == "step":
                 origin = Origin()
-            elif value.operation == "weight" and value.weight in tensors:
-                origin = Origin((tensors[value.weight],))
+            elif value.operation == "weight" and (tensor := tensors.get(value.weight or "")):
+                origin = Origin((tensor,))
             elif value.kind == "source":
                 origin = Origin(sides=self._sides(value, len(origins), sides))
             elif last == (value.operation, parents, value.detail):
@@ -132,8 +132,8 @@ class Flow:
             side = int(bool(right.tensors))
             out_first = value.detail.sums_last_axis[side] != (left, right)[side].flipped
             product = self._step("product", [left, right], out_first, value.detail.terms)
-            del operands[factors]  # which leaves the bias
-            return self._step("other", [product, *operands])
+            del operands[factors]  # which leaves the bias, or the sizes of the groups
+            return product if name == "_grouped_mm" else self._step("other", [product, *operands])
         if name.endswith(("layer_norm", "rms_norm")):  # of values, a gain and a bias
             scaled = self._step("multiply", [self._step("root", operands[:1]), *operands[1:2]])
             return self._step("other", [scaled, *operands[2:]])
@@ -162,8 +162,11 @@ class Flow:
         if not computed:
             return Origin(tensors, any(operand.flipped for operand in operands))
         origin = merged(computed)
-        if operation == "lookup" and tensors and origin.nearest:  # a router picks some experts
-            return Origin(tensors)
+        if operation == "lookup" and tensors:
+            # A router picks some experts, and positions that skip padding pick relative biases.
+            widths = {use.tensor.shape[-1:] for use in self.uses if use.job == "table"}
+            if origin.nearest or widths - {tensors[0].shape[-1:]}:
+                return Origin(tensors)
         if operation in ("multiply", "divide"):
             # A norm may apply its gain before its root, or to its root. Nothing goes round it.
             gains = [
