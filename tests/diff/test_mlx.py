@@ -146,3 +146,13 @@ def test_the_usual_steps_of_transformers_and_of_mlx_lm_pass(llamas):
     result = check_cache(port, step, IDS)
     assert (result.first_position, result.cause) == (1, "positions")
     assert "rope" in result.first.port.source
+
+
+@pytest.mark.slow
+def test_the_survey_tells_a_faithful_port_from_one_with_another_activation(uncompiled, tmp_path):
+    from benchmarks import mlx_survey
+
+    assert {"gemma", "qwen2"} <= set(mlx_survey.in_both())
+    assert mlx_survey.tried("qwen2", tmp_path)[0] == "agrees"
+    outcome, result = mlx_survey.tried("gemma", tmp_path)
+    assert outcome == "differs" and "nn.gelu(" in result.first.port.source
