@@ -34,7 +34,7 @@ def photograph(page: Path, picture: Path) -> None:
         tab.goto(page.as_uri())
         tab.add_style_tag(content=EXCERPT)
         tab.locator(".map:visible tbody th").get_by_text("it", exact=True).dispatch_event("click")
-        tab.locator(".strongest button").first.dispatch_event("click")
+        tab.locator(".strongest button", has_text="cat").first.dispatch_event("click")
         screenshot = Image.open(io.BytesIO(tab.screenshot(full_page=True))).convert("RGB")
     in_256_colours(screenshot).save(picture, optimize=True)
 

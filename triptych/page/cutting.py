@@ -5,11 +5,11 @@ The three implementations mirror each other, so NumPy's modules settle the condi
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from itertools import groupby
 
-Scope = dict[str, object]  # what names such as `self` and `config` may stand for
+Scope = Mapping[str, object]  # what names such as `self` and `config` may stand for
 
 _INDENT = "    "
 

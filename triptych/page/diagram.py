@@ -46,8 +46,8 @@ class Column:
         self._y, self._norm = 4, "RMSNorm" if config.norm == "rms" else "Norm"
 
         embedding = next(step for step in steps if step.name == f"{stack}.embedding")
-        self._call = Call(*embedding.input, keys=embedding.input[1])
-        self._across = Call(*embedding.input, keys=steps[0].input[1])
+        rows, length = embedding.input
+        self._call, self._across = Call(rows, length, length), Call(rows, length, steps[0].input[1])
         states = str(list(embedding.output))
         ids = "Source ids" if stack == "encoder" else "Target ids"
         self._add(ids, "data", str(list(embedding.input)))

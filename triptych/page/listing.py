@@ -62,7 +62,7 @@ class Listing(Displayable):
         return f'<div style="font-family:monospace">{to_html(self._around(self._columns()))}</div>'
 
     def _around(self, code: RenderableType) -> Group:
-        experiment = [heading("An experiment"), self.experiment] if self.experiment else []
+        experiment = (heading("An experiment"), self.experiment) if self.experiment else ()
         return Group(*self._introduction(), code, *experiment)
 
     def _introduction(self) -> Iterator[Text]:
