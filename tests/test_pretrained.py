@@ -1,4 +1,4 @@
-"""Real checkpoints against transformers. `make test-pretrained` downloads them: 5 GB."""
+"""Real checkpoints against transformers. `make test-pretrained` downloads them: 7 GB."""
 
 from functools import cache
 
@@ -23,6 +23,7 @@ MODELS = {
     "sentence-transformers/all-MiniLM-L6-v2": (22_565_376, 22_713_728),
     "distilbert/distilgpt2": (81_912_576, 88_204_032),
     "HuggingFaceTB/SmolLM2-135M-Instruct": (134_515_008, 134_515_008),
+    "ibm-granite/granite-4.0-350m": (352_379_904, 352_379_904),
     "EleutherAI/pythia-70m": (70_426_624, 95_592_502),
     "google-t5/t5-small": (60_506_624, 60_506_880),
     "google/flan-t5-small": (76_961_152, 76_961_152),
@@ -74,6 +75,7 @@ def transformers_tokens(name, texts, **settings):
         ("distilbert/distilgpt2", TEXTS),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", TEXTS),
         ("EleutherAI/pythia-70m", TEXTS),
+        ("ibm-granite/granite-4.0-350m", TEXTS[:1]),
         ("google-t5/t5-small", [f"translate English to German: {text}" for text in TEXTS]),
         ("google/flan-t5-small", [f"Summarize: {text}" for text in ARTICLES]),
     ],

@@ -94,6 +94,7 @@ FROM_SCRATCH = {
     "sigmoid": ("minimax_m2", SIGMOID.replace(**ACROSS)),
     "sinks": ("gpt_oss", MODERN.replace(num_experts=3, attention_sinks=True, gate_limit=0.5)),
     "delta": ("qwen3_5_text", DELTA.replace(positions="rotary")),
+    "delta-alone": ("qwen3_5_text", DELTA.replace(mixer_pattern="d")),
     "delta-experts": ("qwen3_5_moe_text", DELTA.replace(num_experts=3)),
     "delta-some-experts": ("qwen3_next", DELTA.replace(num_experts=3, expert_pattern="ed")),
     "states": ("llama", MODERN.replace(task_head="states")),

@@ -13,7 +13,7 @@ from triptych.models.checkpoints.location import Location, Part
 from triptych.models.checkpoints.tying import HEAD, SOURCE, TARGET, tied_to, tying_that_holds
 from triptych.system.config_files import Table
 from triptych_specs.config import TransformerConfig
-from triptych_specs.errors import InputError
+from triptych_specs.errors import InputError, first_few
 from triptych_specs.shapes import Shape
 
 if TYPE_CHECKING:
@@ -254,7 +254,9 @@ class Family:
                 table = self.defaults | without
                 read_head(table, self.heads, self.read_config(table))
                 return f"{key} cannot be {value!r:.80}"
-        return "several of its values are of the wrong kind"
+        numbers = (key for key, x in self.defaults.items() if isinstance(x, int | float))
+        wrong = first_few(key for key in numbers if not isinstance(self.table[key], int | float))
+        return f"several of its values are of the wrong kind: {wrong}".removesuffix(": ")
 
 
 def unsupported(key: str, value: object) -> InputError:

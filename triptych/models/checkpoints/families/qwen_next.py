@@ -82,7 +82,9 @@ class Qwen35(Decoder):
 
     @classmethod
     def write(cls, config: TransformerConfig) -> Table:
-        return {"layer_types": [_TYPES[letter] for letter in spelled_out(config)["mixer_pattern"]]}
+        letters = spelled_out(config)["mixer_pattern"]
+        # transformers' cache needs a layer of attention.
+        return {"layer_types": [_TYPES[x] for x in letters], "use_cache": "a" in letters}
 
     def stored_name(self, name: str) -> str:
         is_delta = mixer_of(name, self.config) == "d"
