@@ -120,7 +120,10 @@ class Family:
     def write_config(cls, config: TransformerConfig) -> Table:
         """The keys that come nearest to our config. Reading them back shows how near that is."""
         values = spelled_out(config)
-        table = {"architectures": [cls.architecture], **dict.fromkeys(cls.more_dropouts, 0.0)}
+        table: Table = {
+            "architectures": [cls.architecture],
+            **dict.fromkeys(cls.more_dropouts, 0.0),
+        }
         table |= {key: values[field] for field, key in cls.fields.items()}
         for rule in cls.rules:
             table |= rule.write(config)
@@ -230,7 +233,7 @@ class Family:
         return Location(
             stored,
             transposed=is_matrix and not re.search(self.input_first, name),
-            part=packing and packing.part(name, config, shapes),
+            part=packing.part(name, config, shapes) if packing else None,
             stacked=(int(expert[1]), config.num_experts)
             if expert and expert[0] not in stored[0]
             else None,

@@ -90,7 +90,7 @@ def _fields(
     fraction = 1.0 if parameters[_FRACTION] is None else parameters[_FRACTION]
     if fraction != 1 and not is_partial:  # transformers would turn the whole head, or fail
         raise unsupported(_FRACTION, fraction)
-    kind = parameters.get("rope_type", parameters.get("type", "default"))
+    kind = str(parameters.get("rope_type", parameters.get("type", "default")))
     if kind not in scalings:
         raise unsupported("rope_type", kind)
     fields: Fields = {

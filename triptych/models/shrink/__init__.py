@@ -25,7 +25,8 @@ from triptych_specs.errors import InputError, require_at_least
 
 if TYPE_CHECKING:
     import torch
-    from transformers import PreTrainedModel
+
+    from triptych.models.foreign import PreTrainedModel
 
 LARGEST = 49_000_000  # bytes of weights
 RECORD = "shrink.json"
@@ -107,9 +108,10 @@ def _shrunk(published: Table, heads: int, keep_head: bool) -> Table:
         )
     sizes = {name: 4 * x.numel() for name, x in foreign.build_empty(table).state_dict().items()}
     if sum(sizes.values()) > LARGEST:
+        largest = max(sizes, key=sizes.__getitem__)
         raise InputError(
             f"it would still take {format_bytes(sum(sizes.values()))}, since some of its sizes "
-            f"have names that are not known here. Its largest tensor is {max(sizes, key=sizes.get)}"
+            f"have names that are not known here. Its largest tensor is {largest}"
         )
     return table
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from triptych.system.config_files import Table
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+    from triptych.models.foreign import PreTrainedConfig
 
 VOCABULARY, CONTEXT, ORIGINAL_CONTEXT = 264, 256, 48
 LONG = 56  # tokens, which cross every window and the original context
@@ -84,7 +84,7 @@ class _Sizes:
         original = _nested(text, _ORIGINAL) or self.old_context
         self.context = min(self.old_context, CONTEXT)
         if self.old_context > original:  # their ratio may stand for the scaling's factor
-            self.context = ORIGINAL_CONTEXT * self.old_context // original
+            self.context = int(ORIGINAL_CONTEXT * self.old_context // original)
         elif _nested(text, "rope_type") == "dynamic":  # which scales what is longer than this
             self.context = ORIGINAL_CONTEXT
         self._taken = {self.width, self.heads * self.head, self.head, VOCABULARY, 16, 24, 32}

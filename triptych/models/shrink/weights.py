@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
-    from transformers import PreTrainedModel
+
+    from triptych.models.foreign import PreTrainedModel
 
 # A cap or a clamp does nothing to small values. With such a setting, these tensors get a gain.
 _GAINS = {

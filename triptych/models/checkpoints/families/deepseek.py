@@ -58,7 +58,7 @@ class SigmoidExperts(Decoder):
         "groups_per_token": "topk_group",
         "expert_scale": "routed_scaling_factor",
     }
-    rules = (*USUAL_RULES, Rule(_read_experts, _write_experts))
+    rules: tuple[Rule, ...] = (*USUAL_RULES, Rule(_read_experts, _write_experts))
     names = Decoder.names | {
         r"\.shared\.": ".shared_experts.",
         r"routing\.selection_bias": "gate.e_score_correction_bias",

@@ -1,8 +1,9 @@
 """OLMo 2: a norm after each sublayer only, and a QK-norm across all heads. OLMo 3 has windows."""
 
 from triptych.models.checkpoints.families.decoder import OUTPUT_NORMS, USUAL_RULES, Decoder
+from triptych.models.checkpoints.family import Rule
 from triptych.models.checkpoints.heads import SCORE
-from triptych.models.checkpoints.rotary import rotary, rotary_by_layer_type
+from triptych.models.checkpoints.rotary import rotary_by_layer_type
 from triptych.models.checkpoints.rules import ATTENTION_BIAS, windows
 
 _BASE = 5e5
@@ -16,7 +17,7 @@ class Olmo2(Decoder):
         **dict.fromkeys(["norm_after_sublayer", "qk_norm", "qk_norm_across_heads"], True),
         "norm_first": False,
     }
-    rules = (*USUAL_RULES, ATTENTION_BIAS, rotary())
+    rules: tuple[Rule, ...] = (*Decoder.rules, ATTENTION_BIAS)
     names = OUTPUT_NORMS | Decoder.names
 
 

@@ -49,7 +49,7 @@ class Qwen35(Decoder):
         "delta_value_size": "linear_value_head_dim",
         "delta_taps": "linear_conv_kernel_dim",
     }
-    rules = (*USUAL_RULES, ATTENTION_BIAS, PARTIAL_ROTARY)
+    rules: tuple[Rule, ...] = (*USUAL_RULES, ATTENTION_BIAS, PARTIAL_ROTARY)
     names = {
         r"self_attention\.gate": "self_attention.query",
         r"delta\.(query|key|value)": "delta.in_proj_qkv",
@@ -110,7 +110,7 @@ class Qwen35Moe(Qwen35):
     }
     fixed = Qwen35.fixed | {"mlp_only_layers": [], "norm_topk_prob": True}
     fields = Qwen35.fields | {"d_ff": "moe_intermediate_size"} | EXPERT_FIELDS
-    rules = (*Qwen35.rules, _SHARED_EXPERT)
+    rules: tuple[Rule, ...] = (*Qwen35.rules, _SHARED_EXPERT)
 
     @classmethod
     def write(cls, config: TransformerConfig) -> Table:
