@@ -98,7 +98,7 @@ def test_the_plot_shows_throughput_and_memory_in_each_frameworks_colour():
     times = race(slow, gone, steady("flax-tuned", 0.2), steady("torch-tuned", 0.1), amount=100)
     growth = [entry("numpy-tuned", length=n, call_bytes=n * 10**6) for n in (2, 4)]
     figure = plot_results(results(times, race(*growth, measure="memory by length")))
-    speed, memory, added, _ = figure.axes
+    speed, memory, added, peak = figure.axes
     assert speed.get_xlabel() == "tokens a second"
     assert [bar.get_width() for bar in speed.patches] == pytest.approx([1000, 500, 250, 0])
     assert [text.get_text() for text in speed.texts] == ["1,000", "500", "250", "failed"]
@@ -107,6 +107,7 @@ def test_the_plot_shows_throughput_and_memory_in_each_frameworks_colour():
     assert colours == [COLOURS[x] for x in ("torch", "flax", "torch")]
     assert [text.get_text() for text in figure.legends[0].texts] == ["torch", "peers", "flax"]
     assert added.lines[0].get_xydata().tolist() == [[2, 2], [4, 4]]
+    assert [text.get_text() for text in peak.get_legend().texts] == ["numpy-tuned"]
     assert added.lines[0].get_color() == COLOURS["numpy"]
 
 

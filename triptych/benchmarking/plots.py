@@ -55,8 +55,8 @@ def draw_row(pair: Sequence["Axes"], races: list[Race]) -> None:
     for axes, measure in zip(pair, (first, _PEAK), strict=True):
         (_draw_lines if _is_line(races) else _draw_bars)(axes, races, measure)
     if _is_line(races):
-        names = [str(line.get_label()) for line in pair[1].lines]
-        pair[1].legend(pair[1].lines, names, loc="center left", bbox_to_anchor=(1, 0.5))
+        lines = {str(line.get_label()): line for axes in pair for line in axes.lines}
+        pair[1].legend(lines.values(), lines, loc="center left", bbox_to_anchor=(1, 0.5))
     else:
         pair[1].tick_params(labelleft=False)
 
