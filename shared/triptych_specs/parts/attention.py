@@ -7,7 +7,6 @@ from triptych_specs.parts.description import (
     LinearMap,
     Norm,
     Part,
-    Shape,
     State,
     Step,
     Stored,
@@ -81,9 +80,6 @@ class Attention(Part):
         """The scores, masked, their softmax, and that zeroed."""
         return 0 if call.fused else 4 * self.config.num_heads * call.queries * call.keys
 
-    def inner_shape(self, call: Call) -> Shape:
-        return call.rows, self.config.num_heads, call.queries, call.keys
-
     def notes(self) -> list[str]:
         config, is_own = self.config, self.is_own
         notes = {
@@ -125,7 +121,7 @@ class Attention(Part):
         config, tables = self.config, self.shapes("kernel")
         if self.is_own and config.positions == "relative":  # which the whole stack shares
             tables["relative_bias.weight"] = config.relative_buckets, config.num_heads
-        weights = self.inner_shape(call)
+        weights = call.rows, config.num_heads, call.queries, call.keys
         heads = call.rows, call.queries, config.num_heads * d_value
         return [Step("weights", query.output, weights, tables), Step("heads", weights, heads)]
 

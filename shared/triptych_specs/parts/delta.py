@@ -7,7 +7,6 @@ from triptych_specs.parts.description import (
     LinearMap,
     Norm,
     Part,
-    Shape,
     State,
     Step,
     Stored,
@@ -86,10 +85,6 @@ class GatedDeltaRule(Part):
 
     def widest(self, call: Call) -> int:
         return 4 * call.queries * self.channels.size + 4 * self.matrices
-
-    def inner_shape(self, call: Call) -> Shape:
-        heads, _, d_key, d_value = self.config.delta_sizes
-        return call.rows, heads, d_key, d_value
 
     def notes(self) -> list[str]:
         return [f"convolution over {self.config.delta_taps}"]

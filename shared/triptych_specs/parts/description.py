@@ -175,10 +175,6 @@ class Part(ABC):
     def widest(self, call: Call) -> int:
         """The most numbers that one row's temporaries hold at once."""
 
-    @abstractmethod
-    def inner_shape(self, call: Call) -> Shape:
-        """That of the value which is most its own, for the diagram."""
-
     def notes(self) -> list[str]:
         """What is particular to it, in a few words each."""
         return []

@@ -1,6 +1,6 @@
 """One feed-forward network: the paper's, and those of `modern/gated.py`."""
 
-from triptych_specs.parts.description import Bytes, Call, LinearMap, Part, Shape, Step, Width
+from triptych_specs.parts.description import Bytes, Call, LinearMap, Part, Step, Width
 
 
 class FeedForward(Part):
@@ -22,13 +22,6 @@ class FeedForward(Part):
         """One expert may get every token."""
         hidden = max(x.d_out.size for x in self.maps() if x.name.endswith("hidden"))
         return (3 if self.config.gated_feed_forward else 2) * call.queries * hidden
-
-    def inner_shape(self, call: Call) -> Shape:
-        return (
-            call.rows,
-            call.queries,
-            next(x.d_out.size for x in self.maps() if "hidden" in x.name),
-        )
 
     def notes(self) -> list[str]:
         return ["gated"] * self.config.gated_feed_forward + ["clamped"] * bool(
