@@ -31,6 +31,7 @@ USES = {
     "exercises answers": "Wrote 15 blanks",
     "mark solved softmax": "1 of 1 right",
     "export run exported": "Exported as",
+    "shrink facebook/bart-base small": "Shrunk bart",
     "bench tiny --only tuned --rounds 1 --out results": "Flax",
     "report tiny --benchmarks results --training run": "All three agree",
 }

@@ -193,7 +193,14 @@ def random_model(config, seed=0, dtype="float32"):
     return impl_numpy.Transformer.from_weights(config, init_weights(config, seed, dtype))
 
 
-@pytest.mark.parametrize("case", CASES)
+# One of each stored form.
+FORMS = ("mixtral", "gemma3-with-images", "gpt-neox", "t5", "roberta", "pegasus", "phi3", "gpt-oss")
+FORMS += ("deepseek-plain-query", "qwen3-next")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, marks=[] if x in FORMS else pytest.mark.slow) for x in CASES]
+)
 def test_every_family_gets_its_tensors_and_config_back_by_way_of_our_format(tmp_path, case):
     save_case(case, tmp_path / "original")
     save(load(tmp_path / "original", "numpy"), tmp_path / "ours")

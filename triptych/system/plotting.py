@@ -14,8 +14,9 @@ LINE_COLOURS = ("#D55E00", "#009E73", "#0072B2", "#999999", "#CC79A7", "#E69F00"
 @contextmanager
 def new_figure(width: float, height: float) -> Iterator["Figure"]:
     """In inches. It is made without pyplot, so that it needs no display."""
-    from matplotlib import cycler, style
+    from matplotlib import style
     from matplotlib.figure import Figure
+    from matplotlib.rcsetup import cycler
 
     ours = {
         "axes.prop_cycle": cycler(color=LINE_COLOURS),
