@@ -2,7 +2,7 @@
 
 import ctypes
 import platform
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,46 +25,20 @@ from triptych.benchmarking.records import Kind
 from triptych.benchmarking.training import TRAINERS
 from triptych.models.running.batches import make_batch, random_batch
 from triptych.models.sources import resolve
+from triptych.system.config_files import parse_overrides
 from triptych_specs.errors import InputError
 
 BART_BASE, SMOLLM2 = "facebook/bart-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Changes to `modern`. The small vocabulary leaves most of the time to the part that is meant.
-_TWO_LAYERS = {
-    "num_decoder_layers": 2,
-    "tgt_vocab_size": 512,
-    "max_len": 4096,
-    "num_kv_heads": None,
-}
-_EXPERTS = _TWO_LAYERS | {
-    "d_model": 512,
-    "num_heads": 8,
-    "num_experts": 64,
-    "experts_per_token": 4,
-    "d_expert": 256,
-}
+# Changes to `modern`, as for `--set`. A small vocabulary leaves the time to the part that is meant.
+_TWO_LAYERS = "num_decoder_layers=2 tgt_vocab_size=512 max_len=4096 num_kv_heads=none"
+_EXPERTS = f"{_TWO_LAYERS} d_model=512 num_heads=8 num_experts=64 experts_per_token=4 d_expert=256"
 # The heads are as wide as those of Qwen3-Next and of DeepSeek-V3.
-_DELTA = _TWO_LAYERS | {
-    "d_model": 256,
-    "num_heads": 8,
-    "mixer_pattern": "d",
-    "delta_key_heads": 4,
-    "delta_key_size": 128,
-    "delta_value_size": 128,
-    "qk_norm": True,
-    "attention_gate": True,
-}
-_LATENT = _TWO_LAYERS | {
-    "d_model": 1024,
-    "num_heads": 16,
-    "head_size": 128,
-    "d_latent": 512,
-    "d_ff": 1024,
-    "layer_norm_eps": 1e-6,
-    # transformers takes rotary angles in float32, and unscaled ones would put it 1e-5 off.
-    "rotary_scaling": "linear",
-    "rotary_factor": 32.0,
-}
+_DELTA = f"""{_TWO_LAYERS} d_model=256 num_heads=8 mixer_pattern=d qk_norm=true attention_gate=true
+    delta_key_heads=4 delta_key_size=128 delta_value_size=128"""
+# transformers takes rotary angles in float32, and unscaled ones would put it 1e-5 off.
+_LATENT = f"""{_TWO_LAYERS} d_model=1024 num_heads=16 head_size=128 d_latent=512 d_ff=1024
+    layer_norm_eps=1e-6 rotary_scaling=linear rotary_factor=32.0"""
 _MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
 
@@ -117,7 +91,7 @@ def _generation(model: str, count: int, num_beams: int, options: Options) -> Ite
 
 
 def _experts(options: Options) -> Iterator[Workload]:
-    model = Stored.of(resolve("modern", _EXPERTS), options.scratch)
+    model = Stored.of(resolve("modern", parse_overrides(_EXPERTS.split())), options.scratch)
     for rows in (1,) if options.quick else (1, 16):
         title = f"64 experts with 4 chosen, batch {rows} × length 32"
         batch = random_batch(model.config, rows, 0, 32, padded=False)
@@ -159,9 +133,10 @@ def _at(workload: Workload, **point: int) -> Workload:
     return workload
 
 
-def _exported(name: str, changes: Mapping[str, object], options: Options) -> Stored:
+def _exported(name: str, changes: str, options: Options) -> Stored:
     """Random weights in a folder that transformers reads too."""
-    folder = export("modern", options.scratch / name, overrides=changes).folder
+    folder = options.scratch / name
+    export("modern", folder, overrides=parse_overrides(changes.split()))
     return Stored.of(resolve(folder), options.scratch)
 
 

@@ -3,12 +3,10 @@
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 from triptych.benchmarking.contest import Returned, Seat
-from triptych.verify.user_models.arrays import framework_of, map_arrays, named_arrays
-
-Layer = Any  # a module of either framework
+from triptych.verify.user_models.arrays import Array, framework_of, map_arrays, named_arrays
+from triptych.verify.user_models.subjects import Model
 
 
 def torch_compiled(
@@ -49,13 +47,13 @@ def _call_with(model: Callable[..., object], inputs: object, arrays: list[object
     return model(*args, **kwargs)
 
 
-def compile_training(layers: Iterable[Layer], seat: Seat) -> None:
+def compile_training(layers: Iterable[Model], seat: Seat) -> None:
     for layer in layers:
         layer.forward = partial(_train_layer, layer, torch_compiled(layer.forward, seat))
 
 
 def _train_layer(
-    layer: Layer, compiled: Callable[..., Returned], x: Any, *rest: object
+    layer: Model, compiled: Callable[..., Returned], x: Array, *rest: object
 ) -> Returned:
     """The trainer's dropout counts its calls in Python, so the masks are drawn beforehand."""
     import torch
@@ -71,7 +69,7 @@ def _train_layer(
     return result
 
 
-def train_in_bfloat16(layers: Iterable[Layer], impl: str, device: str) -> None:
+def train_in_bfloat16(layers: Iterable[Model], impl: str, device: str) -> None:
     """The layers multiply in bfloat16. The weights, the output layer and Adam stay in float32."""
     for layer in layers:
         if impl == "torch":
