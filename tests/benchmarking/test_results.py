@@ -41,6 +41,10 @@ def test_the_table_shows_figures_and_absences():
     assert "twice as fast" not in text
 
 
+def test_a_long_name_leaves_room_for_its_figures():
+    assert "1.00×" in str(results(race(entry("a", 1, label="a long name " * 10))))
+
+
 def test_markdown_has_the_same_figures():
     text = markdown(load_results(SAMPLE))
     assert "| PyTorch, tuned | 300 ms | 1.00× | 2.50 s | 500 MB | 3e-07 |" in text

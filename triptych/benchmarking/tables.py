@@ -17,6 +17,8 @@ from triptych.system.terminal import format_bytes, printable, table
 
 Rows = list[dict[str, str]]
 
+_LONGEST_NAME = 30  # that stays on one line, at the cost of the figures beside it
+
 
 @dataclass(frozen=True)
 class Section:
@@ -67,7 +69,7 @@ def terminal(parts: Iterable[Section]) -> RenderableType:
         blocks += [Text(printable(line)) for line in part.answer]
         if rows := _filled(part.rows):
             figures = table(*(printable(name).replace(" ", "\n") for name in rows[0]))
-            figures.columns[0].no_wrap = True
+            figures.columns[0].no_wrap = max(len(row[0]) for row in rows) <= _LONGEST_NAME
             for row in rows[1:]:
                 figures.add_row(*map(printable, row))
             blocks += [Text("")] * bool(part.answer) + [figures]
