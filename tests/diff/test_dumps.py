@@ -83,6 +83,9 @@ def test_the_ids_may_be_in_the_dump_and_half_precision_is_recognised(tmp_path):
 
     result = diff(llama(), saved(rounded(dumped()) | {"tokens": IDS}, tmp_path))
     assert result.ok and result.precision == "bfloat16"
-    assert not diff(llama(), saved(rounded(dumped(tiled="v")), tmp_path), IDS).ok
+    assert result.tolerance < 0.1
+    assert not diff(llama(), saved(rounded(dumped(base=300.0)), tmp_path), IDS).ok
+    result = diff(llama(), saved(rounded(dumped(gain=2)), tmp_path), IDS)
+    assert (result.last.port.module, result.first.port.module) == ("ffn_inp-1", "l_out-1")
     with pytest.raises(InputError, match="give the inputs"):
         diff(llama(), saved(dumped(), tmp_path))

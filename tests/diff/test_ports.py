@@ -32,3 +32,20 @@ def test_a_port_passes_and_its_fault_is_placed_in_both_models(port):
     first = diff(recorded, faulty.build(weights)).first
     assert first.port.line in lines
     assert [first.port.module, first.original.module] == modules
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        ("rotary pairs", "rotary pairs"),
+        ("groups across heads", "tiled heads"),
+        ("GELU for SiLU", ""),
+    ],
+)
+def test_a_slip_among_grouped_heads_and_experts_is_placed_and_named(fault, kind):
+    model, weights, inputs = original("grouped")
+    faulty, lines = planted("grouped_torch", FAULTS["grouped_torch"][fault])
+    result = diff(model, faulty.build(weights), *inputs)
+    assert result.first.port.line in lines
+    assert "".join(pattern.kind for pattern in result.patterns[:1]) == kind

@@ -53,8 +53,11 @@ def _next_attention(side: Graph, index: int) -> int | None:
 def _heads_before(side: Graph, index: int) -> Iterator[Heads]:
     """The values without a twin that lead to it, the latest first, and all at one scale."""
     steps = ancestors(side.values, [index]).intersection(side.unconfirmed) - {index}
+    computed = {i for i in steps if side.values[i].kind == "arithmetic"}
     for step in sorted(steps, reverse=True)[:_MOST_STEPS]:
-        if (data := side.values[step].data) is not None and data.ndim > 1:
+        data = side.values[step].data
+        # What only rearranges or negates a right value has not been rotated yet.
+        if data is not None and data.ndim > 1 and computed & ancestors(side.values, [step]):
             heads = widened(data).reshape(data.size // data.shape[-1], -1)
             if heads.shape[1] % 2 == 0 and heads.shape[1] > 2:
                 yield heads / np.sqrt((heads**2).mean())

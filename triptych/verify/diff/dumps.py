@@ -27,6 +27,7 @@ from triptych.verify.user_models.arrays import is_float
 from triptych_specs.errors import InputError
 
 _RELATED = 0.3  # two arrays that correlate less have nothing to do with each other
+_ALIKE = 0.998  # rounding to half precision leaves more of a correlation than this
 _NO_TWIN = Pattern("no twin", "No dumped tensor has a twin. Are the inputs and weights the same?")
 _NO_OUTPUT = Pattern("no output", "Dump the output too, or choose the outputs that were dumped.")
 
@@ -99,10 +100,12 @@ class Dump:
         self._find_twins(result.error if math.isfinite(result.error) else 0)
         values, first = self._other.values, self._first_without_a_twin()
         before = ancestors(values, [first[1]] if first else self._other.ends)
-        twins = [(number, i) for number, i in self._twin_of.items() if i in before]
+        twins = [
+            (number, i) for number, i in self._twin_of.items() if i in before and values[i].varies
+        ]
         last = max(twins, key=lambda pair: pair[1], default=None)
         steps = (values[i] for i in sorted(before - self._confirmed) if values[i].varies)
-        lines = {replace(x.place, callers=()): x for x in steps if x.place.file}
+        lines = {replace(x.place, callers=()): x for x in steps if x.kind != "source"}
         patterns = [_NO_OUTPUT if x.kind == "unpaired" else x for x in result.patterns]
         return replace(
             result,
@@ -117,6 +120,9 @@ class Dump:
         self._twins = Twins(self._tensors, self._other.values, precision, error)
         found = enumerate(map(Parts(self._twins).twin_or_part, range(len(self._tensors))))
         self._twin_of = {number: index for number, index in found if index is not None}
+        if precision in HALVES:  # where any two arrays of one distribution pass for twins
+            alike = (n for n in self._twin_of if self._likeness[n].max(initial=0) > _ALIKE)
+            self._twin_of = {n: self._live[self._likeness[n].argmax()] for n in alike}
         self._confirmed = ancestors(self._other.values, list(self._twin_of.values()))
 
     def _place(self, number: int) -> float:
@@ -160,7 +166,13 @@ class Dump:
             is_judged = tensor.is_telling or (tensor.sketch and tensor.sketch.broken)
             if is_judged and is_unplaced and self._rank(number) <= latest:
                 found += [(number, i) for i in doubted if self._other.values[i].size == tensor.size]
-        return min(found, key=lambda pair: pair[1], default=None)
+        return min(found, key=lambda pair: (pair[1], self._distance(*pair)), default=None)
+
+    def _distance(self, number: int, index: int) -> float:
+        mine, theirs = self._tensors[number].sketch, self._other.values[index].sketch
+        if mine and theirs and mine.counts == theirs.counts:
+            return float(mine.distance(theirs.ranks))
+        return 0  # as for NaN, which is the likeliest place
 
     def _both(self, number: int, index: int) -> Locations:
         both = Location.of(self._other.values[index]), Location.of(self._tensors[number])

@@ -25,8 +25,7 @@ Mask = Bool[np.ndarray, "batch len"]
 Padding = int | Mask | None  # a pad id, or True at the tokens to leave out
 Names = tuple[str, str]  # an output's, in the original and in the port
 
-# The noise of float32 includes that of long sums, which half precision accumulates in float32.
-_BORROWED_SHARE = 1 / 3
+_ASSUMED_NOISE = 7  # times its epsilon, for the coarser side if its noise could not be measured
 
 
 @dataclass(frozen=True)
@@ -124,30 +123,23 @@ def _with_fair_noise(side: Capture, other: Capture) -> Capture:
     """Noise that is no honest rounding would hide the difference that it is.
 
     That is the noise of a random side, or of a step in half precision that one side alone takes.
-    A coarser side that could not be measured rounds as this one would in that precision.
+    A coarser side that could not be measured cannot borrow the noise of the other.
     """
 
     def is_noisy(side: Capture) -> bool:
         is_stray = side.precision not in HALVES and any(v.dtype in HALVES for v in side.values)
         return is_stray or any(is_random(x, side.precision) for x in side.outputs.values())
 
-    factor, most = 1.0, np.inf
     if is_noisy(side) and not is_noisy(other):
-        factor, most = 0.0, max((value.noise for value in other.values), default=0)
-    elif epsilon(side.precision) and not any(x.rerounded for x in other.outputs.values()):
-        factor = max(1, _BORROWED_SHARE * epsilon(other.precision) / epsilon(side.precision))
-    if factor == 1:
-        return side
-
-    def scaled(output: Output) -> Output:
-        if not factor or not is_float(output.array):
-            return output if factor else replace(output, rerounded=())
-        array = widened(output.array)
-        moves = (np.nan_to_num(widened(x) - array) for x in output.rerounded)
-        return replace(output, rerounded=tuple(array + factor * move for move in moves))
-
-    values = [replace(v, noise=min(v.noise * (factor or 1), most)) for v in side.values]
-    return replace(side, values=values, outputs={k: scaled(x) for k, x in side.outputs.items()})
+        usual = max((value.noise for value in other.values), default=0)
+        values = [replace(value, noise=min(value.noise, usual)) for value in side.values]
+        outputs = {name: replace(x, rerounded=()) for name, x in side.outputs.items()}
+        return replace(side, values=values, outputs=outputs)
+    gain, outputs = 1 + _ASSUMED_NOISE * epsilon(side.precision), dict(side.outputs)
+    for name, x in outputs.items() if epsilon(side.precision) > epsilon(other.precision) else ():
+        if is_float(x.array) and not x.rerounded:
+            outputs[name] = replace(x, rerounded=(gain * widened(x.array),))
+    return replace(side, outputs=outputs)
 
 
 def _uncovered(pairing: Pairing, empty: list[str]) -> Iterator[Pattern]:

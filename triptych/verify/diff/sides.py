@@ -71,4 +71,6 @@ def source_or_files(model: ModelName, by_transformers: bool = False) -> tuple[So
         except InputError as refusal:
             unknown = f"{table['model_type']!r} is no family of ours"
             return found, f"because {refusal if str(table['model_type']) in FAMILIES else unknown}"
+    if by_transformers:
+        raise InputError(f"{model} is no checkpoint that transformers can run")
     return source_in(os.fspath(model), found, {}, need_weights=True), ""
