@@ -139,7 +139,8 @@ def test_a_condition_is_settled_only_if_every_layer_agrees():
 
 
 def test_an_ideas_own_lines_stand_under_their_functions_name():
-    assert own_lines(SOURCE, "return") == "def f(...):\n    ...\n    return y"
+    assert own_lines(SOURCE, "return") == "def f(...):\n    return y"
+    assert own_lines(SOURCE, "3|return").endswith("doubled\n    ...\n    return y")
 
 
 def test_a_models_own_figures_say_what_an_idea_saves():

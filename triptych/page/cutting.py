@@ -7,7 +7,7 @@ import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
-from itertools import groupby
+from itertools import chain, groupby
 
 Scope = Mapping[str, object]  # what names such as `self` and `config` may stand for
 
@@ -28,10 +28,9 @@ def own_lines(source: str, pattern: str) -> str:
         if not isinstance(node, ast.ClassDef | ast.FunctionDef):
             return own if re.search(pattern, "\n".join(own)) else []
         inner = [kept(x) for x in node.body[bool(ast.get_docstring(node)) :]]
-        text = [own[0] if isinstance(node, ast.ClassDef) else f"{margin}def {node.name}(...):"]
-        for is_kept, run in groupby(inner, bool):
-            text += [line for x in run for line in x] if is_kept else [f"{margin}{_INDENT}..."]
-        return text if any(inner) else []
+        runs = ["\n".join(chain(*run)) for is_kept, run in groupby(inner, bool) if is_kept]
+        header = own[0] if isinstance(node, ast.ClassDef) else f"{margin}def {node.name}(...):"
+        return [header, f"\n{margin}{_INDENT}...\n".join(runs)] if runs else []
 
     return "\n".join(kept(ast.parse(source).body[0]))
 
