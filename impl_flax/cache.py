@@ -84,7 +84,10 @@ class Slots(State):
 @jax.tree_util.register_dataclass
 @dataclass
 class Window(State):
-    """The last `size` tokens' slots. The older ones have left the window, so memory stays flat."""
+    """The last `size` tokens' slots. The older ones have left the window, so memory stays flat.
+
+    Padding takes a slot too, so it must come before a row's tokens or after them, not in between.
+    """
 
     size: int = field(default=0, metadata={"static": True})
 

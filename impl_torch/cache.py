@@ -66,15 +66,20 @@ class Slots(State):
 
 
 class Window(State):
-    """The last `size` tokens' slots. The older ones have left the window, so memory stays flat."""
+    """The last `size` tokens' slots. The older ones have left the window, so memory stays flat.
+
+    Padding takes a slot too, so it must come before a row's tokens or after them, not in between.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
 
     def extend(self, *new: PerToken) -> list[PerToken]:
-        held = [x[:, int(self.start >= self.size) :] for x in self.arrays]  # the oldest leaves
-        seen = [torch.cat(pair, dim=1) for pair in zip(held, new, strict=False)] or [*new]
+        seen = list(new)
+        if self.arrays:
+            held = [x[:, 1:] if self.start >= self.size else x for x in self.arrays]  # one leaves
+            seen = [torch.cat(pair, dim=1) for pair in zip(held, new, strict=True)]
         self.arrays = [x[:, -self.size :].contiguous() for x in seen]
         return seen
 

@@ -55,7 +55,8 @@ def _positions(config: "TransformerConfig") -> Iterator[str]:
         what = "d_shared_key" if config.d_latent else head
         yield f"rotary positions turn pairs of dimensions, but {what} has {turned} to turn"
     spread = config.fast_turns - config.rotary_slow_turns  # YaRN may also switch at one pair
-    if turned and (spread < 0 or (spread == 0 and config.rotary_scaling != "yarn")):
+    is_disordered = {"llama3": spread <= 0, "yarn": spread < 0}.get(config.rotary_scaling)
+    if turned and is_disordered:
         yield (
             f"rotary_fast_turns {config.fast_turns} must exceed rotary_slow_turns "
             f"{config.rotary_slow_turns}"

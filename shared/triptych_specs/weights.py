@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from triptych_specs.config import TransformerConfig
 from triptych_specs.errors import InputError, first_few, require_at_least
-from triptych_specs.shapes import Shape, weight_shapes
+from triptych_specs.shapes import Shape, stored_weights, weight_shapes
 
 Weight = Float[np.ndarray, "..."]
 Weights = dict[str, Weight]
@@ -38,9 +38,9 @@ class RandomWeights(Mapping[str, Weight]):
     def __init__(self, config: TransformerConfig, seed: int, dtype: str) -> None:
         self._dtype = check_dtype(dtype)
         require_at_least(0, seed=seed)
-        self._shapes, self._random = weight_shapes(config), np.random.default_rng(seed)
-        self._places = {name: place for place, name in enumerate(self._shapes)}
-        self._names = list(self._shapes)
+        self._stored, self._random = stored_weights(config), np.random.default_rng(seed)
+        self._places = {name: place for place, name in enumerate(self._stored)}
+        self._names = list(self._stored)
         # All come from one stream. This is its state before each weight, as far as it is known.
         self._states = [self._random.bit_generator.state]
 
@@ -48,9 +48,9 @@ class RandomWeights(Mapping[str, Weight]):
         place = self._places[name]
         while len(self._states) <= place:
             self._draw(len(self._states) - 1)
-        weight, (mean, std) = self._draw(place), _mean_and_std(name, self._shapes[name])
-        weight *= std
-        weight += mean
+        weight, stored = self._draw(place), self._stored[name]
+        weight *= stored.std or _usual_std(name, stored.shape)
+        weight += stored.mean
         return weight.astype(self._dtype, copy=False)
 
     def __iter__(self) -> Iterator[str]:
@@ -61,21 +61,18 @@ class RandomWeights(Mapping[str, Weight]):
 
     def _draw(self, place: int) -> Weight:
         self._random.bit_generator.state = self._states[place]
-        weight = self._random.standard_normal(self._shapes[self._names[place]], dtype=np.float32)
+        shape = self._stored[self._names[place]].shape
+        weight = self._random.standard_normal(shape, dtype=np.float32)
         self._states[place + 1 : place + 2] = [self._random.bit_generator.state]
         return weight
 
 
-def _mean_and_std(name: str, shape: Shape) -> tuple[float, float]:
-    if name.endswith("log_rate"):  # so that the delta rule remembers for some tens of tokens
-        return -3.0, 1.0
-    if name.endswith("convolution.weight"):
-        return 0.0, 1 / math.sqrt(shape[0])
+def _usual_std(name: str, shape: Shape) -> float:
     if len(shape) == 1:
-        return (1.0 if name.endswith("norm.weight") else 0.0), 0.1
+        return 0.1
     if ".embedding." in name or ".relative_bias." in name:
-        return 0.0, 1 / math.sqrt(shape[1])
-    return 0.0, math.sqrt(2 / sum(shape))  # Glorot and Bengio (2010)
+        return 1 / math.sqrt(shape[1])
+    return math.sqrt(2 / sum(shape))  # Glorot and Bengio (2010)
 
 
 def checked_weights(

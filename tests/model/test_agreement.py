@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import impl_numpy
-from tests.configs import COVERING, VARIANTS, for_each_implementation
+import impl_torch
+from tests.configs import COVERING, GENERATED, VARIANTS, for_each_implementation
 from tests.support import ROOT, TINY
 from triptych import TransformerConfig, init_weights
 from triptych.models.running.backends import get_backend
@@ -19,7 +20,7 @@ from triptych.models.running.batches import random_batch
 from triptych.verify.agreement import TOLERANCES, relative_error, step_error
 from triptych_specs.counts import count_parameters
 from triptych_specs.options import options_of
-from triptych_specs.shapes import walk_shapes
+from triptych_specs.shapes import walk_shapes, weight_shapes
 
 
 def assert_trace_agrees(backend, config, sizes, dtype, compiled=False):
@@ -63,6 +64,21 @@ def test_four_independent_counts_agree_for_any_config(impl, config, sizes):
     assert get_backend(impl).module().count_parameters(config) == formula
     sizes = [x.size for name, x in init_weights(config).items() if "selection_bias" not in name]
     assert formula.total == sum(sizes)
+
+
+def test_the_description_names_every_weight_of_the_model():
+    for config, _ in COVERING:
+        with impl_torch.primitives.unallocated():
+            model = impl_torch.Transformer(config)
+        built = dict(model.named_parameters()) | dict(model.named_buffers())
+        assert built.keys() == weight_shapes(config).keys(), "see triptych_specs/parts"
+
+
+def test_each_layers_own_config_is_a_valid_one():
+    yarn = {"rotary_scaling": "yarn", "rotary_fast_turns": 1.0, "window_rotary_base": 7.0}
+    for config in [TINY.replace(positions="rotary", window=2, **yarn), *dict(GENERATED)]:
+        for layer in map(config.of_layer, range(2)):
+            assert layer.replace() == layer
 
 
 def test_the_generated_configs_leave_out_no_field_and_no_choice():

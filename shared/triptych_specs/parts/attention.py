@@ -37,9 +37,8 @@ class Attention(Part):
         return norms if config.qk_norm else []
 
     def arrays(self) -> list[Stored]:
-        sinks = Stored(
-            "kernel.sinks.weight", (Width("h", self.config.num_heads),), "biases", "sinks"
-        )
+        heads = Width("h", self.config.num_heads)
+        sinks = Stored("kernel.sinks.weight", (heads,), "biases", "sinks")
         return [sinks] if self.config.attention_sinks else []
 
     def steps(self, call: Call) -> list[Step]:
@@ -71,9 +70,9 @@ class Attention(Part):
         gated = (2 * d_q) * config.attention_gate
         saved = call.bytes(call.queries, attention=config.d_model + 2 * d_q + gated)
         saved += call.bytes(call.keys, attention=2 * (self.d_kv.size if call.fused else d_q))
-        sizes = call.queries * d_q, call.keys * self.d_kv.size
-        for norm, size in zip(self.norms(), sizes, strict=False):
-            saved += call.bytes(size // norm.width.size, layer_norm=norm.saved())
+        sizes = {"query_norm": call.queries * d_q, "key_norm": call.keys * self.d_kv.size}
+        for norm in self.norms():
+            saved += call.bytes(sizes[norm.name] // norm.width.size, layer_norm=norm.saved())
         return saved + self.saved_by_kernel(call)
 
     def widest(self, call: Call) -> int:

@@ -36,9 +36,11 @@ class GatedDeltaRule(Part):
 
     def arrays(self) -> list[Stored]:
         taps = Width("taps", self.config.delta_taps)
+        shape, std = (taps, self.channels), taps.size**-0.5
         return [
-            Stored("convolution.weight", (taps, self.channels), "weights", "convolution"),
-            Stored("log_rate", (self.heads,), "weights", "decay"),
+            Stored("convolution.weight", shape, "weights", "convolution", std=std),
+            # So that the heads forget at different rates, over some tens of tokens.
+            Stored("log_rate", (self.heads,), "weights", "decay", mean=-3, std=1),
         ]
 
     def steps(self, call: Call) -> list[Step]:

@@ -31,9 +31,11 @@ class Stored:
 
     name: str
     widths: tuple[Width, ...]
-    kind: Literal["weights", "biases", "norms", "buffers"]
+    kind: Literal["weights", "biases", "norms", "buffers"]  # its column in a count
     label: str  # of its row in a count
     copies: Width | None = None  # each under the name with its number in place of {}
+    mean: float = 0  # of its random values. Training starts a vector at this, unless it has a std.
+    std: float | None = None
 
     @property
     def shape(self) -> Shape:
@@ -65,8 +67,9 @@ class Norm:
     bias: bool
 
     def stored(self, label: str = "norms") -> Iterator[Stored]:
-        for name in ("weight", "bias") if self.bias else ("weight",):
-            yield Stored(f"{self.name}.{name}", (self.width,), "norms", label)
+        yield Stored(f"{self.name}.weight", (self.width,), "norms", label, mean=1)
+        if self.bias:
+            yield Stored(f"{self.name}.bias", (self.width,), "norms", label)
 
     def saved(self) -> int:
         """Its input and a deviation; then LayerNorm keeps a mean, and RMSNorm the scaled input."""
