@@ -134,8 +134,8 @@ def test_a_common_mistake_is_named_in_any_part(part, change, cause):
     assert ([x.id for x in result.causes], result.unexplained) == ([cause], None)
 
 
-def never_fading(model):
-    mixer(model).kernel = lambda q, k, v, decay, *rest: delta_rule(q, k, v, 0 * decay, *rest)
+def fading_twice(model):
+    mixer(model).kernel = lambda q, k, v, decay, *rest: delta_rule(q, k, v, 2 * decay, *rest)
 
 
 def pooling_by_mean(model):
@@ -146,7 +146,7 @@ def pooling_by_mean(model):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "change", "words"),
-    [(DELTA, never_fading, "the gated delta rule"), (LABELS, pooling_by_mean, "the task head")],
+    [(DELTA, fading_twice, "the gated delta rule"), (LABELS, pooling_by_mean, "the task head")],
 )
 def test_it_says_within_which_part_it_cannot_name_a_mistake(part, change, words):
     result = triptych.check(altering(change), ONE.replace(**part))

@@ -3,7 +3,8 @@
 git worktree add ../release ab6f73f
 PYTHONPATH=../release:../release/shared:tests .venv/bin/python -Pm release.record ab6f73f [USE ...]
 
-Then put the right verdicts back under `wrong_verdicts`.
+Then put the right verdicts back under `wrong_verdicts`, and the errors under `check`, which are
+recorded as the present error rule measures them.
 """
 
 import contextlib
