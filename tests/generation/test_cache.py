@@ -50,7 +50,7 @@ def test_cached_beams_equal_the_full_pass_for_any_config(impl, config, sizes):
 @pytest.mark.parametrize("tuned", [False, True])
 def test_the_cache_grows_and_reads_a_long_prompt_in_chunks(backend, tuned, monkeypatch):
     monkeypatch.setattr(beam_cache, "_FIRST_ROOM", 2)
-    monkeypatch.setattr(beam_cache, "_PROMPT_CHUNK", 7)
+    monkeypatch.setattr(beam_cache, "PROMPT_CHUNK", 7)
     config = TINY.replace(num_decoder_layers=1, positions="rotary", window=9)
     src, tgt = random_batch(config, 2, 7, 24, padded=False).arguments.values()
     exact = impl_numpy.Transformer.from_weights(config, init_weights(config, dtype="float64"))

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 from triptych.models.checkpoints.origin import Origin
-from triptych.models.costs.needs import bytes_to_hold
+from triptych.models.costs.needs import bytes_to_load
 from triptych.models.generation.decoding import decode
 from triptych.models.generation.lines import Generated, Lines, Prompt, as_prompts
 from triptych.models.generation.memory_check import require_memory_for_batch
@@ -229,7 +229,9 @@ def load_source(
     dtype = dtype if dtype == "bfloat16" else check_dtype(dtype)
     held = "float32" if dtype == "bfloat16" else dtype
     # Stored weights are read a tensor at a time, and random ones are all made first.
-    require_memory(bytes_to_hold(source.config, held, copies=1 if source.checkpoint else 2))
+    require_memory(
+        bytes_to_load(source.config, held, backend.name, copies=1 if source.checkpoint else 2)
+    )
     weights = partial(source.weights, held)
     if not optimize:  # read now, since a model that is trained may outlast its files
         with suppress(InputError):  # which should stop nothing but saving

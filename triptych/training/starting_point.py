@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from triptych.models.costs.needs import bytes_to_train
+from triptych.models.costs.needs import bytes_to_train_and_save
 from triptych.models.sources import ModelName, load_config, resolve
 from triptych.models.text.tokenization import JsonTokenizer, Tokenizer
 from triptych.system.memory import require_memory
@@ -143,7 +143,7 @@ def require_training_memory(
     config: TransformerConfig, dtype: str, rows: int = 0, src_len: int = 0, tgt_len: int = 0
 ) -> None:
     advice = "use a smaller model" + (", lower batch_tokens or raise micro_batches" if rows else "")
-    require_memory(bytes_to_train(config, rows, src_len, tgt_len, dtype), advice)
+    require_memory(bytes_to_train_and_save(config, rows, src_len, tgt_len, dtype), advice)
 
 
 def _read(files: list[str] | None, recipe: Recipe) -> Text:

@@ -1,20 +1,24 @@
 """The memory that each kind of work needs, for `require_memory`.
 
 All are closed forms, with no loop over the layers, so that a billion of them is refused at once.
+`benchmarks/memory_estimates.py` holds them against measured peaks.
 """
 
 import math
+import sys
 
-from triptych.models.costs.activations import saved_activations
+from triptych.models.costs.activations import saved_activations, working_bytes
 from triptych.models.costs.formulas import BYTES_PER_NUMBER
 from triptych.models.costs.state import state_bytes, states_of
+from triptych.models.costs.training import largest_units
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import count_parameters
 from triptych_specs.layers import layer_groups
 from triptych_specs.shapes import walk_shapes
 
-FRAMEWORKS = 1_000_000_000  # PyTorch and JAX themselves
-_PROCESS = 300_000_000  # Python with one of them
+FRAMEWORKS = 750_000_000  # PyTorch and JAX themselves, at work
+_PROCESS = 350_000_000  # one of them
+_IMPORT = 200_000_000  # one of them, before it has run anything
 LAYER_OBJECTS = 200_000  # a layer's Python objects, whatever its size
 
 
@@ -25,6 +29,12 @@ def bytes_to_hold(config: TransformerConfig, dtype: str, copies: int = 1) -> int
     return copies * weights + layers * LAYER_OBJECTS
 
 
+def bytes_to_load(config: TransformerConfig, dtype: str, impl: str, copies: int) -> int:
+    """Reading and tuning copy a table and a layer at a time."""
+    passing = sum(largest_units(config)) * BYTES_PER_NUMBER[dtype]
+    return bytes_to_hold(config, dtype, copies) + passing + _IMPORT * (impl not in sys.modules)
+
+
 def bytes_to_decode(
     config: TransformerConfig, rows: int, beams: int, src_len: int, tgt_len: int, dtype: str
 ) -> int:
@@ -32,6 +42,14 @@ def bytes_to_decode(
     held = state_bytes(states_of(config), rows, src_len, tgt_len, dtype)
     cache = held["source"] + beams * (held.total() - held["source"])
     return cache + 2 * rows * beams * config.vocab_size("decoder") * BYTES_PER_NUMBER[dtype]
+
+
+def bytes_to_read(
+    config: TransformerConfig, rows: int, src_len: int, tgt_len: int, dtype: str
+) -> int:
+    """The temporaries of a tuned model that reads a source and a prompt, without their logits."""
+    body = config.model_copy(update={"task_head": "states"})
+    return working_bytes(body, rows, src_len, tgt_len, dtype, fused=True)
 
 
 def bytes_to_compare(
@@ -54,6 +72,14 @@ def bytes_to_train(
     """Weights, gradients and two moments; a snapshot of three of those; and one batch."""
     saved = saved_activations(config, rows, src_len, tgt_len, dtype).total
     return bytes_to_hold(config, dtype, copies=7) + saved
+
+
+def bytes_to_train_and_save(
+    config: TransformerConfig, rows: int, src_len: int, tgt_len: int, dtype: str
+) -> int:
+    """A run also keeps one snapshot until it has the next, and starts a framework."""
+    earlier = bytes_to_hold(config, dtype, copies=3)
+    return bytes_to_train(config, rows, src_len, tgt_len, dtype) + earlier + _PROCESS
 
 
 def bytes_to_compare_training(

@@ -40,7 +40,7 @@ class Setup:
     def held_bytes(self, sizes: Sizes, dtype: str, towers: int = 0) -> dict[str, int]:
         """On each device, by use. `towers` are parameters beside those of the config."""
         config = sizes[0]
-        gathered = _largest_unit(config) * BYTES_PER_NUMBER[dtype] if self.devices > 1 else 0
+        gathered = max(largest_units(config)) * BYTES_PER_NUMBER[dtype] if self.devices > 1 else 0
         return {
             **self.shares(count_parameters(config).total + towers, dtype),
             "gathered_weights": gathered,
@@ -58,9 +58,9 @@ class Setup:
         return {"inference": working + inference, "training": working + training}
 
 
-def _largest_unit(config: TransformerConfig) -> int:
-    """The parameters of the largest layer or table, which a device needs whole to run it."""
+def largest_units(config: TransformerConfig) -> tuple[int, int]:
+    """The parameters of the largest layer and of the largest table, which are needed whole."""
     values = symbol_values(config)
     groups = (group for stack in config.stacks for group in layer_groups(config, stack))
-    units = [*(layer_items(group.layer) for group in groups), *([x] for x in outer_items(config))]
-    return max(sum(item.tally.total.evaluate(values) for item in unit) for unit in units)
+    layers = (sum(x.tally.total.evaluate(values) for x in layer_items(g.layer)) for g in groups)
+    return max(layers), max(x.tally.total.evaluate(values) for x in outer_items(config))

@@ -8,7 +8,7 @@ has no slots to share, so in a model that has one, each beam takes a copy of its
 import numpy as np
 from jaxtyping import Bool, Float, Integer
 
-from triptych.models.generation.memory_check import require_growth
+from triptych.models.generation.memory_check import PROMPT_CHUNK, require_growth
 from triptych.models.running.backends import Backend
 from triptych.models.running.interface import Model
 from triptych_specs.errors import InputError
@@ -16,7 +16,6 @@ from triptych_specs.inputs import check_target
 from triptych_specs.layers import layer_groups
 
 _FIRST_ROOM = 32  # new tokens for each beam; the cache grows if more are used
-_PROMPT_CHUNK = 512  # a prompt is read this many tokens at a time, so that its mask stays small
 
 
 class BeamCache:
@@ -62,7 +61,7 @@ class BeamCache:
             )
         self._length += tokens.shape[1]
         length = tokens.shape[1]
-        size = length if self._config.rotates_by_length else _PROMPT_CHUNK
+        size = length if self._config.rotates_by_length else PROMPT_CHUNK
         # The short chunk comes first, where Flax can round it up.
         for end in reversed(range(length, 0, -size)):
             logits = self._read(

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from triptych.models.costs.needs import bytes_to_decode
+from triptych.models.costs.needs import bytes_to_decode, bytes_to_read
 from triptych.models.generation.request import Request
 from triptych.models.generation.settings import GenerationSettings
 from triptych.system.memory import require_memory
 from triptych_specs.config import TransformerConfig
 
+PROMPT_CHUNK = 512  # a prompt is read this many tokens at a time, so that its mask stays small
 _FEWER = "use a smaller batch_size, or fewer beams or tokens"
 
 
@@ -26,7 +27,8 @@ def require_memory_for_batch(
     src_len = max(len(request.source) for request in batch)
     tgt_len = max(_least_length(request, settings) for request in batch)
     needed = bytes_to_decode(config, len(batch), settings.num_beams, src_len, tgt_len, dtype)
-    require_memory(needed, _FEWER)
+    prompt = min(max(len(request.prompt) for request in batch), PROMPT_CHUNK)
+    require_memory(needed + bytes_to_read(config, len(batch), src_len, prompt, dtype), _FEWER)
 
 
 def require_growth(config: TransformerConfig, rows: int, slots: int, dtype: str) -> None:
