@@ -182,6 +182,7 @@ def test_the_bytes_are_those_of_published_checkpoints(file, table, settings, siz
     assert (quantised.parameters, quantised.published.bytes) == (plain.parameters, size)
 
 
+HUGE = {"model_type": "llama", "hidden_size": 2**16, "intermediate_size": 2**20}
 MIXTRAL = SMALL | {"model_type": "mixtral", "num_local_experts": 4}
 ONLY_EXPERTS = ["model.layers.0*", "model.layers.*.self_attn"]  # of layer 1: 12 of 96 by 64
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
@@ -214,9 +215,13 @@ def test_scales_are_counted_and_listed_layers_are_left(file, settings, bits, sca
     }
 
 
-def test_nvidias_settings_may_lie_beside_the_config(file):
+def test_settings_beside_the_config_hold_until_the_weights_are_changed(file):
     file({"quantization": {"quant_algo": "NVFP4"}}, "hf_quant_config.json")
-    assert count(file(MIXTRAL).parent).published.format == "NVFP4"
+    folder = file(MIXTRAL).parent
+    published = count(folder).published
+    assert published.format == "NVFP4"
+    assert count(folder, overrides={"max_len": 10**6}).published == published
+    assert count(folder, overrides={"num_experts": 2}).published is None
 
 
 def test_headers_are_the_truth_and_what_is_beside_the_model_is_named(file, tmp_path):
@@ -263,7 +268,7 @@ def test_the_longest_context_and_largest_batch_fit_and_one_more_does_not(file, t
 
 @pytest.mark.slow
 def test_several_models_make_one_table_and_one_plot(file, tmp_path):
-    models = [file(COHERE, "[b]$a$.json"), file(MIXTRAL, "_b.json")]
+    models = [file(COHERE, "[b]$a$.json"), file(HUGE, "_b.json")]
     plot = tmp_path / "memory.svg"
     run = run_cli("count", *models, file({"model_type": "own"}), "--memory=1MB", "--plot", plot)
     run.assert_refused("config.json", "'own'")

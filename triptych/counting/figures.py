@@ -204,4 +204,4 @@ class Figures(Subject):
 
     @property
     def _sizes(self) -> Sizes | None:
-        return self.config and (self.config, self.batch_size, self.src_len, self.tgt_len)
+        return (self.config, self.batch_size, self.src_len, self.tgt_len) if self.config else None

@@ -18,6 +18,8 @@ def states_in_cache(model: "foreign.PreTrainedModel", tokens: int = _FEW) -> Sta
     """Every array of the cache must be understood, or else the state is unknown."""
     if not model.can_generate():
         return States()
+    if model.main_input_name != "input_ids":
+        raise InputError(f"it depends on the size of the model's {model.main_input_name}")
     latents = {(1, vars(module).get("kv_lora_rank")) for module in model.modules()}
     states = States()
     for is_cross, layer in foreign.cache_layers(model, tokens):

@@ -13,7 +13,6 @@ from triptych.models.checkpoints.stored_weights import UnusedTensor
 from triptych.models.checkpoints.tensors import TensorFile, open_tensors
 from triptych.models.costs.formulas import BYTES_PER_NUMBER
 from triptych.models.sources import Source
-from triptych.system.config_files import Table
 from triptych_specs.errors import InputError
 
 _PREDICTION_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
@@ -23,18 +22,20 @@ _SCALES = r"[._](scales?(_inv|_2)?|qzeros|zero_point|g_idx|weight_shape|absmax|q
 def read_published(
     subject: Subject, theirs: Foreign, files: Files | None, ours: Source | None
 ) -> None:
-    table = {
-        **(subject.table.get("text_config") or {}),
-        **{k: x for k, x in subject.table.items() if x},
-    }
-    dtype, settings = str(table.get("dtype") or table.get("torch_dtype")), _settings(table, files)
+    table = (subject.table.get("text_config") or {}) | {k: x for k, x in subject.table.items() if x}
+    dtype, settings = (
+        str(table.get("dtype") or table.get("torch_dtype")),
+        table.get("quantization_config"),
+    )
     subject.dtype = dtype if dtype in BYTES_PER_NUMBER else "bfloat16" if settings else "float32"
     tensors = files and open_tensors(files, False, table.get("transformers_weights"))
     name, number = format_name(settings) if settings else dtype, BYTES_PER_NUMBER[subject.dtype]
     implied = None
     with suppress(InputError) if tensors else subject.trying("the bytes as published"):
         if settings:
-            implied = quantised_bytes(theirs, settings, number)
+            implied = quantised_bytes(
+                theirs, {"expert_dtype": table.get("expert_dtype")} | settings, number
+            )
         elif dtype in BYTES_PER_NUMBER:
             implied = Counter(unquantised=subject.parts.total() * number)
         elif "model_type" in table:
@@ -46,20 +47,12 @@ def read_published(
             kinds = _kinds_beside(theirs, tensors)
         _read_headers(subject, tensors, kinds, name if settings else None, implied)
         return
-    subject.published = implied and Published(name, "config", implied.total(), dict(implied))
+    if implied:
+        subject.published = Published(name, "config", implied.total(), dict(implied))
     if implied and dtype != subject.dtype:
         subject.notes.append("config.json names no dtype, so what is not quantised has 16 bits.")
     if any(map(table.get, _PREDICTION_LAYERS)):
         subject.notes.append("No figure has the extra prediction layers that config.json names.")
-
-
-def _settings(table: Table, files: Files | None) -> Table:
-    settings = table.get("quantization_config")
-    if not settings and files:  # where NVIDIA's earlier checkpoints have them
-        settings = (files.json("hf_quant_config.json") or {}).get("quantization")
-    if settings and not isinstance(settings, dict):
-        raise InputError(f"quantization_config must hold keys and values, not {settings!r:.80}")
-    return {"expert_dtype": table.get("expert_dtype"), **settings} if settings else {}
 
 
 def _read_headers(

@@ -22,13 +22,21 @@ def read_subject(model: ModelName, overrides: Mapping[str, object]) -> Subject:
     if isinstance(model, TransformerConfig):
         return _by_formulas(Subject(name="model"), resolve(model, overrides).config)
     found = find(model)
-    table = read_table(found if isinstance(found, Path) else found.require("config.json"))
+    path, files = (
+        (found, None) if isinstance(found, Path) else (found.require("config.json"), found)
+    )
+    table = read_table(path)
+    if beside := files and files.json("hf_quant_config.json"):  # as NVIDIA first published it
+        table, found = {"quantization_config": beside.get("quantization")} | table, path
     subject = Subject(name=str(model), table=table)
-    if isinstance(found, Path) and not is_checkpoints(table):
+    if not files and not is_checkpoints(table):
         return _by_formulas(subject, make_config({**table, **overrides}))
     from triptych.counting.foreign_parts import Foreign
     from triptych.counting.published import read_published
 
+    for key in ("text_config", "quantization_config"):
+        if not isinstance(table.get(key) or {}, dict):
+            raise InputError(f"{key} must hold keys and values, not {table[key]!r:.80}")
     theirs, source = Foreign(table), None
     if _is_ours(subject, theirs):
         source = source_in(subject.name, found, overrides, need_weights=False)
@@ -42,8 +50,14 @@ def read_subject(model: ModelName, overrides: Mapping[str, object]) -> Subject:
     else:
         subject.table = _overridden(table, overrides)
         _by_transformers(subject, Foreign(subject.table) if overrides else theirs)
-    if not overrides:  # which make it another model than the published one
-        read_published(subject, theirs, None if isinstance(found, Path) else found, source)
+    if not overrides:
+        read_published(subject, theirs, files, source)
+    elif (original := read_subject(model, {})).parts == subject.parts:  # as with a longer max_len
+        subject.published, subject.dtype, subject.notes = (
+            original.published,
+            original.dtype,
+            original.notes,
+        )
     return subject
 
 
@@ -100,7 +114,6 @@ def _overridden(table: Table, overrides: Mapping[str, object]) -> Table:
     text = table.get("text_config") or {}
     for key in overrides.keys() - table.keys() - text.keys():
         raise InputError(f"config.json has no {key!r}{did_you_mean(key, table | text)}")
-    inner = {"text_config": text | {key: x for key, x in overrides.items() if key in text}}
-    return (
-        table | (inner if text else {}) | {key: x for key, x in overrides.items() if key in table}
-    )
+    if text:
+        table = table | {"text_config": {key: overrides.get(key, x) for key, x in text.items()}}
+    return {key: overrides.get(key, x) for key, x in table.items()}

@@ -34,13 +34,15 @@ class Counts(Displayable):
     def __rich__(self) -> RenderableType:
         fits = ["longest\ncontext", "largest\nbatch"] * any(x.budget for x in self.counts)
         rows = table("model", "parameters\nand active", "weights", "state\nand tokens", *fits)
+        for column in rows.columns[1:]:  # a name may be folded, but no figure
+            column.no_wrap = True
         for x in self.counts:
             weights = x.published.bytes if x.published else x.memory[x.dtype]["weights"]
             most = (x.weights_and_state or {}).get(x.usual, {})
             rows.add_row(
-                f"{self._name(x)}\n  by {'transformers' if x.built_as else 'our formulas'}",
+                f"{self._name(x)}\n({'transformers' if x.built_as else 'formulas'})",
                 f"{x.parameters.total:,}\n{figure_of(x.active_parameters)}",
-                f"{figure_of(weights, format_bytes)}\n{_stored_as(x)}",
+                f"{figure_of(weights, format_bytes)}\n{_stored_as(x):.10}",
                 f"{figure_of(x.memory[x.dtype]['kv_cache'], format_bytes)}\n{x.tgt_len:,}",
                 *(figure_of(most.get(key.replace("\n", "_"))) for key in fits),
             )

@@ -114,7 +114,7 @@ def cache_layers(model: "PreTrainedModel", tokens: int) -> "list[tuple[bool, Cac
         with torch.no_grad(), WithoutValues():
             output = model(input_ids=ids, use_cache=True, return_dict=True, **inputs)
     cache = next((x for x in output.values() if isinstance(x, Cache)), None)
-    halves = [cache]
+    halves: list[Cache] = [cache]
     if isinstance(cache, EncoderDecoderCache):
         halves = [cache.self_attention_cache, cache.cross_attention_cache]
     if any(type(half) is not DynamicCache for half in halves):
@@ -207,7 +207,7 @@ def _named_class(table: Table) -> "type[PreTrainedModel] | None":
 
     found = getattr(transformers, str((table.get("architectures") or [""])[0]), None)
     is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
-    return found if is_model and found.config_class else None
+    return found if found and is_model and found.config_class else None
 
 
 def _cleaned(table: Table) -> Table | float:

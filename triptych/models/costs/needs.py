@@ -19,6 +19,7 @@ from triptych_specs.shapes import walk_shapes
 FRAMEWORKS = 750_000_000  # PyTorch and JAX themselves, at work
 _PROCESS = 350_000_000  # one of them
 _IMPORT = 200_000_000  # one of them, before it has run anything
+_KERNELS = 25_000_000  # what a first pass compiles or loads
 LAYER_OBJECTS = 200_000  # a layer's Python objects, whatever its size
 
 
@@ -49,7 +50,7 @@ def bytes_to_read(
 ) -> int:
     """The temporaries of a tuned model that reads a source and a prompt, without their logits."""
     body = config.model_copy(update={"task_head": "states"})
-    return working_bytes(body, rows, src_len, tgt_len, dtype, fused=True)
+    return working_bytes(body, rows, src_len, tgt_len, dtype, fused=True) + _KERNELS
 
 
 def bytes_to_compare(
