@@ -72,6 +72,7 @@ def test_new_tokens_that_no_cache_could_hold_are_refused():
 def test_a_generous_bound_costs_nothing_until_the_cache_really_grows(monkeypatch):
     model = triptych.load("tiny", "numpy", overrides={"max_len": 10**9})
     monkeypatch.setattr("triptych.system.container.memory_left", lambda: 30_000)
+    monkeypatch.setattr("triptych.models.costs.needs._KERNELS", 0)
     settings = {"decoder_start_token_id": 1, "max_length": 10**9}
     [tokens] = model.generate_tokens([[3]], eos_token_id=list(range(41)), **settings)
     assert len(tokens) == 1

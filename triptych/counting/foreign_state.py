@@ -20,6 +20,8 @@ def states_in_cache(model: "foreign.PreTrainedModel", tokens: int = _FEW) -> Sta
         return States()
     if model.main_input_name != "input_ids":
         raise InputError(f"it depends on the size of the model's {model.main_input_name}")
+    if "compressed" in str(vars(model.config.get_text_config()).get("layer_types")):
+        tokens = _MANY
     latents = {(1, vars(module).get("kv_lora_rank")) for module in model.modules()}
     states = States()
     for is_cross, layer in foreign.cache_layers(model, tokens):
