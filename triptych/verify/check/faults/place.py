@@ -97,7 +97,8 @@ class Override:
     @classmethod
     def apply(cls, place: Place, _: object = None) -> None:
         if not isinstance(part := place.own(cls.path), cls):
-            part.__class__, part.place = _joined((cls, type(part))), place
+            bases: tuple[type, type] = cls, type(part)
+            part.__class__, part.place = _joined(bases), place
 
 
 @cache
