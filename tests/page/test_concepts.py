@@ -76,6 +76,7 @@ def test_a_llama_is_shown_no_branch_of_a_part_that_it_lacks():
         "self.window",
         "cross_attention",
         "self.types",
+        "normed_q",
         "yarn",
         "is_long=True",
     ):

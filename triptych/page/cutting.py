@@ -35,6 +35,11 @@ def own_lines(source: str, pattern: str) -> str:
     return "\n".join(kept(ast.parse(source).body[0]))
 
 
+def _is_never_read(node: ast.stmt, words: list[str]) -> bool:
+    names = ast.unparse(node.targets[0]).strip("()") if isinstance(node, ast.Assign) else ""
+    return all(words.count(name) == 1 for name in names.split(", "))
+
+
 class _Pruner(ast.NodeTransformer):
     """Works on the source's own lines, which keeps their comments and their layout."""
 
@@ -54,7 +59,9 @@ class _Pruner(ast.NodeTransformer):
             text += self.text(otherwise[0]) if is_elif else ["else:", *self._block(otherwise)]
         if text != whole and isinstance(node, ast.ClassDef | ast.FunctionDef):
             # Its docstring tells of all the branches.
-            text = header + self._block(node.body[bool(ast.get_docstring(node)) :])
+            body = node.body[bool(ast.get_docstring(node)) :]
+            words = re.findall(r"\w+", "\n".join(text))
+            text = header + self._block([x for x in body if not _is_never_read(x, words)])
         return text
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
