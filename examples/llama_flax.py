@@ -1,7 +1,4 @@
-"""Llama in Flax, with a cache. Read it beside llama_torch.py and llama_numpy.py.
-
-python examples/llama_flax.py "The capital of France is"
-"""
+"""Llama in Flax, with a cache. Try: python examples/llama_flax.py The capital of France is"""
 
 import json
 import math
@@ -25,7 +22,7 @@ ONLY |= {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
 ONLY |= {"rope_interleaved": False, "is_causal": True, "quantization_config": None}
 
 
-def rotate(x, angles):
+def rotate(x, angles):  # (batch, len, heads, d_head), (len, 1, d_head / 2)
     """Turn each number in a head's first half, with its partner in the second, by their angle."""
     (a, b), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
     return jnp.concat([a * cos - b * sin, a * sin + b * cos], axis=-1)
@@ -46,19 +43,19 @@ class Layer(nnx.Module):
 
     def attention(self, x, positions, angles, kept):
         """`kept` has slots for the keys and values: (2, batch, slots, kv_heads, d_head)."""
-        heads = (*x.shape[:2], -1, self.d_head)
+        heads = (*x.shape[:2], -1, self.d_head)  # (batch, len, heads or kv_heads, d_head)
         query, key, value = (f(x).reshape(heads) for f in (self.q_proj, self.k_proj, self.v_proj))
         query, key = rotate(query, angles), rotate(key, angles)
         kept = kept.at[:, :, positions].set(jnp.stack([key, value]))
         key, value = kept.repeat(query.shape[2] // key.shape[2], axis=3)  # 0, 0, 1, 1
         scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) / math.sqrt(self.d_head)
-        future = jnp.arange(key.shape[1]) > positions[:, None]  # the empty slots too
-        weights = nnx.softmax(jnp.where(future, -math.inf, scores), axis=-1)
-        mixed = jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+        future = jnp.arange(key.shape[1]) > positions[:, None]  # (len, slots): the empty ones too
+        weights = nnx.softmax(jnp.where(future, -math.inf, scores))  # (batch, heads, len, slots)
+        mixed = jnp.einsum("bhqk,bkhd->bqhd", weights, value)  # (batch, len, heads, d_head)
         return self.o_proj(mixed.reshape(*x.shape[:2], -1)), kept
 
     @jax.jit
-    def __call__(self, x, positions, angles, kept):
+    def __call__(self, x, positions, angles, kept):  # x: (batch, len, d_model), positions: (len,)
         attended, kept = self.attention(self.input_layernorm(x), positions, angles, kept)
         x = x + attended
         h = self.post_attention_layernorm(x)
@@ -74,7 +71,7 @@ class Llama(nnx.Module):
         self.lm_head = nnx.Linear(config.hidden_size, config.vocab_size, use_bias=False, rngs=rngs)
 
     @jax.default_matmul_precision("highest")  # or GPUs and TPUs round each product's inputs
-    def __call__(self, ids, cache=None):
+    def __call__(self, ids, cache=None):  # (batch, len) -> (batch, len, vocab)
         """Logits for the token after each of `ids`, and the cache to pass with the next ids."""
         x, half = self.embed_tokens(ids), self.kv_shape[1] // 2
         empty = jnp.zeros((2, len(x), 0, *self.kv_shape))

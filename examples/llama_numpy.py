@@ -1,7 +1,4 @@
-"""Llama in NumPy, with a cache. Read it beside llama_torch.py and llama_flax.py.
-
-python examples/llama_numpy.py "The capital of France is"
-"""
+"""Llama in NumPy, with a cache. Try: python examples/llama_numpy.py The capital of France is"""
 
 import json
 import math
@@ -31,7 +28,7 @@ def rms_norm(gain, eps):
     return lambda x: x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps) * gain
 
 
-def rotate(x, angles):
+def rotate(x, angles):  # (batch, len, heads, d_head), (len, 1, d_head / 2)
     """Turn each number in a head's first half, with its partner in the second, by their angle."""
     (a, b), cos, sin = np.split(x, 2, axis=-1), np.cos(angles), np.sin(angles)
     return np.concat([a * cos - b * sin, a * sin + b * cos], axis=-1)
@@ -46,19 +43,19 @@ class Layer:
             setattr(self, name, linear(weights[f"layers.{n}.{name}.weight"]))
 
     def attention(self, x, positions, angles, kept):
-        """`kept` holds the earlier tokens' keys and values: (2, batch, len, kv_heads, d_head)."""
-        heads = (*x.shape[:2], -1, self.d_head)
+        """`kept` holds the earlier tokens' keys and values: (2, batch, keys, kv_heads, d_head)."""
+        heads = (*x.shape[:2], -1, self.d_head)  # (batch, len, heads or kv_heads, d_head)
         query, key, value = (f(x).reshape(heads) for f in (self.q_proj, self.k_proj, self.v_proj))
         query, key = rotate(query, angles), rotate(key, angles)
         kept = np.concat([kept, np.stack([key, value])], axis=2)
         key, value = kept.repeat(query.shape[2] // key.shape[2], axis=3)  # 0, 0, 1, 1
         scores = np.einsum("bqhd,bkhd->bhqk", query, key, optimize=True) / math.sqrt(self.d_head)
-        future = np.arange(key.shape[1]) > positions[:, None]
-        weights = softmax(np.where(future, -math.inf, scores), axis=-1)
+        future = np.arange(key.shape[1]) > positions[:, None]  # (len, keys)
+        weights = softmax(np.where(future, -math.inf, scores), axis=-1)  # (batch, heads, len, keys)
         mixed = np.einsum("bhqk,bkhd->bqhd", weights, value, optimize=True)
         return self.o_proj(mixed.reshape(*x.shape[:2], -1)), kept
 
-    def __call__(self, x, positions, angles, kept):
+    def __call__(self, x, positions, angles, kept):  # x: (batch, len, d_model), positions: (len,)
         attended, kept = self.attention(self.input_layernorm(x), positions, angles, kept)
         x = x + attended
         h = self.post_attention_layernorm(x)
@@ -74,18 +71,17 @@ class Llama:
         self.norm = rms_norm(weights["norm.weight"], config.rms_norm_eps)
         self.lm_head = linear(weights["lm_head.weight"])
 
-    def __call__(self, ids, cache=None):
+    def __call__(self, ids, cache=None):  # (batch, len) -> (batch, len, vocab)
         """Logits for the token after each of `ids`, and the cache to pass with the next ids."""
         x, half = self.embed_tokens[ids], self.kv_shape[1] // 2
         empty = np.zeros((2, len(x), 0, *self.kv_shape), x.dtype)
-        start, *kept = cache or [0] + [empty] * len(self.layers)
-        end = start + ids.shape[1]
-        positions = np.arange(start, end)
+        kept = list(cache or [empty] * len(self.layers))
+        positions = kept[0].shape[2] + np.arange(ids.shape[1])
         rates = self.base ** -(np.arange(half) / half)
         angles = positions[:, None, None] * rates % math.tau  # so that float32 can hold them
         for n, layer in enumerate(self.layers):
             x, kept[n] = layer(x, positions, angles.astype(x.dtype), kept[n])
-        return self.lm_head(self.norm(x)), [end, *kept]
+        return self.lm_head(self.norm(x)), kept
 
 
 def read_config(folder):

@@ -1,7 +1,4 @@
-"""Llama in PyTorch, with a cache. Read it beside llama_flax.py and llama_numpy.py.
-
-python examples/llama_torch.py "The capital of France is"
-"""
+"""Llama in PyTorch, with a cache. Try: python examples/llama_torch.py The capital of France is"""
 
 import json
 import math
@@ -23,7 +20,7 @@ ONLY |= {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
 ONLY |= {"rope_interleaved": False, "is_causal": True, "quantization_config": None}
 
 
-def rotate(x, angles):
+def rotate(x, angles):  # (batch, len, heads, d_head), (len, 1, d_head / 2)
     """Turn each number in a head's first half, with its partner in the second, by their angle."""
     (a, b), cos, sin = x.chunk(2, dim=-1), angles.cos(), angles.sin()
     return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
@@ -44,19 +41,19 @@ class Layer(nn.Module):
         self.down_proj = linear(d_ff, d_model)
 
     def attention(self, x, positions, angles, kept):
-        """`kept` holds the earlier tokens' keys and values: (2, batch, len, kv_heads, d_head)."""
-        heads = (*x.shape[:2], -1, self.d_head)
+        """`kept` holds the earlier tokens' keys and values: (2, batch, keys, kv_heads, d_head)."""
+        heads = (*x.shape[:2], -1, self.d_head)  # (batch, len, heads or kv_heads, d_head)
         query, key, value = (f(x).reshape(heads) for f in (self.q_proj, self.k_proj, self.v_proj))
         query, key = rotate(query, angles), rotate(key, angles)
         kept = torch.cat([kept, torch.stack([key, value])], dim=2)
         key, value = kept.repeat_interleave(query.shape[2] // key.shape[2], dim=3)  # 0, 0, 1, 1
         scores = torch.einsum("bqhd,bkhd->bhqk", query, key) / math.sqrt(self.d_head)
-        future = torch.arange(key.shape[1], device=x.device) > positions[:, None]
-        weights = scores.masked_fill(future, -math.inf).softmax(dim=-1)
-        mixed = torch.einsum("bhqk,bkhd->bqhd", weights, value)
+        future = torch.arange(key.shape[1], device=x.device) > positions[:, None]  # (len, keys)
+        weights = scores.masked_fill(future, -math.inf).softmax(dim=-1)  # (batch, heads, len, keys)
+        mixed = torch.einsum("bhqk,bkhd->bqhd", weights, value)  # (batch, len, heads, d_head)
         return self.o_proj(mixed.reshape(*x.shape[:2], -1)), kept
 
-    def forward(self, x, positions, angles, kept):
+    def forward(self, x, positions, angles, kept):  # x: (batch, len, d_model), positions: (len,)
         attended, kept = self.attention(self.input_layernorm(x), positions, angles, kept)
         x = x + attended
         h = self.post_attention_layernorm(x)
@@ -72,18 +69,17 @@ class Llama(nn.Module):
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
 
-    def forward(self, ids, cache=None):
+    def forward(self, ids, cache=None):  # (batch, len) -> (batch, len, vocab)
         """Logits for the token after each of `ids`, and the cache to pass with the next ids."""
         x, half = self.embed_tokens(ids), self.kv_shape[1] // 2
         empty = x.new_zeros(2, len(x), 0, *self.kv_shape)
-        start, *kept = cache or [0] + [empty] * len(self.layers)
-        end = start + ids.shape[1]
-        positions = torch.arange(start, end)
+        kept = list(cache or [empty] * len(self.layers))
+        positions = kept[0].shape[2] + torch.arange(ids.shape[1])
         rates = self.base ** -(torch.arange(half, dtype=torch.float64) / half)
         angles = positions[:, None, None] * rates % math.tau  # so that float32 can hold them
         for n, layer in enumerate(self.layers):
             x, kept[n] = layer(x, positions.to(x.device), angles.to(x), kept[n])
-        return self.lm_head(self.norm(x)), [end, *kept]
+        return self.lm_head(self.norm(x)), kept
 
 
 def read_config(folder):
