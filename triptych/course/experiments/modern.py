@@ -1,7 +1,6 @@
 """Experiments on what has changed since 2017."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from impl_numpy import create_future_mask
 from impl_numpy.attention import masked_softmax
 from impl_numpy.cache import Cache
 from impl_numpy.modern import delta
+from impl_numpy.modern.balancing import balancing_loss, count_choices
 from impl_numpy.modern.caps import SoftCap
 from impl_numpy.modern.rotary import Rotary
 from triptych.course import apparatus as lab
@@ -52,7 +52,7 @@ def no_positions() -> Result:
     models = [small(positions="none", num_decoder_layers=depth) for depth in depths]
     gaps = [size((model(tgt=ids) - model(tgt=swapped))[:, -1]) for model in models]
     table = {"layers": depths, "difference": gaps}
-    return table, f"The future mask alone tells a second layer the order: it moves {gaps[1]:.2f}."
+    return table, f"From two layers on, the mask alone tells the order: they move {gaps[1]:.2f}."
 
 
 def relative_bias() -> Result:
@@ -82,7 +82,7 @@ def grouped_queries() -> Result:
     table = {f"{n} tokens": [held(n, **x) for x in mixers.values()] for n in (16, 64, 256)}
     plain, grouped, latent, *_ = table["256 tokens"]
     saved = f"Grouping divides it by {plain / grouped:g}, and the latent by {plain / latent:g}."
-    return {"mixer": mixers.keys(), **table}, f"{saved} The last two stop growing."
+    return {"mixer": mixers.keys(), **table}, f"{saved} A window or a state sets a limit."
 
 
 def delta_rule() -> Result:
@@ -98,7 +98,7 @@ def delta_rule() -> Result:
     counts = (2, 8, 32, 256)
     first, last = ([recall(count, index) for count in counts] for index in (0, -1))
     table = {"pairs shown": counts, "the first": first, "the last": last}
-    return table, f"A state that never grows must forget: the first fades to {first[-1]:.2f}."
+    return table, f"Even with no decay, later pairs overwrite the first: {first[-1]:.2f} is left."
 
 
 def short_convolution() -> Result:
@@ -141,7 +141,7 @@ def sinks() -> Result:
     rules = masked_softmax, layer(attention_sinks=True).self_attention.kernel.sinks
     plain, sunk = ([f(noise(1, 8, 1, 8) + n, mask).sum(-1).mean() for n in levels] for f in rules)
     table = {"scores near": levels, "softmax": plain, "with a sink": sunk}
-    return table, f"A softmax must attend to something. With a sink, {sunk[2]:.0%} is spent at -5."
+    return table, f"A softmax spends it all. With a sink, keys that score -5 get {sunk[2]:.0%}."
 
 
 def gated_feed_forward() -> Result:
@@ -150,23 +150,22 @@ def gated_feed_forward() -> Result:
     x = noise(1, 8, WIDTH)
     plain, gated, held = ([size(layer(**k).feed_forward(n * x)) for n in GROWTH] for k in kinds)
     table = {"input ×": GROWTH, "plain": plain, "gated": gated, "gated and clamped at 7": held}
-    return table, f"A gate multiplies features, so it reaches {gated[2]:,.0f} unless it is clamped."
+    return table, f"A gate multiplies, so a tenfold input grows it {gated[2] / gated[1]:.0f}-fold."
 
 
 def experts() -> Result:
-    """Similar tokens each choose 2 of 8 experts. What percentage goes to each expert?"""
-    x = noise(1, 512, WIDTH) + noise(WIDTH, seed=1)
-    fresh, taught, nudged = (layer(num_experts=8, selection_bias=True).feed_forward for _ in "123")
-
-    def load(mixture: Any) -> lab.Values:
-        return (mixture.routing(mixture.router(x)) > 0).mean(axis=(0, 1)) / 2
-
-    for _ in range(200):
-        shares, p = load(taught), taught.routing.scores(taught.router(x))[0]
-        # Down the gradient of the balancing loss, Σ share_e mean(p_e).
-        taught.router.weight -= x[0].T @ (p * (shares - p @ shares[:, None])) / len(p)
-        nudged.routing.selection_bias -= 0.003 * np.sign(load(nudged) - 1 / 8)
-    none, loss, bias = (100 * load(mixture) for mixture in (fresh, taught, nudged))
+    """Similar tokens each choose 2 of 8 experts. A balancing loss trains the router's bias, or a
+    selection bias is nudged towards idle experts. What percentage goes to each expert?"""
+    mixture, real = layer(num_experts=8).feed_forward, np.ones((1, 512), bool)
+    logits = mixture.router(noise(1, 512, WIDTH) + 1.5 * noise(WIDTH, seed=1))
+    scores, learned, nudged = mixture.routing.scores(logits), np.zeros(8), np.zeros(8)
+    for _ in range(120):  # NumPy has no gradients, so the loss's are finite differences
+        choices, steps = count_choices(logits + learned, real, 2), 1e-6 * np.eye(9, 8)
+        *moved, still = (balancing_loss(logits + learned + x, real, choices, 2) for x in steps)
+        learned -= np.subtract(moved, still) / 1e-6
+        nudged -= 0.003 * np.sign(count_choices(scores + nudged, real, 2) - 128)
+    rankings = logits, logits + learned, scores + nudged
+    none, loss, bias = (100 * count_choices(x, real, 2) / 1024 for x in rankings)
     table = {"expert": range(8), "unbalanced": none, "balancing loss": loss, "selection bias": bias}
     return table, f"The busiest has {none.max():.0f}%, or {max(*loss, *bias):.0f}% once balanced."
 
@@ -213,7 +212,7 @@ def task_heads() -> Result:
     runs = small(num_encoder_layers=1).encode, lambda ids: small()(tgt=ids)
     encoder, decoder = (np.sum([lab.moved(run, n) > 0 for n in range(6)], 0) for run in runs)
     table = {"position": range(6), "encoder": encoder, "decoder": decoder}
-    return table, f"A decoder's first state has seen {decoder[0]}, so its head must read the last."
+    return table, f"Only a decoder's last state notices all {decoder[-1]}, so its head reads that."
 
 
 # These are best seen beside their alternatives, in one table.

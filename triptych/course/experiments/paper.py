@@ -49,7 +49,7 @@ def attention() -> Result:
 
 
 def feed_forward() -> Result:
-    """The second matrix is fitted to give the magnitude of one input. How much does it miss?"""
+    """A feed-forward's second matrix is fitted to give |x|. How much does the best fit miss?"""
     x, missed = noise(1, 2000, 4), {}
     hidden = lab.layer(d_model=4, head_size=8).feed_forward.hidden(x)[0]
     for name, activation in {"none": unchanged, **ACTIVATIONS}.items():
@@ -87,7 +87,7 @@ def model() -> Result:
     both, ids = small(num_encoder_layers=1), TOKENS[:, :6]
     source, target = lab.moved(partial(both, tgt=ids), 3), lab.moved(partial(both, ids), 3)
     table = {"target position": range(6), "source changed": source, "target changed": target}
-    return table, f"One reaches all {(source > 0).sum()}, and the other only {(target > 0).sum()}."
+    return table, f"The source moves all {(source > 0).sum()}, and the target no earlier position."
 
 
 def counting() -> Result:
@@ -97,7 +97,7 @@ def counting() -> Result:
     configs = [paper, *(paper.replace(**{name: 2 * getattr(paper, name)}) for name in doubled)]
     counts = [x.total - x.embedding for x in map(count_parameters, configs)]
     table = {"doubled": ["nothing", *doubled], "parameters": counts}
-    return table, f"More heads add {counts[1] - counts[0]}: they cut the same matrices finer."
+    return table, f"More heads add {counts[1] - counts[0]} parameters: they cut the matrices finer."
 
 
 def cache() -> Result:
