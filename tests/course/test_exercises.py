@@ -112,11 +112,32 @@ SLIPS = [
     ("attention", "-1e30", "-xp.inf", "sees no key, its result holds NaN"),
     ("attention", "xp.where(mask, -1e30, scores)", "scores - 1e4 * mask", "huge scores"),
     ("attention", "xp.where(mask, -1e30, scores)", "scores", "padding, its error"),
+    (
+        "attention",
+        "    weights =",
+        "    mask = mask[:, :1] if mask.ndim > 2 else mask; weights =",
+        "each head",
+    ),
+    ("attention", "    weights =", "    mask = mask[:, :, :, :]; weights =", "alone, it raises"),
+    ("attention", "/ query.shape[-1] ** 0.5", ".clip(-60, 60) / 8**0.5", "about 100"),
+    ("sinusoids", "positions[:, None]", "(positions[0] + xp.arange(5))[:, None]", "30"),
+    ("feed_forward", "0, None", "0, 6", "one large token"),
+    ("encoder_layer", "    x = x + m", "    eps = 0.01; x = x + m", "eps=0.1"),
+    ("encoder_layer", "    x = x + m", "    d_head = x.shape[-1] // 4; x = x + m", "8 heads"),
+    ("rotate", "positions[:, None, None]", "(positions[0] + xp.arange(5))[:, None, None]", "30"),
+    ("gated_feed_forward", "gate / (1", "gate.clip(None, 7) / (1", "one large token"),
+    ("grouped_attention", "    heads, p", "    base = 50; heads, p", "8 for keys"),
+    (
+        "cached_decoder",
+        "start + xp.arange(ids.shape[1])",
+        "(start + xp.arange(ids.shape[1])) % 48",
+        "59",
+    ),
     ("attention", "->bqhd", "->bhqd", r"shape \(2, 3, 5, 8\), and not \(2, 5, 3, 8\)"),
     ("multi_head_attention", "-1, d_head)", "d_head, -1).swapaxes(2, 3)", "four heads"),
     ("multi_head_attention", 'weights["output"]', 'weights["output"].T', "one head"),
     ("sinusoids", "], -1)", "], -2)", "another order"),
-    ("sinusoids", "positions[:, None]", "xp.arange(len(positions))[:, None]", "from 30"),
+    ("sinusoids", "positions[:, None]", "xp.arange(len(positions))[:, None]", r"positions \[30"),
     (
         "layer_norm",
         ".mean(-1)[..., None]\n    return",
@@ -135,7 +156,7 @@ SLIPS = [
     ("grouped_attention", "// (query.shape[2] // key.shape[2])", "% key.shape[2]", "2 for keys"),
     ("decoder", 'rms_norm(x, weights["norm"], eps)', "x", "one layer"),
     ("cached_decoder", "start + xp.arange", "xp.arange", "single ids.*line 2[0-3],"),
-    ("cached_decoder", "key.shape[1])", "key.shape[1]) & (start == 0)", "35 ids"),
+    ("cached_decoder", "key.shape[1])", "key.shape[1]) & (start == 0)", "59 ids"),
     ("cached_decoder", '["output"], cache', '["output"]', "must return the logits and the cache"),
 ]
 
@@ -206,7 +227,28 @@ def test_an_answer_that_never_returns_does_not_pass(code, status, words, tmp_pat
         folder, "softmax", "future_mask", "rotate", time_limit=3
     ).values()
     assert (first.status, second.status) == ("right", status) and words in second.message
-    assert third.status == ("unmarked" if status == "stopped" else "right")
+    assert third.status == "right"
+
+
+@SLOW
+@pytest.mark.parametrize("at_import", [False, True])
+def test_an_endless_loop_is_waited_for_once_and_every_exercise_is_marked(at_import, tmp_path):
+    loop = "while True: pass\n"
+    edit = ("def ", f"{loop}def ") if at_import else ("exp =", f"{loop}    exp =")
+    own = ("softmax(x @", "(lambda s: xp.exp(s) / xp.exp(s).sum(-1)[..., None])(x @")
+    marks = marks_of(answered(tmp_path, softmax=edit, mixture_of_experts=own), time_limit=3)
+    assert [name for name, x in marks.items() if x.status == "stopped"] == ["softmax"]
+    assert marks["decoder"].message == "It needs ex01_softmax.py first."
+    assert marks["rotate"].status == "right"
+    assert marks["mixture_of_experts"].status == ("blank" if at_import else "right")
+
+
+def test_an_exercise_is_named_by_its_name_its_number_or_its_file(tmp_path):
+    triptych.exercises(tmp_path, "NumPy")
+    marks = marks_of(
+        tmp_path / "ex01_softmax.py", "10", "ex03", "05", "RMS-norm", "ex14_decoder.py"
+    )
+    assert [*marks] == ["softmax", "rotate", "attention", "sinusoids", "rms_norm", "decoder"]
 
 
 @SLOW

@@ -23,11 +23,12 @@ class Case(NamedTuple):
 
 
 X = np.round(noise(2, 5, 64) * 4096) / 4096  # float32 holds these exactly, even near 1000
-SOURCE, IDS = noise(2, 7, 64, seed=1), TOKENS[0, :80].reshape(2, 40)
+SOURCE, IDS = noise(2, 7, 64, seed=1), TOKENS[0, :128].reshape(2, 64)
 PADDING = (np.arange(7) >= np.array([[7], [3]]))[:, None, None]
+IN_ORDER, SCATTERED = np.arange(5), np.array([30, 31, 2, 63, 9])
 SOFTMAX = partial(masked_softmax, mask=np.array(False))
 PAPER = {"norm": "layer", "norm_first": False, "positions": "none", "activation": "relu"}
-PAPER |= {"gated_feed_forward": False, "feed_forward_bias": True, "layer_norm_eps": 0.01}
+PAPER |= {"gated_feed_forward": False, "feed_forward_bias": True}
 LLAMA = {"num_decoder_layers": 2, "num_kv_heads": 2, "head_size": 6, "tie_embeddings": "none"}
 LLAMA |= {"layer_norm_eps": 0.01, "rotary_base": 50.0}
 
@@ -50,7 +51,9 @@ def attention() -> Iterator[Case]:
     for about, keys, mask in [
         ("no hidden key", key, PADDING & False),
         ("padding", key, PADDING),
-        ("a mask for each query", key, create_future_mask(7)[:, :, 2:]),
+        ("a mask of (queries, keys) alone", key, create_future_mask(7)[0, 0, 2:]),
+        ("a mask for each head", key, noise(2, 3, 5, 7) > 1),
+        ("scores of about 100", key * 50, PADDING),
         ("huge scores at the hidden keys", key * np.where(PADDING, 1e6, 1).swapaxes(1, 3), PADDING),
         ("a query that sees no key", key, PADDING | (np.arange(5) == 1)[:, None]),
     ]:
@@ -66,9 +69,9 @@ def multi_head_attention() -> Iterator[Case]:
 
 
 def sinusoids() -> Iterator[Case]:
-    for start, width in (0, 8), (30, 20):
+    for positions, width in (IN_ORDER, 8), (SCATTERED, 20):
         waves = partial(embeddings.sinusoids, config=ONE_LAYER.replace(d_model=width, head_size=8))
-        yield Case(f"positions from {start}", waves, (np.arange(start, start + 6), width))
+        yield Case(f"the positions {positions}", waves, (positions, width))
 
 
 def _norm(kind: str) -> Iterator[Case]:
@@ -80,20 +83,23 @@ def _norm(kind: str) -> Iterator[Case]:
 
 def _feed_forward(**fields: object) -> Iterator[Case]:
     part = layer(**fields).feed_forward
-    yield Case("a batch", part, (X, weights_of(part)))
+    for about, x in ("a batch", X), ("one large token", X[:1, :1] * 20):
+        yield Case(about, part, (x, weights_of(part)))
 
 
 def encoder_layer() -> Iterator[Case]:
-    part = small(num_encoder_layers=1, num_heads=4, num_kv_heads=4, **PAPER).encoder.layers[0]
-    run = partial(part, mask=PADDING[..., :5], positions=np.arange(5)[None])
-    yield Case("a padded batch", run, (X, PADDING[..., :5], weights_of(part), 16, 0.01))
+    for heads, eps in (4, 0.01), (8, 0.1):
+        fields = PAPER | {"num_heads": heads, "num_kv_heads": heads, "layer_norm_eps": eps}
+        part, mask = small(num_encoder_layers=1, **fields).encoder.layers[0], PADDING[..., :5]
+        run, about = partial(part, mask=mask, positions=IN_ORDER[None]), f"{heads} heads, {eps=}"
+        yield Case(f"{about} and padding", run, (X, mask, weights_of(part), 64 // heads, eps))
 
 
 def rotate() -> Iterator[Case]:
-    for start, base in (0, 10000.0), (9, 10000.0), (9, 50.0):
-        turn, positions = Rotary(ONE_LAYER.replace(rotary_base=base)), np.arange(start, start + 5)
-        about, arguments = f"positions from {start} and a base of {base:g}", (positions, base)
-        yield Case(about, partial(turn, positions=positions[None]), (noise(2, 5, 3, 8), *arguments))
+    for at, base, d_head in (IN_ORDER, 10000.0, 8), (SCATTERED, 10000.0, 8), (IN_ORDER, 50.0, 6):
+        turn = Rotary(ONE_LAYER.replace(rotary_base=base, head_size=d_head))
+        about, x = f"the positions {at} and a base of {base:g}", noise(2, 5, 3, d_head)
+        yield Case(about, partial(turn, positions=at[None]), (x, at, base))
 
 
 def mixture_of_experts() -> Iterator[Case]:
@@ -104,10 +110,10 @@ def mixture_of_experts() -> Iterator[Case]:
 
 
 def grouped_attention() -> Iterator[Case]:
-    for n in (8, 1, 2):
-        part = layer(**LLAMA | {"num_kv_heads": n}).self_attention
-        run = partial(lambda f, x: f(x, x, create_future_mask(5), np.arange(5)[None]), part)
-        yield Case(f"8 query heads and {n} for keys", run, (X, weights_of(part), 6, 50.0))
+    for n, d_head, base in (8, 8, 10000.0), (1, 6, 50.0), (2, 6, 50.0):
+        part = layer(num_kv_heads=n, head_size=d_head, rotary_base=base).self_attention
+        run = partial(lambda f, x: f(x, x, create_future_mask(5), IN_ORDER[None]), part)
+        yield Case(f"8 query heads and {n} for keys", run, (X, weights_of(part), d_head, base))
 
 
 def _arguments(model: Transformer, ids: np.ndarray) -> tuple[Any, ...]:
@@ -124,11 +130,11 @@ def decoder() -> Iterator[Case]:
 
 def cached_decoder() -> Iterator[Case]:
     """Only a cache that is really read still shows the weights that it was filled with."""
-    model, other = small(**LLAMA), small(("value.weight",), 2, **LLAMA)
+    model, other = small(**LLAMA), small(("key.weight", "value.weight"), 2, **LLAMA)
     for about, ends, first in [
         ("an empty cache", (0, 5), model),
         ("single ids after the first five", (0, 5, 6, 7), model),
-        ("35 ids after the first five", (0, 5, 40), model),
+        ("59 ids after the first five", (0, 5, 64), model),
         ("a cache that was filled with other weights, to see that it is read", (0, 5, 6), other),
     ]:
         arguments = *_arguments(model, IDS), _arguments(first, IDS)[1]

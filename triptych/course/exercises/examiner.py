@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any, TextIO
 
 import numpy as np
@@ -31,8 +32,8 @@ class Printed(io.StringIO):
 
 
 class Examiner:
-    def __init__(self, folder: Path, seconds: float, channel: TextIO) -> None:
-        self.folder, self.seconds, self.channel = folder, seconds, channel
+    def __init__(self, folder: Path, seconds: float, endless: list[str], channel: TextIO) -> None:
+        self.folder, self.seconds, self.endless, self.channel = folder, seconds, endless, channel
         self.framework = framework_in(folder)
         self.theirs(np.zeros(1))  # so that importing the framework is not timed
 
@@ -71,12 +72,18 @@ class Examiner:
         ours = {k: sys.modules.pop(k) for k in list(sys.modules) if k.split(".")[0] in hidden}
         sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
         faulthandler.dump_traceback_later(min(self.seconds, 10**6), file=self.channel, exit=True)
+        sys.settrace(self.skip_endless if self.endless else None)
         try:
             with redirect_stdout(printed), redirect_stderr(printed):
                 yield
         finally:
             faulthandler.cancel_dump_traceback_later()
             sys.modules.update(ours)
+
+    def skip_endless(self, frame: FrameType, *_: object) -> None:
+        """An answer that was stopped counts as a blank, so that its callers do not wait again."""
+        if f"{os.path.split(frame.f_code.co_filename)[1]}:{frame.f_code.co_name}" in self.endless:
+            raise NotImplementedError
 
     def fault_in(self, result: object, given: tuple[Any, ...], case: cases.Case) -> str:
         if arrays.framework_of(result) != self.framework:
@@ -129,8 +136,9 @@ def _single(x: np.ndarray) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    examiner = Examiner(Path(sys.argv[1]), int(sys.argv[2]), os.fdopen(os.dup(1), "w"))
+    seconds, names, endless = json.loads(sys.argv[2])
+    examiner = Examiner(Path(sys.argv[1]), seconds, endless, os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # native code and child processes write past `sys.stdout`
     sys.path.append(sys.argv[1])
-    for exercise in sys.argv[3:]:
+    for exercise in names:
         examiner.examine(exercise)

@@ -1,6 +1,7 @@
 """A learner's folder: a file for each exercise, and one that names their framework."""
 
 import os
+import re
 import textwrap
 import tomllib
 from contextlib import suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from triptych.system.config_files import read_table
 from triptych.verify.user_models.arrays import Framework
-from triptych_specs.errors import InputError
+from triptych_specs.errors import InputError, did_you_mean
 
 STUBS = tomllib.loads((resources.files(__package__) / "stubs.toml").read_text(encoding="utf-8"))
 MODULES = {name: f"ex{number:02}_{name}" for number, name in enumerate(STUBS, start=1)}
@@ -45,10 +46,18 @@ def framework_in(folder: Path) -> Framework:
     return _named(read_table(folder / _SETTINGS).get("framework"))
 
 
+def exercise_named(given: str) -> str:
+    key = re.sub(r"^ex\d+_|^(ex)?0*", "", Path(str(given)).stem.lower().replace("-", "_"))
+    for number, name in enumerate(STUBS, start=1):
+        if key in (name, str(number)):
+            return name
+    raise InputError(f"no exercise {given!r}{did_you_mean(key, STUBS)}")
+
+
 def _named(framework: object) -> Framework:
-    if str(framework) not in _NAMES:
+    if (name := str(framework).lower().replace("pytorch", "torch")) not in _NAMES:
         raise InputError(f"the framework must be numpy, torch or jax, not {framework!r}")
-    return _NAMES[str(framework)]
+    return _NAMES[name]
 
 
 def _stub(name: str, framework: Framework) -> str:

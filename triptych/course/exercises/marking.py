@@ -13,19 +13,19 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from triptych.course.exercises.folder import MODULES, framework_in
+from triptych.course.exercises.folder import MODULES, exercise_named, framework_in
 from triptych.system.display import Displayable
 from triptych.system.terminal import printable
-from triptych_specs.errors import InputError, did_you_mean, require_at_least
+from triptych_specs.errors import require_at_least
 
-_STYLES = {"right": "green", "wrong": "red", "stopped": "red", "blank": "dim", "unmarked": "dim"}
+_STYLES = {"right": "green", "wrong": "red", "stopped": "red", "blank": "dim"}
 _QUICK_JAX = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
 class Mark(NamedTuple):
     exercise: str
     file: str
-    status: str = "unmarked"
+    status: str = ""
     message: str = ""
     printed: str = ""
 
@@ -55,26 +55,34 @@ class Marks(Displayable):
 def mark(folder: str | os.PathLike[str], *names: str, time_limit: int = 20) -> Marks:
     """Mark the answers in a folder of exercises, or only those named, against the reference.
 
-    A call that takes over `time_limit` seconds is stopped, and later exercises stay unmarked.
+    Name an exercise as "rotate", "10" or its file. A call is stopped after `time_limit` seconds.
     """
     folder = Path(folder).expanduser().resolve()
+    if folder.is_file():
+        folder, names = folder.parent, (folder.name, *names)
     framework_in(folder)
     require_at_least(1, time_limit=time_limit)
-    chosen = [re.sub(r"^ex\d+_", "", Path(name).stem).replace("-", "_") for name in names]
-    for name in set(chosen) - set(MODULES):
-        raise InputError(f"no exercise {name!r}{did_you_mean(name, MODULES)}")
-    marks = {name: Mark(name, f"{MODULES[name]}.py") for name in chosen or MODULES}
+    marks = {x: Mark(x, f"{MODULES[x]}.py") for x in [*map(exercise_named, names)] or MODULES}
+    endless: list[str] = []
+    while left := [name for name, x in marks.items() if not x.status]:
+        marks |= {x.exercise: x for x in _examine(folder, time_limit, left, endless)}
+    return Marks([*marks.values()])
+
+
+def _examine(folder: Path, seconds: int, names: list[str], endless: list[str]) -> list[Mark]:
+    """Marks, until an answer ends the process. If it ran out of time, it is added to `endless`."""
     # -B, because cached bytecode would hide an edit that was made within the same second.
-    command = [sys.executable, "-BPm", f"{__package__}.examiner", str(folder), str(time_limit)]
+    command = [sys.executable, "-BPm", f"{__package__}.examiner", str(folder)]
+    command.append(json.dumps([seconds, names, endless]))
     environment = os.environ | _QUICK_JAX | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    done = subprocess.run([*command, *marks], input=b"", capture_output=True, env=environment)
+    done = subprocess.run(command, input=b"", capture_output=True, env=environment)
     output = done.stdout.decode(errors="replace")
     assert output, done.stderr.decode(errors="replace")  # it reports before it runs their code
-    marks |= {x[0]: Mark(*x) for x in map(json.loads, re.findall(r"^\[.*", output, re.M))}
+    *marks, last = (Mark(*json.loads(x)) for x in re.findall(r"^\[.*", output, re.M))
     message = f"It ended Python, with the status {done.returncode}."
-    if re.search("^Timeout", output, re.M):  # the traceback follows, innermost call first
-        place = re.search(r'(ex\d+_\w+\.py)", (line \d+)', output)
-        where = f" in {place[1]}, {place[2]}" if place else ""
-        message = f"It was still running{where} after {time_limit} s. Is a loop endless?"
-    marks |= {k: x._replace(message=message) for k, x in marks.items() if x.status == "stopped"}
-    return Marks([*marks.values()])
+    if last.status == "stopped" and re.search("^Timeout", output, re.M):
+        calls = re.findall(r'(ex\d+_\w+\.py)", (line \d+) in (\S+)', output)  # innermost first
+        endless += [f"{file}:{function}" for file, _, function in calls[-1:]]
+        where = " in {}, {}".format(*calls[0]) if calls else ""
+        message = f"It was still running{where} after {seconds} s. Is a loop endless?"
+    return [*marks, last._replace(message=message) if last.status == "stopped" else last]
