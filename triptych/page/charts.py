@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -89,7 +90,8 @@ def draw_depth(axes: "Axes", depth: Sequence[Depth]) -> None:
     edges, band = [place - 0.5 for place in range(len(depth) + 1)], [x.rounding for x in depth]
     axes.stairs(band, edges, baseline=low, fill=True, color="grey", alpha=0.25, label="rounding")
     ticks = range(len(depth))[:: math.ceil(len(depth) / _MOST_TICKS)]
-    names = [printable(depth[tick].place)[-24:] for tick in ticks]
+    # From the layer's number on, since that is what tells the depth.
+    names = [re.sub(r"^\D*\.(?=\d)", "", printable(depth[tick].place))[:28] for tick in ticks]
     axes.set_xticks(ticks, names, rotation=35, ha="right", fontsize=7, parse_math=False)
     axes.set(xlim=(edges[0], edges[-1]), ylabel="relative error")
     _add_legend(axes, columns=2)
