@@ -161,6 +161,16 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(tmp_path, model_ty
         load_config(tmp_path)
 
 
+def test_a_refusal_in_our_own_words_names_the_key_of_config_json():
+    with pytest.raises(InputError, match=r"not 0 \(see shared_expert_intermediate_size\)$"):
+        family_of({"model_type": "qwen3_next", "shared_expert_intermediate_size": 0})
+
+
+def test_a_null_for_renormalising_the_experts_is_false():
+    config = family_of({"model_type": "deepseek_v3", "norm_topk_prob": None}).config
+    assert config.renormalize_experts is False
+
+
 LINEAR, YARN = {"type": "linear", "factor": 2.0}, {"rope_type": "yarn", "factor": 4.0}
 ROTATING = [x for x, kind in FAMILIES.items() if {"rope_theta", "rotary_pct"} & {*kind.defaults}]
 ROTARY_SPELLINGS = [

@@ -1,7 +1,7 @@
 """What a model family says about its checkpoints. Each statement serves reading and writing."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -103,7 +103,11 @@ class Family:
             self.headless = self.read_config(self.table)
             self.config = self.headless.replace(**read_head(self.table, self.heads, self.headless))
         except InputError as error:
-            raise InputError(f"config.json: {str(error).removeprefix('config.json ')}") from None
+            problem = str(error).removeprefix("config.json ")
+            if not self.table.keys() & set(re.findall(r"\w+", problem)):  # it has only our names
+                keys = first_few(self._keys_at_fault())
+                problem += f" (see {keys})" if keys else ""
+            raise InputError(f"config.json: {problem}") from None
         except KeyError as error:
             raise InputError(f"config.json lacks {error.args[0]}") from None
         except _BAD_VALUE:
@@ -249,14 +253,19 @@ class Family:
         named = [x for key, x in classes.items() if key.startswith(("AutoModel", "AutoConfig"))]
         return any(x and not (self.came_with_code and own in str(x)) for x in named)
 
-    def _first_bad_value(self) -> str:
-        """Families do arithmetic on values before our config can check them."""
-        for key, value in self.table.items():
+    def _keys_at_fault(self) -> Iterator[str]:
+        """Those without which the table could be read."""
+        for key in self.table:
             with suppress(*_BAD_VALUE):
                 without = {name: each for name, each in self.table.items() if name != key}
                 table = self.defaults | without
                 read_head(table, self.heads, self.read_config(table))
-                return f"{key} cannot be {value!r:.80}"
+                yield key
+
+    def _first_bad_value(self) -> str:
+        """Families do arithmetic on values before our config can check them."""
+        for key in self._keys_at_fault():
+            return f"{key} cannot be {self.table[key]!r:.80}"
         numbers = (key for key, x in self.defaults.items() if isinstance(x, int | float))
         wrong = first_few(key for key in numbers if not isinstance(self.table[key], int | float))
         return f"several of its values are of the wrong kind: {wrong}".removesuffix(": ")

@@ -62,9 +62,6 @@ class StoredWeights(Mapping[str, Weight]):
             raise InputError(f"the stored tensor {stored} holds NaN or infinity")
         return weight
 
-    def stored_size(self) -> int:
-        return sum(map(math.prod, self._tensors.shapes.values()))
-
     def unused(self) -> list[UnusedTensor]:
         """Every stored tensor that none of our weights is read from."""
         used = {found[0] for found in self._found.values() if found}

@@ -17,6 +17,7 @@ def _read_experts(table: Table) -> Fields:
     return {
         "router_scores": "sigmoid",
         "selection_bias": True,
+        "renormalize_experts": table["norm_topk_prob"] or False,  # it may be null
         "num_experts": table["n_routed_experts"],
         "d_shared_expert": table["n_shared_experts"] * table["moe_intermediate_size"] or None,
         "expert_pattern": pattern_of(table, lambda i: "ed"[i < table["first_k_dense_replace"]]),
