@@ -192,6 +192,7 @@ INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
     ("settings", "bits", "scales"),
     [
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, 8, 12 * 2 * 4),
+        ({"quant_method": "fp8", "scale_fmt": "ue8m0"}, 8, 12 * 4),
         ({"quant_algo": "NVFP4"}, 4, 12 * (96 * 64 // 16 + 8)),
         ({"quant_algo": "FP8"}, 8, 12 * 8),
         (
@@ -203,7 +204,7 @@ INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
             12 * 96 * 64 // 32 * 2,
         ),
     ],
-    ids=["FP8 blocks", "NVFP4", "FP8", "compressed-tensors"],
+    ids=["FP8 blocks", "powers of two", "NVFP4", "FP8", "compressed-tensors"],
 )
 def test_scales_are_counted_and_listed_layers_are_left(file, settings, bits, scales):
     result = count(file(MIXTRAL | {"quantization_config": settings | {"ignore": ONLY_EXPERTS}}))
@@ -213,6 +214,34 @@ def test_scales_are_counted_and_listed_layers_are_left(file, settings, bits, sca
         "quantised": numbers * bits // 8,
         "scales": scales,
     }
+
+
+def test_quantisation_is_seen_under_each_of_its_keys(file):
+    fp8 = {"quant_method": "fp8"}
+    usual = count(file(MIXTRAL | {"quantization_config": fp8})).published
+    assert count(file(MIXTRAL | {"compression_config": fp8})).published == usual
+    mlx = count(file(MIXTRAL | {"quantization": {"bits": 4, "group_size": 32}}))
+    assert mlx.published is None
+    assert "MLX" in mlx.notes[-1]
+
+
+def test_any_model_has_its_own_limit_on_the_context_until_max_len_is_set(file):
+    mpt = file({"model_type": "mpt", "n_layers": 1, "max_seq_len": 300})
+    for overrides, longest in (({}, 300), ({"max_len": 999}, 999)):
+        fits = count(mpt, memory="1TB", overrides=overrides).weights_and_state
+        assert fits["float32"]["longest_context"] == longest
+    with pytest.raises(InputError, match="max_len"):
+        count(mpt, overrides={"max_len": "long"})
+
+
+def test_in_16_bits_the_delta_rules_matrices_are_as_wide_as_in_transformers(file):
+    table = SMALL | DELTA | {"model_type": "qwen3_5_text"}
+    with torch.no_grad():
+        output = foreign.build(table, "bfloat16")(torch.ones(1, 5, dtype=torch.long))
+    layer = output.past_key_values.layers[0]
+    # transformers also keeps the one token that its convolution no longer reaches.
+    expected = layer.recurrent_states[0].nbytes + layer.conv_states[0][..., 1:].nbytes
+    assert count(file(table)).state["recurrent"]["bfloat16"] == expected
 
 
 def test_settings_beside_the_config_hold_until_the_weights_are_changed(file):

@@ -9,6 +9,7 @@ from triptych.counting.foreign_parts import Foreign
 from triptych.counting.quantisation import format_name, quantised_bytes
 from triptych.counting.subject import Published, StoredTensors, Subject
 from triptych.models.checkpoints.files import Files
+from triptych.models.checkpoints.quantised import quantisation_in
 from triptych.models.checkpoints.stored_weights import UnusedTensor
 from triptych.models.checkpoints.tensors import TensorFile, open_tensors
 from triptych.models.costs.formulas import BYTES_PER_NUMBER
@@ -16,17 +17,17 @@ from triptych.models.sources import Source
 from triptych_specs.errors import InputError
 
 _PREDICTION_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
-_SCALES = r"[._](scales?(_inv|_2)?|qzeros|zero_point|g_idx|weight_shape|absmax|quant_\w+)($|\.)"
+_SCALES = (
+    r"[._](scales?(_inv|_2)?|biases|qzeros|zero_point|g_idx|weight_shape|absmax|quant_\w+)($|\.)"
+)
 
 
 def read_published(
     subject: Subject, theirs: Foreign, files: Files | None, ours: Source | None
 ) -> None:
     table = (subject.table.get("text_config") or {}) | {k: x for k, x in subject.table.items() if x}
-    dtype, settings = (
-        str(table.get("dtype") or table.get("torch_dtype")),
-        table.get("quantization_config"),
-    )
+    dtype = str(table.get("dtype") or table.get("torch_dtype"))
+    settings = quantisation_in(subject.table)
     subject.dtype = dtype if dtype in BYTES_PER_NUMBER else "bfloat16" if settings else "float32"
     tensors = files and open_tensors(files, False, table.get("transformers_weights"))
     name, number = format_name(settings) if settings else dtype, BYTES_PER_NUMBER[subject.dtype]

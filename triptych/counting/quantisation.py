@@ -70,9 +70,11 @@ def _rules(settings: Table, number: int) -> Rules:
         return [(_any_of([name]), _MODELOPT[x["quant_algo"]]) for name, x in first]
     if method == "fp8":
         rows, columns = map(int, settings.get("weight_block_size") or (0, 0))
-        scale = 8 if settings.get("scale_fmt") == "ue8m0" else 32
+        has_fp4 = settings.get("expert_dtype") == "fp4"
+        # Other checkpoints round their scales to powers of two too, but store them in float32.
+        scale = 8 if has_fp4 and settings.get("scale_fmt") == "ue8m0" else 32
         fp8 = Format(8, (rows, columns), scale, 4 * (settings.get("activation_scheme") == "static"))
-        return [(_EXPERTS, _MXFP4 if settings.get("expert_dtype") == "fp4" else fp8), ("", fp8)]
+        return [(_EXPERTS, _MXFP4 if has_fp4 else fp8), ("", fp8)]
     if method == "mxfp4":
         return [(_EXPERTS, _MXFP4)]
     if method in ("awq", "gptq") and not settings.get("modules_in_block_to_quantize"):

@@ -11,11 +11,13 @@ from triptych.models.costs.state import states_of
 from triptych.models.sources import ModelName, find, is_checkpoints, resolve, source_in
 from triptych.system.config_files import Table, make_config, read_table
 from triptych_specs.config import TransformerConfig
-from triptych_specs.errors import InputError, did_you_mean
+from triptych_specs.errors import InputError, did_you_mean, require_at_least
 from triptych_specs.layers import each_part
 
 if TYPE_CHECKING:
     from triptych.counting.foreign_parts import Foreign
+
+_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 def read_subject(model: ModelName, overrides: Mapping[str, object]) -> Subject:
@@ -34,9 +36,8 @@ def read_subject(model: ModelName, overrides: Mapping[str, object]) -> Subject:
     from triptych.counting.foreign_parts import Foreign
     from triptych.counting.published import read_published
 
-    for key in ("text_config", "quantization_config"):
-        if not isinstance(table.get(key) or {}, dict):
-            raise InputError(f"{key} must hold keys and values, not {table[key]!r:.80}")
+    if not isinstance(text := table.get("text_config") or {}, dict):
+        raise InputError(f"text_config must hold keys and values, not {text!r:.80}")
     theirs, source = Foreign(table), None
     if _is_ours(subject, theirs):
         source = source_in(subject.name, found, overrides, need_weights=False)
@@ -48,8 +49,12 @@ def read_subject(model: ModelName, overrides: Mapping[str, object]) -> Subject:
                 subject.parts.update({part: theirs.sizes[part] for part in TOWERS})
                 subject.notes += theirs.made_up()
     else:
-        subject.table = _overridden(table, overrides)
-        _by_transformers(subject, Foreign(subject.table) if overrides else theirs)
+        keys: Table = dict(overrides)
+        max_len = keys.pop("max_len", None)  # our name, so that one setting serves several models
+        require_at_least(1, max_len=max_len)
+        subject.table = _overridden(table, keys)
+        _by_transformers(subject, Foreign(subject.table) if keys else theirs)
+        subject.max_len = max_len or subject.max_len
     if not overrides:
         read_published(subject, theirs, files, source)
     elif (original := read_subject(model, {})).parts == subject.parts:  # as with a longer max_len
@@ -101,8 +106,8 @@ def _by_transformers(subject: Subject, theirs: "Foreign") -> None:
     every = sum(x.numel() for _, x in model.named_parameters(remove_duplicate=False))
     subject.extras["tied copy"] = every - subject.parts.total()
     subject.extras["buffer"] = sum(x.numel() for x in model.state_dict().values()) - every
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    subject.max_len = limit if isinstance(limit, int) and limit > 0 else None
+    limits = (getattr(model.config.get_text_config(), key, None) for key in _LIMITS)
+    subject.max_len = next((x for x in limits if isinstance(x, int) and x > 0), None)
     with subject.trying("the active parameters"):
         subject.idle = theirs.idle_parameters()
     with subject.trying("the state"):

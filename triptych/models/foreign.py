@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from triptych.models.checkpoints.files import Files
+from triptych.models.checkpoints.quantised import QUANTISATION_KEYS, quantisation_in
 from triptych.models.checkpoints.tensors import open_tensors
 from triptych.system.config_files import Table, read_table
 from triptych.system.memory import require_memory
@@ -60,7 +61,7 @@ def build(table: Table, dtype: str = "float32", seed: int = 0) -> "PreTrainedMod
 def load(folder: Path, dtype: str = "float32") -> "PreTrainedModel":
     """The model of a checkpoint folder on this machine, in evaluation mode."""
     table = read_table(folder / "config.json")
-    if table.get("quantization_config"):
+    if quantisation_in(table):
         raise InputError(f"{folder} is quantised, and quantised weights are not supported")
     with attempt("load"):
         config, model_class = _config_and_class(table)
@@ -82,7 +83,7 @@ def load_files(files: Files) -> "PreTrainedModel":
     """As `load`, in float32, after fetching the weights and seeing that they fit in memory."""
     config = files.require("config.json")
     table = read_table(config)
-    if not table.get("quantization_config"):
+    if not quantisation_in(table):
         require_memory(4 * build_empty(table).num_parameters(), "`triptych shrink` makes it small")
         open_tensors(files, True, table.get("transformers_weights"))
     model = load(config.parent)
@@ -216,5 +217,5 @@ def _cleaned(table: Table) -> Table | float:
     for key, value in table.items():  # each layer costs memory, even without storage
         if re.fullmatch(_DEPTHS, key) and isinstance(value, int) and not 0 <= value <= _MOST_LAYERS:
             raise InputError(f"{key} must be from 0 to {_MOST_LAYERS:,}, not {value:,}")
-    dropped = (*_REMOTE_CODE, "quantization_config")
+    dropped = (*_REMOTE_CODE, *QUANTISATION_KEYS)
     return {key: value for key, value in table.items() if key.lstrip("_") not in dropped}

@@ -62,7 +62,7 @@ class GatedDeltaRule(Part):
     def state(self) -> State:
         """The matrices, and the tokens that the convolution still reaches."""
         recent = (self.config.delta_taps - 1) * self.channels.size
-        return State("recurrent", per_sequence=self.matrices + recent)
+        return State("recurrent", per_sequence=recent, running_sums=self.matrices)
 
     def multiply_adds(self, call: Call) -> dict[str, int]:
         """A token reads the matrices with its key, writes to them, and reads with its query."""

@@ -100,13 +100,11 @@ class State:
     per_token: int = 0  # numbers
     per_sequence: int = 0
     window: int | None = None
+    running_sums: int = 0  # further numbers for each sequence, which 16 bits would not hold well
 
     def tokens(self, src_len: int, tgt_len: int) -> int:
         """How many it holds when it has read this many."""
         return src_len if self.kind == "source" else min(tgt_len, self.window or tgt_len)
-
-    def numbers(self, src_len: int, tgt_len: int) -> int:
-        return self.per_sequence + self.per_token * self.tokens(src_len, tgt_len)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from triptych.models.checkpoints.family import unsupported
 from triptych.models.checkpoints.files import Files
 from triptych.models.checkpoints.native import Native
 from triptych.models.checkpoints.origin import Origin, companion_files
+from triptych.models.checkpoints.quantised import quantisation_in
 from triptych.models.checkpoints.stored_weights import StoredWeights
 from triptych.models.checkpoints.tensors import open_tensors
 from triptych.models.checkpoints.tokenizer import find_tokenizer
@@ -28,7 +29,7 @@ class Checkpoint:
             companion_files(files, self._table)
         named = self._table.get("transformers_weights")
         # A quantised model's config still describes it, but its tensors are not its weights.
-        quantised = self.family.table.get("quantization_config")
+        quantised = quantisation_in(self._table)
         if quantised and need_weights:
             raise unsupported("quantization_config", quantised)
         # What is at hand needs no request.

@@ -29,7 +29,8 @@ def states_of(config: TransformerConfig) -> States:
     states = States()
     for times, _, part in each_part(config, "decoder"):
         if x := part.state():
-            states[x.kind, (Array(x.per_token, x.window), Array(x.per_sequence, 1))] += times
+            sums = Array(x.running_sums, 1, least_bytes=BYTES_PER_NUMBER["float32"])
+            states[x.kind, (Array(x.per_token, x.window), Array(x.per_sequence, 1), sums)] += times
     return states
 
 
