@@ -17,6 +17,7 @@ IDS = torch.randint(3, 200, (1, 56), generator=torch.Generator().manual_seed(0))
 YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale": 1.0}
 DEEPSEEK = {"model_type": "deepseek_v3", "rope_scaling": YARN, "max_position_embeddings": 163840}
 LONG = {"type": "longrope", "short_factor": [1.1] * 48, "long_factor": list(range(1, 49))}
+FP8 = {"quant_method": "fp8"}
 slow = pytest.mark.slow
 
 
@@ -32,9 +33,9 @@ def logits(model):
 
 
 def test_settings_and_their_spelling_stay_and_sizes_differ(tmp_path):
-    folder, table = shrunk(tmp_path, **DEEPSEEK, quantization_config={"quant_method": "fp8"})
-    assert table["rope_scaling"] == YARN | {"original_max_position_embeddings": 48}
-    assert table["max_position_embeddings"] == 48 * 40
+    folder, table = shrunk(tmp_path, **DEEPSEEK, quantization_config=FP8)
+    assert table["rope_scaling"] == YARN | {"original_max_position_embeddings": 512}
+    assert table["max_position_embeddings"] == 512 * 40
     assert table.keys().isdisjoint({"quantization_config", "first_k_dense_replace", "n_group"})
     sizes = [x for key, x in table.items() if key.endswith(("_size", "_rank", "_dim", "_experts"))]
     assert len(set(sizes)) == len(sizes) >= 10
@@ -85,6 +86,24 @@ def test_each_setting_still_changes_the_output(tmp_path, table, changes):
     for key, value in changes.items():
         (folder / "config.json").write_text(json.dumps(small | {key: value}))
         assert np.abs(logits(foreign.load(folder)) - expected).max() > 1e-3, key
+
+
+@pytest.mark.parametrize("base", [1e7, pytest.param(1e4, marks=slow)])
+def test_both_ends_of_yarns_ramp_still_change_the_output(tmp_path, base):
+    folder, small = shrunk(tmp_path, model_type="qwen3", rope_scaling=YARN, rope_theta=base)
+    expected = logits(foreign.load(folder))
+    for change in ({"beta_fast": 16.0}, {"beta_fast": 64.0}, {"beta_slow": 2.0}):
+        changed = small | {"rope_scaling": small["rope_scaling"] | change}
+        (folder / "config.json").write_text(json.dumps(changed))
+        assert np.abs(logits(foreign.load(folder)) - expected).max() > 1e-3, change
+
+
+@slow
+def test_quantisation_is_left_out_wherever_it_is_named(tmp_path):
+    text = {"quantization_config": FP8}
+    folder, _ = shrunk(tmp_path, model_type="qwen3_5", text_config=text, quantization={"bits": 4})
+    assert "quant" not in (folder / "config.json").read_text()
+    assert load(folder, "numpy").config.delta_taps == 4
 
 
 @slow

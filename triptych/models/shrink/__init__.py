@@ -1,6 +1,5 @@
 """`shrink`: a small random checkpoint that computes as a large one does, for testing a port."""
 
-import copy
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from rich.text import Text
 from triptych.models import foreign
 from triptych.models.checkpoints.choosing import choose_family
 from triptych.models.checkpoints.files import Files
+from triptych.models.checkpoints.quantised import QUANTISATION_KEYS
 from triptych.models.save import replaceable_files
 from triptych.models.shrink.layers import with_fewer_layers
 from triptych.models.shrink.sizes import LONG, with_small_sizes
@@ -32,7 +32,7 @@ LARGEST = 49_000_000  # bytes of weights
 RECORD = "shrink.json"
 
 _FILES = {"config.json", "model.safetensors", RECORD}
-_DROPPED = ("quantization_config", "auto_map", "transformers_weights", "_name_or_path")
+_DROPPED = (*QUANTISATION_KEYS, "auto_map", "transformers_weights", "_name_or_path")
 # Published with all its experts in one tensor, which transformers would save one by one.
 _STACKED = ("qwen3_5_moe",)
 # How many heads, and whether they keep their size. Some models' code makes demands on either.
@@ -101,7 +101,7 @@ def _published_config(model: ModelName) -> Table:
 
 
 def _shrunk(published: Table, heads: int, keep_head: bool) -> Table:
-    table = {key: x for key, x in copy.deepcopy(published).items() if key not in _DROPPED}
+    table = _without_dropped(published)
     with foreign.attempt("read"):
         table = with_fewer_layers(
             with_small_sizes(table, foreign.read_config(table), heads, keep_head)
@@ -114,6 +114,11 @@ def _shrunk(published: Table, heads: int, keep_head: bool) -> Table:
             f"have names that are not known here. Its largest tensor is {largest}"
         )
     return table
+
+
+def _without_dropped(table: Table) -> Table:
+    kept = ((key, x) for key, x in table.items() if key not in _DROPPED)
+    return {key: _without_dropped(x) if isinstance(x, dict) else x for key, x in kept}
 
 
 def _random_model(table: Table, seed: int) -> "PreTrainedModel":

@@ -6,7 +6,7 @@ differ, so that a swapped axis shows.
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from triptych.system.config_files import Table
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 VOCABULARY, CONTEXT, ORIGINAL_CONTEXT = 264, 256, 48
 LONG = 56  # tokens, which cross every window and the original context
+# YaRN acts at any length, but spares the pairs that turn `beta_fast` times in its original context.
+# For 32 turns there must be such pairs, and a pair for each doubling of the wavelength.
+_YARN_CONTEXT, _YARN_TURNED = 512, 48
 
 _WIDTH = r"hidden_size|d_model|n_embe?d|dim|emb(ed)?_dim|model_dim"
 _HEADS = r"(num|n)_(attention_|query_)?heads?|(num_)?((en|de)coder_)?(num_)?attention_heads"
@@ -74,18 +77,21 @@ class _Sizes:
         fraction = _nested(text, "partial_rotary_factor|rotary_pct") or 1
         fraction = rotary / self.old_head if rotary else fraction
         # Enough pairs must turn for the base and the scaling to matter.
-        turned = range(32 if _nested(text, "factor") else 8, 129, 2)
+        scalings = set(_all_nested(text, "rope_type"))
+        fewest = _YARN_TURNED if "yarn" in scalings else 32 if _nested(text, "factor") else 8
+        turned = range(fewest, 129, 2)
         fitting = (x for x in range(16, 257, 8) if int(x * fraction) in turned)
         self.head = self.old_head if keep_head else next(fitting, self.old_head)
         self.old_pairs, self.pairs = (int(x * fraction) // 2 for x in (self.old_head, self.head))
         is_tied = old_heads * self.old_head == self.old_width and old_heads > 1
         self.width = self.heads * (self.head if is_tied else 72 // self.heads)
 
-        original = _nested(text, _ORIGINAL) or self.old_context
-        self.context = min(self.old_context, CONTEXT)
-        if self.old_context > original:  # their ratio may stand for the scaling's factor
-            self.context = int(ORIGINAL_CONTEXT * self.old_context // original)
-        elif _nested(text, "rope_type") == "dynamic":  # which scales what is longer than this
+        old_original = _nested(text, _ORIGINAL) or self.old_context
+        self.original = _YARN_CONTEXT if "yarn" in scalings else ORIGINAL_CONTEXT
+        self.context = min(self.old_context, max(CONTEXT, self.original))
+        if self.old_context > old_original:  # their ratio may stand for the scaling's factor
+            self.context = int(self.original * self.old_context // old_original)
+        elif "dynamic" in scalings:  # which scales what is longer than this
             self.context = ORIGINAL_CONTEXT
         self._taken = {self.width, self.heads * self.head, self.head, VOCABULARY, 16, 24, 32}
         self._free: dict[tuple[str, int], int] = {}
@@ -126,7 +132,7 @@ class _Sizes:
         if named(_CONTEXT) or (named(".*window.*") and old >= self.old_context > 0):
             return self.context or old  # a window that is never reached stays so
         if key == _ORIGINAL:
-            return ORIGINAL_CONTEXT
+            return self.original
         if limit := next((limit for pattern, limit in _LIMITS.items() if named(pattern)), None):
             return min(old, limit)
         if named(_WIDTH):
@@ -189,12 +195,16 @@ def _value(table: Table, pattern: str) -> int | None:
 
 
 def _nested(table: Table, pattern: str) -> float | None:
-    """The first value under such a key, at any depth."""
+    return next((x for x in _all_nested(table, pattern) if isinstance(x, int | float)), None)
+
+
+def _all_nested(table: Table, pattern: str) -> Iterator[object]:
+    """The values that are set under such keys, at any depth."""
     for key, value in table.items():
-        found = _nested(value, pattern) if isinstance(value, dict) else None
-        if found or (value and re.fullmatch(pattern, key)):
-            return found or value
-    return None
+        if isinstance(value, dict):
+            yield from _all_nested(value, pattern)
+        elif value and re.fullmatch(pattern, key):
+            yield value
 
 
 def _with_defaults(table: Table, config: "PreTrainedConfig") -> Table:

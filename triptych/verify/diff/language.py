@@ -52,7 +52,11 @@ def language_of(subject: Subject) -> Language | None:
 
     limits = [x for key, x in settings if key in _LIMITS and isinstance(x, int) and x > 0]
     longest = cached = min(limits, default=10**9)
-    thresholds = [x for x in numbers(*_THRESHOLDS) if 1 < x < longest]
+    # YaRN is the same at every length, unless queries grow past its original context, as Mistral's.
+    is_yarn = ("rope_type", "yarn") in settings or ("rotary_scaling", "yarn") in settings
+    is_steady = is_yarn and not dict(settings).get("llama_4_scaling_beta")
+    endings = _THRESHOLDS[:-2] if is_steady else _THRESHOLDS
+    thresholds = [x for x in numbers(*endings) if 1 < x < longest]
     if ("rope_type", "dynamic") in settings:  # which starts to scale at the limit
         thresholds, longest = [*thresholds, longest], 2 * longest
     elif ("rope_type", "longrope") in settings or ("rotary_scaling", "long") in settings:
