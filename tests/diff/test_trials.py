@@ -128,3 +128,10 @@ def test_the_error_leaves_the_band_of_rounding_at_the_depth_of_the_slip():
     depth = diff(llama(), llama(gain=1.1), IDS).depth
     outside = [point.error > point.rounding for point in depth]
     assert outside == sorted(outside) and 0 < sum(outside) < len(outside) / 3
+
+
+def test_yarn_is_tried_without_crossing_its_original_context():
+    yarn = {"rotary_scaling": "yarn", "rotary_factor": 4.0, "max_len": 8192}
+    original, shorter = (model(**yarn, rotary_original_len=n) for n in (2048, 32))
+    assert "longer" not in str(diff(original, original, frameworks="numpy"))
+    assert not diff(original, shorter, frameworks="numpy").ok
