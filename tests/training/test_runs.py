@@ -11,7 +11,7 @@ from tests.support import run_cli
 from tests.training.support import assert_same_run, latest, losses, metrics
 from triptych.models.checkpoints.choosing import choose_family
 from triptych.training.folder import RunFolder
-from triptych.training.recipe import make_recipe
+from triptych.training.recipe import RECIPES, make_recipe
 from triptych.training.toy import toy_corpora
 
 
