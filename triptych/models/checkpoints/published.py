@@ -86,6 +86,11 @@ def _token_ids(choice: Choice, settings: GenerationSettings, special: Mapping[st
     if not config.has_encoder:
         ids["bos"] = ids["bos"] if start is None else start
     elif config.has_decoder:
+        if config.task_head == "sequence" and not isinstance(ids["eos"], int):
+            raise InputError(
+                "transformers' head for an encoder and a decoder reads the end token, and this "
+                "model does not name exactly one"
+            )
         starts = [start, *(ids[role] for role in choice.family.starts_with)]
         ids["decoder_start"] = next((token for token in starts if token is not None), 0)
         if not choice.is_original:
