@@ -54,19 +54,19 @@ class ModernLayer(nn.Module):
     ) -> States:
         h = self.self_attention_norm(x)
         h = self.self_attention(h, h, mask, positions, cache.own)
-        y = self.add(x, self.self_attention_output_norm(h))
+        y = x + self.scaled(self.self_attention_output_norm(h))
 
         if src_mask is not None:
             h = self.cross_attention_norm(x if self.parallel else y)
             h = self.cross_attention(h, memory, src_mask, None, cache.cross)
-            y = self.add(y, self.cross_attention_output_norm(h))
+            y = y + self.scaled(self.cross_attention_output_norm(h))
 
         h = self.feed_forward_norm(x if self.parallel else y)
         h = self.feed_forward(h)
-        return self.add(y, self.feed_forward_output_norm(h))
+        return y + self.scaled(self.feed_forward_output_norm(h))
 
-    def add(self, x: States, h: States) -> States:
-        return x + self.dropout(h if self.scale == 1 else self.scale * h)
+    def scaled(self, h: States) -> States:
+        return self.dropout(h if self.scale == 1 else self.scale * h)
 
 
 def make_mixer(config: TransformerConfig) -> nn.Module:
