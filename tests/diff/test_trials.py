@@ -47,6 +47,12 @@ PORTS = {
     "True at tokens": (lambda ids, mask: RIGHT(tgt=ids, tgt_padding=~mask), "hhhhhn"),
     "True at padding": (lambda ids, mask=None: RIGHT(tgt=ids, tgt_padding=mask), "hhhhhn"),
     "a mask ignored": (lambda ids, attention_mask=None: RIGHT(tgt=ids), "hhhhfn"),
+    "a mask inverted": (
+        lambda ids, attention_mask=None: RIGHT(
+            tgt=ids, tgt_padding=None if attention_mask is None else attention_mask == 1
+        ),
+        "hhhffn",
+    ),
 }
 
 
@@ -71,6 +77,19 @@ def test_a_step_function_has_its_cache_checked_past_the_window():
     result = diff(RIGHT, PORTS["no mask"][0], step=recomputing(NO_WINDOW))
     assert result.verdict.startswith("The models do not agree when cached")
     assert result.cache.first_position == 6
+
+
+@pytest.mark.parametrize("by_position", [True, False])
+def test_a_step_gets_the_real_tokens_of_a_padded_batch(by_position):
+    ids, mask = np.arange(1, 25).reshape(2, 12), np.arange(12) >= np.array([[3], [2]])
+
+    def forward(ids, attention_mask):
+        return RIGHT(tgt=ids, tgt_padding=~attention_mask)
+
+    inputs, kwargs = ((ids, mask), {}) if by_position else ((ids,), {"attention_mask": mask})
+    for cached, ok in ((RIGHT, True), (NO_WINDOW, False)):
+        result = diff(forward, forward, *inputs, kwargs=kwargs, step=recomputing(cached))
+        assert (result.ok, result.trials[-1].inputs) == (ok, "1 × 10 ids")
 
 
 def test_a_window_that_is_too_long_to_cross_is_said_to_be_untried():
@@ -100,6 +119,37 @@ def test_padding_is_left_out_if_it_is_named_or_an_input_masks_it():
     assert not diff(sides[0], attending(-1e9, gain=0.9), ids, padding=0).ok
     with pytest.raises(InputError, match="padding must be"):
         diff(*sides, ids, padding=ids >= 0)
+
+
+TABLE = np.random.default_rng(0).standard_normal((20, 8), np.float32)
+TOKENS = np.arange(1, 17).reshape(4, 4)
+ENDS = np.arange(4) >= np.array([[0], [1], [2], [2]])
+
+
+@pytest.mark.parametrize(
+    ("name", "ids", "mask", "left_out"),
+    [
+        ("loss_mask", TOKENS, ENDS, None),
+        ("causal_mask", TOKENS, np.tri(4, dtype=bool), None),
+        ("mask", TOKENS * ~ENDS, ENDS, ENDS),  # whose first row is all padding
+        ("mask", TOKENS * ~ENDS, ~ENDS, ENDS),
+        ("src_key_padding_mask", TOKENS, ENDS, ENDS),
+    ],
+)
+def test_a_mask_leaves_out_nothing_but_padding(name, ids, mask, left_out):
+    def agrees_if_wrong_at(where):
+        sides = lambda ids, **_: TABLE[ids], lambda ids, **_: TABLE[ids] + where[..., None]
+        return diff(*sides, ids, kwargs={name: mask}).ok
+
+    for where in (mask, ~mask):
+        assert agrees_if_wrong_at(where) == np.array_equal(where, left_out)
+
+
+def test_a_pad_id_is_sought_in_the_target_of_an_encoder_decoder():
+    src, tgt = TOKENS * ~ENDS[::-1], TOKENS * ENDS
+    for wrong, ok in ((tgt == 0, True), (src == 0, False)):
+        sides = lambda src, tgt: TABLE[tgt], lambda src, tgt, x=wrong: TABLE[tgt] + x[..., None]
+        assert diff(*sides, src, tgt, padding=0).ok == ok
 
 
 def test_the_last_position_alone_is_compared_with_the_last_position():

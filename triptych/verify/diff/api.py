@@ -46,7 +46,7 @@ def diff(
     given = inputs_of_captures(sides, given)
     if given.args or given.kwargs or any(isinstance(side, Capture) for side in sides):
         result = compare(sides, (given, given), request)
-        result = with_cache_checked(result, sides[1], step, given, progress) if step else result
+        result = with_cache_checked(result, sides, step, given, progress) if step else result
     else:
         result = try_hard_inputs(sides, step, request)
     return replace(result, notes=(*filter(None, notes), *result.notes))

@@ -13,11 +13,11 @@ from triptych.verify.diff.capturing import make_capture, require_memory_to_start
 from triptych.verify.diff.describing import describe
 from triptych.verify.diff.dumps import Dump
 from triptych.verify.diff.gradients import compare_gradients
-from triptych.verify.diff.inputs import padding_in
 from triptych.verify.diff.lines.depth import error_by_depth
 from triptych.verify.diff.lines.divergence import arises_in_one_step, find_divergence
 from triptych.verify.diff.lines.twins import Twins
-from triptych.verify.diff.outputs import Mask, Outcome, Padding, Request, judge_outputs
+from triptych.verify.diff.outputs import Mask, Outcome, Request, judge_outputs
+from triptych.verify.diff.padding import padding_of
 from triptych.verify.diff.result import Difference, Trial, located
 from triptych.verify.diff.sides import NAMES, Side
 from triptych.verify.diff.ties import with_ties_flipped
@@ -25,14 +25,13 @@ from triptych.verify.diff.weights.pairs import Weights, pair_weights
 from triptych.verify.diff.weights.suspects import Suspects, weight_notes
 from triptych.verify.recording.runs import Inputs
 from triptych.verify.recording.values import ancestors
-from triptych.verify.user_models.arrays import to_numpy
 from triptych.verify.user_models.crashes import Crash
 from triptych.verify.user_models.subjects import Subject
 from triptych_specs.errors import InputError
 
 
 def compare(sides: Sequence[Side], inputs: Sequence[Inputs], request: Request) -> Difference:
-    padding = _padding(request.padding, sides, inputs[0])
+    padding = padding_of(request.padding, sides, inputs[0])
     captures = _captures(sides, inputs, padding, request)
     request.progress("Pairing their values")
     with np.errstate(all="ignore"):
@@ -54,19 +53,6 @@ def compare(sides: Sequence[Side], inputs: Sequence[Inputs], request: Request) -
     given = ", ".join(f"{x.dtype} {x.shape}" for x in inputs[0].arrays().values())
     trial = Trial("given", given, "held" if result.ok else "failed", result.error)
     return replace(result, near_ties=result.near_ties + flips, trials=(trial,))
-
-
-def _padding(given: Padding, sides: Sequence[Side], inputs: Inputs) -> Mask | None:
-    if given is None or given is False:
-        return None if given is False else padding_in(sides, inputs)
-    mask, arrays = np.asarray(to_numpy(given)), list(inputs.arrays().values())
-    ids = [array for array in arrays if array.dtype.kind in "iu" and array.ndim]
-    if not mask.ndim and mask.dtype.kind in "iu" and ids:
-        mask = ids[0] == mask
-    shapes = {array.shape[: mask.ndim] for array in arrays}
-    if mask.dtype != bool or mask.ndim not in (1, 2) or mask.shape not in shapes or mask.all():
-        raise InputError("padding must be a pad id, or be True at some of the tokens")
-    return np.atleast_2d(mask)
 
 
 def _captures(

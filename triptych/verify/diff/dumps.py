@@ -105,7 +105,7 @@ class Dump:
         ]
         last = max(twins, key=lambda pair: pair[1], default=None)
         steps = (values[i] for i in sorted(before - self._confirmed) if values[i].varies)
-        lines = {replace(x.place, callers=()): x for x in steps if x.kind != "source"}
+        lines = {(x.place.file, x.place.line): x for x in steps if x.kind != "source"}
         patterns = [_NO_OUTPUT if x.kind == "unpaired" else x for x in result.patterns]
         return replace(
             result,

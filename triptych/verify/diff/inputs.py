@@ -1,7 +1,6 @@
 """The inputs of a diff, and how each side takes them."""
 
 import inspect
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -76,26 +75,6 @@ def parameters_of(subject: Subject) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(model.forward if hasattr(model, "forward") else model).parameters
     except (TypeError, ValueError):  # a built-in function may have no signature
         return inspect.signature(lambda *inputs: None).parameters
-
-
-def padding_in(sides: Sequence[Side], given: Inputs) -> HostArray | None:
-    """Where an input that is named as a mask, and looks like one, says that there is padding."""
-    named = given.arrays()
-    for side in sides:
-        if isinstance(side, Subject):
-            named = dict(zip(parameters_of(side), given.args, strict=False)) | named
-            named |= inputs_for(side, given).arrays() if own_config(side) else {}
-    # The outputs of an encoder-decoder belong to its target.
-    for name in [name for name in named if re.search("decoder|tgt|target", name)] or named:
-        mask = named[name]
-        if re.search("mask|pad", name) and np.ndim(mask) == 2 and np.isin(mask, (0, 1)).all():
-            mask = np.asarray(mask, bool)
-            whole = [fill for fill in (True, False) if (mask == fill).all(axis=1).any()]
-            if name.endswith("attention_mask"):
-                return ~mask
-            if len(whole) == 1 and np.diff(mask).sum(axis=1).max() <= 1:
-                return mask != whole[0]
-    return None
 
 
 def own_config(subject: Subject) -> TransformerConfig | None:

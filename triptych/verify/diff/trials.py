@@ -13,9 +13,10 @@ from triptych.system.terminal import Progress
 from triptych.verify.diff.cache.check import check_cache
 from triptych.verify.diff.capturing import plain_capture, require_memory_to_start
 from triptych.verify.diff.comparison import compare
-from triptych.verify.diff.inputs import own_config, parameters_of
+from triptych.verify.diff.inputs import inputs_for, own_config, parameters_of
 from triptych.verify.diff.language import Language, language_of
 from triptych.verify.diff.outputs import Mask, Request, judge_outputs
+from triptych.verify.diff.padding import ids_among, named_inputs, padding_of
 from triptych.verify.diff.result import Difference, Trial
 from triptych.verify.diff.sides import NAMES, Side
 from triptych.verify.recording.runs import Inputs
@@ -79,7 +80,7 @@ def try_hard_inputs(sides: Sequence[Subject], step: Step | None, request: Reques
         return trials.answer()
     cached = min(max([_SHORT, *within]) + _SHORT, _LONGEST_CACHED, language.longest_cached)
     given = replace(trials.manners[1], keywords=()).inputs([long[0][:, :cached]])
-    return with_cache_checked(trials.answer(), sides[1], step, given, request.progress)
+    return with_cache_checked(trials.answer(), sides, step, given, request.progress)
 
 
 class _Trials:
@@ -99,7 +100,7 @@ class _Trials:
         if len(ids[0]) > 1 and not all(manner.is_batched for manner in self.manners):
             trial = Trial(detail="a side takes one sequence at a time")
         elif padding is not None and not all(manner.mask for manner in self.manners):
-            trial = Trial(detail="a side takes no mask of the padding")
+            trial = Trial(detail="a side has no mask that works as the padding's")
         else:
             ids[0] = ids[0] if padding is None else np.where(padding, self._language.pad, ids[0])
             trial, result = self._tried(ids, padding, recount=False)
@@ -160,7 +161,9 @@ class _Trials:
         # Only transformers' name says whether True marks the real tokens or the padding.
         fills = [1, True] if plain.mask == "attention_mask" else [True, 1, False, 0]
         options = [replace(plain, real=real, needs_mask=True) for real in fills if mask]
-        options += [] if plain.needs_mask else [Manner()]
+        # A plain `mask` that does not work as a padding's may be of another kind.
+        is_for_padding = re.search("attention_mask|pad.*mask", plain.mask)
+        options += [] if plain.needs_mask else [plain if is_for_padding else Manner()]
         for is_batched in (True, False):
             errors: dict[int, float] = {}
             for index, option in enumerate(options):
@@ -177,16 +180,18 @@ class _Trials:
 
 
 def with_cache_checked(
-    result: Difference, port: Side, step: Step, given: Inputs, progress: Progress
+    result: Difference, sides: Sequence[Side], step: Step, given: Inputs, progress: Progress
 ) -> Difference:
     """The port's cached steps are held against its own full pass."""
-    if not isinstance(port, Subject) or not given.arrays():
+    port, given, cache = sides[1], _unpadded(given, padding_of(None, sides, given)), None
+    ids = ids_among(named_inputs(sides, given))
+    if not isinstance(port, Subject) or ids is None:
         raise InputError("a step function needs ids, and a port that can be run")
-    ids, full, cache = next(iter(given.arrays().values())), port.model, None
+    full = port.model
     if own_config(port):
         full = partial(full, None)  # which has no source
-    elif masks := {k: port.array(x) for k, x in given.kwargs.items() if re.search("mask|pad", k)}:
-        full = partial(full, **masks)
+    elif others := _required_beside_ids(port, inputs_for(port, given).map(port.array)):
+        full = partial(full, **others)
     try:
         cache = check_cache(full, step, ids, framework=port.framework, progress=progress)
         trial = Trial(outcome="held" if cache.ok else "failed", error=cache.error)
@@ -195,6 +200,22 @@ def with_cache_checked(
         trial = Trial(outcome="failed" if is_theirs else "not tried", detail=str(refusal))
     trials = (*result.trials, replace(trial, name="cached", inputs=_size(ids)))
     return replace(result, ok=result.ok and trial.outcome != "failed", trials=trials, cache=cache)
+
+
+def _unpadded(given: Inputs, padding: Mask | None) -> Inputs:
+    """A step is given no mask, so it gets the real tokens of the least padded rows."""
+    if padding is None:
+        return given
+    least = padding[padding.sum(axis=1).argmin()]
+    kept = np.ix_((padding == least).all(axis=1), ~least)
+    return given.map(lambda x: x[kept] if x.shape[:2] == padding.shape else x)
+
+
+def _required_beside_ids(port: Subject, inputs: Inputs) -> dict[str, object]:
+    parameters = parameters_of(port)
+    named = dict(zip(parameters, inputs.args, strict=False)) | dict(inputs.kwargs)
+    required = [p.name for p in list(parameters.values())[1:] if p.default is p.empty]
+    return {name: named[name] for name in required if name in named}
 
 
 def _size(ids: Ids) -> str:

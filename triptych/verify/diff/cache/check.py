@@ -96,12 +96,7 @@ def check_cache(
     `cache=None`. `framework` says which arrays they take: "torch", "jax", "mlx" or "numpy".
     """
     given = np.array(to_numpy(ids))
-    if (
-        given.dtype.kind not in "iu"
-        or given.ndim not in (1, 2)
-        or given.shape[-1] < 2
-        or not given.size
-    ):
+    if given.dtype.kind not in "iu" or given.ndim not in (1, 2) or given[..., 1:].size == 0:
         found = f"{given.dtype} {given.shape}"
         raise InputError(f"ids must be whole numbers, (batch, len) with len over 1, not {found}")
     whole = hold(full, framework)
