@@ -59,7 +59,10 @@ def _markdown(result: Difference, title: str, made: str) -> str:
     if details := repr(result).partition("\n\n")[2]:
         blocks.append(_fenced(details))
     if result.depth:
-        legend = "The error (`*`) against depth, on a log scale. Rounding explains the band (`=`)."
+        legend = (
+            "The error (`*`) against depth, on a log scale. Rounding explains the band (`=`). It "
+            "is a mean over sorted elements, which shows less than the verdict's worst token."
+        )
         blocks += [legend, _fenced("\n".join(_bars(result.depth)))]
     return "\n\n".join([*blocks, f"Written by `triptych diff` {made}\n"])
 
