@@ -115,3 +115,8 @@ def test_objects_of_two_frameworks_are_timed_from_python():
     )
     labels = {entry.label for entry in results.workloads[0].timed()}
     assert labels == {"PyTorch, as written", "JAX, as written", "JAX, compiled"}
+
+
+def test_a_sweep_says_first_at_which_sizes_the_models_differ():
+    results = triptych.bench("mine.py:model", "mine.py:wrong", inputs=X, sweep={"batch": [1, 2]})
+    assert repr(results).strip().splitlines()[1] == "An output is wrong at batch 1; batch 2."

@@ -118,7 +118,9 @@ def _sweep(races: list[Race]) -> Section:
             }
         )
     wins = Counter(filter(None, map(leader, races))).most_common()
-    answer = [f"{name} is the fastest at {n} of {len(races)} sizes." for name, n in wins]
+    wrong = [spell(race.point) for race in races if any(x.status == "wrong" for x in race.entries)]
+    answer = [f"An output is wrong at {'; '.join(wrong)}."] if wrong else []
+    answer += [f"{name} is the fastest at {n} of {len(races)} sizes." for name, n in wins]
     answer += [*map(str, crossovers(races))] or ["No ranking flips by more than the noise."]
     return Section(title_of(races), answer, rows)
 
