@@ -176,3 +176,15 @@ def with_lock(model):
 def test_what_cannot_be_checked_is_refused(model, options, words):
     with pytest.raises(InputError, match=words):
         check_module(model, **options)
+
+
+def test_a_layer_that_never_runs_is_a_mistake():
+    class AllButLast(torch.nn.ModuleList):
+        def __iter__(self):
+            return iter(list(super().__iter__())[:-1])
+
+    model = check_stock_torch.Translator()
+    model.core.decoder.layers = AllButLast(model.core.decoder.layers)
+    result = check_module(model)
+    assert not result.ok and mistakes(result) == {"unused-weight"}
+    assert "the layer core.decoder.layers.1" in result.causes[-1].summary

@@ -87,3 +87,13 @@ def test_the_stated_tolerance_is_the_limit_whatever_the_verdict():
     below, above = scaled(1 + 0.8 * limit), scaled(1 + 1.2 * limit)
     assert (below.ok, above.ok) == (True, False)
     assert below.error < below.tolerance == limit == above.tolerance < above.error
+
+
+@pytest.mark.slow
+def test_a_port_that_is_wrong_for_a_single_token_fails_by_that_error():
+    def forward(config, weights, src, tgt):
+        return ours(config, weights, src, tgt) * (1.01 if tgt.shape == (1, 1) else 1)
+
+    rest = triptych.check(forward, DECODER).unexplained
+    assert rest.where == ("a single token",)
+    assert rest.error == pytest.approx(0.01, rel=0.01)

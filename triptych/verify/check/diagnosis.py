@@ -211,7 +211,9 @@ class _Investigation:
         rest, wrong_from, ruled_out = None, None, self.ruled_out
         if not complete:
             ruled_out += tuple(remainder.ruled_out(matched, failed))
-            rest = Unexplained(left, remainder.differs_on(failed), ruled_out)
+            is_elsewhere = failed and comparison.probes.ordinary in matched
+            size = comparison.error(variant, failed[-1]) if is_elsewhere else left
+            rest = Unexplained(size, remainder.differs_on(failed), ruled_out)
         elif failed:
             wrong_from = first_wrong_position(comparison, variant, failed[0])
             where = f"{failed[0].label}, from position {wrong_from} on"

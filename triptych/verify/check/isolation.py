@@ -84,7 +84,8 @@ class ProbeSet:
             probes.append(self.leading)
             if other_pad_ids:
                 probes.append(self._other_pad_ids)
-        return [*probes, self.medium]
+        # One token, which has no neighbour to attend to, can only take agreement away.
+        return [*probes, self.medium, *([] if variant else [self._one_token])]
 
     def isolating(self, variant: Variant) -> Iterator[Probe]:
         """Each of these needs little more than those before it."""
@@ -121,6 +122,11 @@ class ProbeSet:
         ids = self.tokens("none", MEDIUM if self.sizes.src_len != self.sizes.tgt_len else None)
         label = f"a row of {max(rows.shape[1] for rows in ids.values())} tokens"
         return replace(self.ordinary, label=label, ids=ids, optional=True)
+
+    @cached_property
+    def _one_token(self) -> Probe:
+        ids = self.tokens("none", Sizes(1, 1, 1))
+        return replace(self.ordinary, label="a single token", ids=ids, optional=True)
 
     @_once
     def only(

@@ -1,6 +1,7 @@
 """What the check of a model found, in the words that its owner needs."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -36,7 +37,7 @@ def report(found: Discovery, findings: Findings, hints: Hints, intent: Intent) -
     choices = Choices(adapter, findings, intent.meant_at(adapter.config))
     causes = [_unused_positions(cause, adapter, findings, hints) for cause in choices.causes]
     causes = [_reworded(x, adapter, hints, intent) for x in (*causes, *result.causes)]
-    causes += _seen_in_calling(found)
+    causes += [*_seen_in_calling(found), *_skipped_layers(adapter)]
     ok = not result.unexplained and all(cause.fix == NO_FIX for cause in causes)
     if findings.variant and any(c.id == "softmax-output" and c.fix == NO_FIX for c in causes):
         # Log-probabilities are a choice, and would dwarf the error of the mistakes.
@@ -83,6 +84,24 @@ def _unused_positions(choice: Cause, adapter: Adapter, findings: Findings, hints
 def _idle(adapter: Adapter) -> list[str]:
     paired = {piece.tensor.path for place in adapter.placements.values() for piece in place}
     return [path for path in adapter.caller.model.parameters if path not in paired]
+
+
+def _skipped_layers(adapter: Adapter) -> Iterator[Cause]:
+    """A pooler may be idle, but not a whole item of a list whose other items are its layers."""
+    items: dict[tuple[str, str], set[str]] = {}
+    for path in adapter.caller.model.parameters:
+        if found := re.fullmatch(r"(.*?[._])(\d+)\.(.*\..*)", path):
+            items.setdefault((found[1], found[2]), set()).add(found[3])
+    idle = set(_idle(adapter))
+    places = (place for name, place in adapter.placements.items() if ".layers." in name)
+    in_layers = {piece.tensor.path for place in places for piece in place}
+    paths = {(stem, n): {f"{stem}{n}.{x}" for x in own} for (stem, n), own in items.items()}
+    layers = [(key[0], own) for key, own in items.items() if paths[key] & in_layers]
+    alike = (key for key, own in items.items() if (key[0], own) in layers)
+    if skipped := ["".join(key) for key in alike if paths[key] <= idle]:
+        seen = "none of its tensors reaches the output, while those of the other layers do"
+        fix = "run every layer, and pass each one's result on to the next"
+        yield Cause("unused-weight", f"makes no use of the layer {first_few(skipped)}", seen, fix)
 
 
 def _reworded(cause: Cause, adapter: Adapter, hints: Hints, intent: Intent) -> Cause:
