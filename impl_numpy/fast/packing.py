@@ -7,9 +7,13 @@ import numpy as np
 from jaxtyping import Bool, Integer, Shaped
 from numpy import ndarray
 
+from impl_numpy.cache import Recurrent
+from impl_numpy.fast.blocks import slices
 from impl_numpy.layers import States
 from impl_numpy.masks import Mask
 from impl_numpy.primitives import Module
+
+_TOKENS_PER_READ = 512  # so that a recurrent mixer's temporaries stay in the CPU's cache
 
 Given = TypeVar("Given", ndarray, ndarray | None)
 
@@ -62,17 +66,18 @@ class PackedMask(NamedTuple):
 
 
 class InRows(Module):
-    """Gives a recurrent mixer the rows that it reads in order."""
+    """Gives a recurrent mixer the rows that it reads in order, a part at a time."""
 
     def __init__(self, mixer: Module) -> None:
-
         self.mixer = mixer
 
     def __call__(self, x: States, source: States, mask: Mask | PackedMask, *rest: object) -> States:
         if not isinstance(mask, PackedMask):
             return self.mixer(x, source, mask, *rest)
-        rows = mask.queries.to_aligned(x)
-        return mask.queries.from_aligned(self.mixer(rows, rows, mask.queries.aligned_mask, *rest))
+        rows, padding, state = mask.queries.to_aligned(x), mask.queries.aligned_mask, Recurrent()
+        reads = ((rows[:, at], padding[..., at]) for at in slices(rows.shape[1], _TOKENS_PER_READ))
+        results = [self.mixer(part, part, padding, rest[0], state) for part, padding in reads]
+        return mask.queries.from_aligned(np.concatenate(results, axis=1))
 
 
 def _indices(chosen: Bool[ndarray, "batch len"]) -> Integer[ndarray, " tokens"]:

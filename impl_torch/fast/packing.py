@@ -8,10 +8,12 @@ import torch
 from jaxtyping import Bool, Float, Integer
 from torch import Tensor, nn
 
+from impl_torch.cache import Recurrent
 from impl_torch.layers import States
 from impl_torch.masks import Mask
 
 _TOKENS_PER_BLOCK = 160
+_TOKENS_PER_READ = 512  # so that a recurrent mixer's temporaries stay in the CPU's cache
 
 Given = TypeVar("Given", Tensor, Tensor | None)
 
@@ -75,7 +77,7 @@ class PackedMask(NamedTuple):
 
 
 class InRows(nn.Module):
-    """Gives a recurrent mixer the rows that it reads in order."""
+    """Gives a recurrent mixer the rows that it reads in order, a part at a time."""
 
     def __init__(self, mixer: nn.Module) -> None:
         super().__init__()
@@ -84,8 +86,11 @@ class InRows(nn.Module):
     def forward(self, x: States, source: States, mask: Mask | PackedMask, *rest: object) -> States:
         if not isinstance(mask, PackedMask):
             return self.mixer(x, source, mask, *rest)
-        rows = mask.queries.to_aligned(x)
-        return mask.queries.from_aligned(self.mixer(rows, rows, mask.queries.aligned_mask, *rest))
+        rows, state = mask.queries.to_aligned(x), Recurrent()
+        paddings = mask.queries.aligned_mask.split(_TOKENS_PER_READ, dim=-1)
+        reads = zip(rows.split(_TOKENS_PER_READ, dim=1), paddings, strict=True)
+        results = [self.mixer(part, part, padding, rest[0], state) for part, padding in reads]
+        return mask.queries.from_aligned(torch.cat(results, dim=1))
 
 
 def _indices(chosen: Bool[Tensor, "batch len"]) -> Integer[Tensor, " tokens"]:

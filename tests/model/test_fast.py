@@ -29,6 +29,8 @@ def treated_as_large(monkeypatch):
     for package in (impl_torch, impl_flax, impl_numpy):
         monkeypatch.setattr(package.fast.model, "PACKS_FROM", 0)
         monkeypatch.setattr(package.fast.linear, "_SMALL_MATRIX", 0)
+    for package in (impl_torch, impl_numpy):
+        monkeypatch.setattr(package.fast.packing, "_TOKENS_PER_READ", 3)
 
 
 def tuned_error(backend, config, batch, dtype="float32", products=None):

@@ -19,7 +19,7 @@ def summed_loss(model: Transformer, batch: PackedBatch, smoothing: float) -> Flo
     Only the first term needs every logit: the others are linear in the output layer's rows.
     """
     config = model.config
-    if not config.has_decoder or config.logit_cap or config.logit_scale != 1:
+    if not config.predicts_tokens or config.logit_cap or config.logit_scale != 1:
         return training.summed_loss(model, batch, smoothing)
     real = batch.last.sentences.flatten().nonzero()[:, 0]
     x = training.final_states(model, batch).flatten(0, 1).index_select(0, real)
