@@ -151,6 +151,7 @@ def test_results_from_another_machine_are_not_merged(tmp_path):
         Ledger(tmp_path, results(), other)
 
 
+@pytest.mark.slow
 def test_a_workload_that_cannot_start_is_shown_as_failed_and_the_rest_go_on(tmp_path, monkeypatch):
     def refuse(*_):
         raise InputError("the hub cannot be reached")

@@ -191,6 +191,7 @@ def with_norms(first, second):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_grossly_wrong_constant_is_a_mistake(model, cause):
     result = check_module(model)
     assert (result.ok, findings(result)) == (False, [(cause, "mistake")])

@@ -52,6 +52,7 @@ def test_every_setting_gives_transformers_tokens(checkpoints, family):
 
 @pytest.mark.parametrize("impl", ["torch", "flax"])
 @pytest.mark.parametrize("family", ["gpt2", "marian"])
+@pytest.mark.slow
 def test_the_other_caches_give_the_same_tokens(checkpoints, family, impl):
     assert_same_tokens(checkpoints[family], impl, [SETTINGS[0], SETTINGS[3]])
 

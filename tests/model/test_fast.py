@@ -165,6 +165,7 @@ def test_a_tuned_pytorch_models_result_is_an_ordinary_tensor(tmp_path):
     assert f"{logits.mean():.2f}" == f"{logits.mean().item():.2f}"
 
 
+@pytest.mark.slow
 def test_an_edit_to_the_readable_layer_reaches_the_tuned_model_and_the_cache(backend, monkeypatch):
     config = VARIANTS["decoder"].replace(d_ff=7)  # a size that Flax has not compiled before
     layers, call = backend.module().layers, "forward" if backend.name == "torch" else "__call__"
@@ -234,6 +235,7 @@ def test_flax_packs_on_the_device_where_that_is_not_the_cpu(monkeypatch):
 
 
 @pytest.mark.parametrize("little_work", [0, 1 << 21])
+@pytest.mark.slow
 def test_flax_compiles_nothing_for_a_length_that_is_near_an_earlier_one(little_work, monkeypatch):
     monkeypatch.setattr(impl_flax.fast.model, "PACKS_FROM", little_work)
     tuned = load(TINY.replace(num_encoder_layers=1, num_decoder_layers=1, d_ff=5), "flax").model
@@ -255,6 +257,7 @@ def test_bfloat16_is_close_but_does_not_agree(backend):
         assert 1e-4 < tuned_error(backend, TINY, batch, products="bfloat16") < 3e-2
 
 
+@pytest.mark.slow
 def test_no_implementation_holds_all_the_scores_of_a_long_sequence():
     length = 4096
     config = VARIANTS["encoder"].replace(num_encoder_layers=1, max_len=length)

@@ -152,6 +152,7 @@ def test_float64_in_flax_without_x64_is_an_error_and_not_float32():
         model(SRC, TGT)
 
 
+@pytest.mark.slow
 def test_flax_agrees_under_the_compiler_settings_that_users_get(tmp_path):
     """The other tests turn XLA's optimisations off, to compile sooner."""
     ours = ("XLA_FLAGS", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS")

@@ -154,6 +154,7 @@ def test_a_models_own_figures_say_what_an_idea_saves():
 
 
 @each_config
+@pytest.mark.slow
 def test_a_concepts_steps_shapes_and_parameters_are_those_of_the_model_that_runs(config):
     model = impl_numpy.Transformer.from_weights(config, triptych.init_weights(config))
     trace = model.trace(**random_batch(config, 2, 7, 5).arguments)

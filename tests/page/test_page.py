@@ -145,6 +145,7 @@ def test_the_diagram_and_the_table_are_this_models(page, checkpoints):
 
 
 @trained_once
+@pytest.mark.slow
 def test_a_bare_config_gets_a_page_without_speed_or_training(tmp_path):
     run = run_cli("report", "tiny", "-o", tmp_path / "[b].html")
     assert run.status == 0
@@ -201,6 +202,7 @@ def test_a_fault_in_one_optimiser_is_found_in_the_training_step_alone(tmp_path, 
 
 
 @trained_once
+@pytest.mark.slow
 def test_a_fault_in_one_cache_is_found_there_alone(tmp_path, monkeypatch):
     step = impl_torch.cache.Cache.step
     monkeypatch.setattr(impl_torch.cache.Cache, "step", lambda *args: step(*args) * 1.001)
