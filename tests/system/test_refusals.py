@@ -50,7 +50,7 @@ def test_a_checkpoint_that_claims_a_billion_layers_is_refused(tmp_path):
         (f"bench tiny --rounds {BILLION}", ["rounds", "at most 10,000"]),
         (f"bench tiny --set max_len={10**13} --new-tokens {10**12}", ["needs about"]),
         (f"train --set batch_tokens={BILLION}", ["batch_tokens", "16000000"]),
-        ("train --set batch_tokens=9000000 --set d_ff=1000000", ["lower batch_tokens"]),
+        ("train --set batch_tokens=9000000 --set d_ff=200000", ["lower batch_tokens"]),
     ],
 )
 def test_work_without_end_is_refused(tmp_path, monkeypatch, command, words):
