@@ -11,6 +11,7 @@ from impl_flax.primitives import check_x64, named_modules
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount, part_of
 from triptych_specs.shapes import weight_shapes
+from triptych_specs.tracing import module_at
 from triptych_specs.weights import Weight, Weights, checked_weights
 
 _WEIGHT_NAMES = ("kernel", "embedding", "scale", "weight")  # Flax's own three, and ours
@@ -51,9 +52,8 @@ def count(model: nnx.Module) -> ParameterCount:
 
 def locate(model: nnx.Module, name: str) -> tuple[nnx.Module, str]:
     """The module that holds a weight, and the attribute that it is under."""
-    *path, attribute = name.split(".")
-    for step in path:
-        model = model[int(step)] if isinstance(model, nnx.List) else getattr(model, step)
+    path, _, attribute = name.rpartition(".")
+    module = module_at(model, path)
     if attribute == "weight":
-        attribute = next(flax for flax in _WEIGHT_NAMES if hasattr(model, flax))
-    return model, attribute
+        attribute = next(flax for flax in _WEIGHT_NAMES if hasattr(module, flax))
+    return module, attribute

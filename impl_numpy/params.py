@@ -9,6 +9,7 @@ from impl_numpy.primitives import Module
 from triptych_specs.config import TransformerConfig
 from triptych_specs.counts import ParameterCount, part_of
 from triptych_specs.shapes import weight_shapes
+from triptych_specs.tracing import module_at
 from triptych_specs.weights import Weight, Weights, checked_weights
 
 
@@ -42,7 +43,5 @@ def count(model: Module) -> ParameterCount:
 
 def locate(model: Module, name: str) -> tuple[Module, str]:
     """The module that holds a weight, and the attribute that it is under."""
-    *path, attribute = name.split(".")
-    for step in path:
-        model = model[int(step)] if isinstance(model, list) else getattr(model, step)
-    return model, attribute
+    path, _, attribute = name.rpartition(".")
+    return module_at(model, path), attribute
